@@ -1,0 +1,44 @@
+"""A JSONL file that grows by whole lines, such as metrics.jsonl."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from checkpoints.files import write_whole, writing_to
+from grpo.errors import Damaged
+
+Line = dict[str, Any]
+
+
+class JsonLines:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def read(self) -> list[Line]:
+        """Leaves out a last line without its newline, which a writer is still at or died over."""
+        if not self.path.exists():
+            return []
+        lines = []
+        for number, text in enumerate(self.path.read_bytes().split(b"\n")[:-1], 1):
+            try:
+                lines += [json.loads(text)] if text.strip() else []
+            except ValueError:
+                raise Damaged(f"{self.path}, line {number} is not JSON. Mend or delete that line.") from None
+        return lines
+
+    def append(self, line: Line) -> None:
+        with writing_to(self.path), self.path.open("a+b") as stream:
+            size = stream.tell()
+            if size and os.pread(stream.fileno(), 1, size - 1) != b"\n":
+                stream.truncate(self.path.read_bytes().rfind(b"\n") + 1)
+            stream.write(_encoded(line).encode())
+            stream.flush()
+            os.fsync(stream.fileno())
+
+    def replace(self, lines: list[Line]) -> None:
+        write_whole(self.path, "".join(map(_encoded, lines)))
+
+
+def _encoded(line: Line) -> str:
+    return json.dumps(line, default=str) + "\n"

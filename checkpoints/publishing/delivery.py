@@ -1,0 +1,31 @@
+"""Publishes a model to a destination."""
+
+from pathlib import Path
+
+from checkpoints.publishing.destinations import destination
+from checkpoints.publishing.export import Publishable, export
+from checkpoints.publishing.origins import find_model
+from checkpoints.run_folder import Publication, RunFolder
+from grpo.errors import LastingFault
+from grpo.recipe import Publish
+
+
+def deliver(model: Publishable, to: str, settings: Publish) -> Publication:
+    place = destination(to, private=settings.private)
+    publication = place.deliver(lambda folder: export(model, folder, settings), model.step)
+    return publication.model_copy(update={"remarks": model.remarks})
+
+
+def publish_path(path: Path, to: str, checkpoint: str | None, settings: Publish) -> Publication:
+    destination(to).require_ready()
+    publication = deliver(find_model(path, checkpoint), to, settings)
+    run = RunFolder(path)
+    if not run.record_file.exists():
+        return publication
+    try:
+        with run.locked():
+            record = run.require_record()
+            run.write_record(record.model_copy(update={"publications": record.publications_with(publication)}))
+    except LastingFault as fault:  # A run that is still training, or someone else's folder.
+        publication.remarks.append(f"It is not recorded in run.json. {fault}")
+    return publication

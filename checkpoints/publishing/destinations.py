@@ -1,0 +1,67 @@
+"""Where a model can go: a folder, or a repository on the Hub."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol
+
+from checkpoints.files import record_file, whole_folder
+from checkpoints.publishing.receipt import RECEIPT, read_receipt
+from checkpoints.run_folder import Publication
+from grpo.errors import BadInput, some_of
+
+
+class Destination(Protocol):
+    def require_ready(self) -> None:
+        """Raises `BadInput` if a delivery would be refused."""
+
+    def deliver(self, export: Callable[[Path], None], step: int | None) -> Publication:
+        """Has `export` fill a scratch folder. If it raises, the destination is untouched."""
+
+
+def destination(to: str, *, private: bool = True) -> Destination:
+    if to.startswith("hf://"):
+        from checkpoints.publishing.hub import HubRepository
+
+        return HubRepository(to, private)
+    if "://" in to or to.startswith("builtin:"):
+        raise BadInput(f"{to} is no destination. Give a folder, or hf://OWNER/NAME.")
+    return Folder(Path(to).resolve())
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def require_ready(self) -> None:
+        path = self._path
+        if path.exists() and not path.is_dir():
+            raise BadInput(f"The destination {path} is a file.")
+        parent = next(folder for folder in path.parents if folder.exists()) if path.parents else path
+        if path.is_mount() or not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
+            raise BadInput(f"The destination {path} cannot be put in place: it needs a writable folder around it.")
+        if foreign := self._foreign_files():
+            raise BadInput(
+                f"The destination {path} holds files that are not as grpoflow published them: {some_of(foreign)}. "
+                "Move them, or choose another folder."
+            )
+
+    def deliver(self, export: Callable[[Path], None], step: int | None) -> Publication:
+        self.require_ready()
+        with whole_folder(self._path) as scratch:
+            export(scratch)
+            self.require_ready()
+        return Publication(step=step, to=str(self._path), url=self._path.as_uri())
+
+    def _foreign_files(self) -> list[str]:
+        present = {str(file.relative_to(self._path)): file for file in self._path.rglob("*") if not file.is_dir()}
+        receipt = read_receipt(self._path)
+        if receipt is None:
+            return list(present)
+        del present[RECEIPT]
+        # A card or config that someone edited is their work. Weights that differ are only damage.
+        return [
+            name
+            for name, file in present.items()
+            if name not in receipt.files or (file.suffix != ".safetensors" and record_file(file) != receipt.files[name])
+        ]

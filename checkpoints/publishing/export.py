@@ -1,0 +1,85 @@
+"""Turns tensors from anywhere into a Hugging Face tree, one shard at a time."""
+
+import json
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from checkpoints.base_model import copy_companions
+from checkpoints.publishing.gate import require_loadable
+from checkpoints.publishing.receipt import write_receipt
+from checkpoints.safetensors_index import INDEX, SINGLE_FILE
+from checkpoints.tensor_files import TensorSource
+from grpo.recipe import Publish
+
+
+@dataclass(frozen=True)
+class Publishable:
+    origin: Path
+    dtypes: dict[str, torch.dtype]
+    """The tensors to publish, each with the base model's dtype."""
+    sources: Sequence[TensorSource]
+    """Each tensor comes from the first that has it."""
+    companions: Sequence[Path]
+    """Folders with config and tokenizer. A later one's files win."""
+    card: str
+    step: int | None = None
+    remarks: list[str] = field(default_factory=list)
+
+
+def export(model: Publishable, folder: Path, settings: Publish) -> None:
+    """Raises `Damaged` if the result does not pass the gate, so `folder` should be a scratch folder."""
+    folder.mkdir(exist_ok=True)
+    for companions in model.companions:
+        copy_companions(companions, folder)
+    dtypes = model.dtypes
+    if settings.dtype != "source":
+        wanted = getattr(torch, settings.dtype)
+        dtypes = {name: wanted if dtype.is_floating_point else dtype for name, dtype in dtypes.items()}
+        _declare_dtype(folder / "config.json", settings.dtype)
+    (folder / "README.md").write_text(model.card, encoding="utf-8")
+    _write_weights(model.sources, dtypes, folder, int(settings.shard_megabytes * 10**6))
+    require_loadable(folder, called=f"The model from {model.origin}")
+    write_receipt(folder, model.step)
+
+
+def _write_weights(sources: Sequence[TensorSource], dtypes: dict[str, torch.dtype], folder: Path, limit: int) -> None:
+    holder = {name: next(source for source in sources if name in source.described) for name in sorted(dtypes)}
+    described = {name: source.described[name].to(dtypes[name]) for name, source in holder.items()}
+    shards = list(_shards(described, limit))
+    weight_map = {}
+    for number, names in enumerate(shards, 1):
+        file = SINGLE_FILE if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        tensors = {name: torch.empty_like(described[name], device="cpu") for name in names}
+        for source in sources:
+            source.read_into({name: tensor for name, tensor in tensors.items() if holder[name] is source})
+        save_file(tensors, folder / file, metadata={"format": "pt"})
+        del tensors
+        # safetensors leaves a file that only its owner can read.
+        shutil.copymode(folder / "README.md", folder / file)
+        weight_map |= dict.fromkeys(names, file)
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": sum(t.nbytes for t in described.values())}, "weight_map": weight_map}
+        (folder / INDEX).write_text(json.dumps(index, indent=1))
+
+
+def _shards(described: dict[str, torch.Tensor], limit: int) -> Iterator[list[str]]:
+    names: list[str] = []
+    size = 0
+    for name, tensor in described.items():
+        if names and size + tensor.nbytes > limit:
+            yield names
+            names, size = [], 0
+        names.append(name)
+        size += tensor.nbytes
+    yield names
+
+
+def _declare_dtype(config_file: Path, dtype: str) -> None:
+    config = json.loads(config_file.read_bytes())
+    keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"]
+    config_file.write_text(json.dumps(config | dict.fromkeys(keys, dtype), indent=2) + "\n")

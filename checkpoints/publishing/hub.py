@@ -1,0 +1,89 @@
+"""A model repository on the Hub. huggingface_hub finds the token itself, so it never passes through here."""
+
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatch
+from pathlib import Path
+
+import httpx
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub.errors import HfHubHTTPError, LocalTokenNotFoundError, OfflineModeIsEnabled
+
+from checkpoints.base_model import COMPANIONS
+from checkpoints.files import writing_to
+from checkpoints.run_folder import Publication
+from grpo.errors import BadInput
+
+# Left from an earlier model, these would be loaded in place of the new one's files, or beside them.
+_SUPERSEDED = ("model*.safetensors", "model.safetensors.index.json", *(p for p in COMPANIONS if not p.isupper()))
+
+
+class HubUnavailable(Exception):
+    """A passing fault."""
+
+
+class HubRepository:
+    def __init__(self, to: str, private: bool) -> None:
+        self._to, self._repo, self._private, self._api = to, to.removeprefix("hf://"), private, HfApi()
+        if not re.fullmatch(r"\w[\w.-]{0,95}/\w([\w.-]{0,94}\w)?", self._repo, re.ASCII) or re.search(r"--|\.\.", to):
+            raise BadInput(f"Write a Hub destination as hf://OWNER/NAME, and not {to}.")
+
+    def require_ready(self) -> None:
+        owner = self._repo.partition("/")[0]
+        with self._talking():
+            account = self._api.whoami()
+        token = account.get("auth", {}).get("accessToken", {})
+        writable = [org["name"] for org in account.get("orgs", []) if org.get("roleInOrg") != "read"]
+        if owner.lower() not in (name.lower() for name in (account["name"], *writable)):
+            raise BadInput(f"{self._to}: the Hub token is {account['name']}'s, who cannot write under {owner}.")
+        if token.get("role") == "read":
+            raise BadInput(f"{self._to}: the Hub token can only read. Make one with write access.")
+        if token.get("role") == "fineGrained" and not any(
+            "repo.write" in scope["permissions"]
+            and scope["entity"].get("name", owner).lower() in (owner.lower(), self._repo.lower())
+            for scope in token.get("fineGrained", {}).get("scoped", [])
+        ):
+            raise BadInput(f"{self._to}: the fine-grained Hub token has no write access to it.")
+
+    def deliver(self, export: Callable[[Path], None], step: int | None) -> Publication:
+        self.require_ready()
+        with tempfile.TemporaryDirectory(prefix="grpoflow-upload-") as name:
+            folder = Path(name)
+            with writing_to(folder):
+                export(folder)
+            files = {str(file.relative_to(folder)): file for file in sorted(folder.rglob("*")) if file.is_file()}
+            with self._talking():
+                if not self._api.repo_exists(self._repo):
+                    self._api.create_repo(self._repo, private=self._private, exist_ok=True)
+                stale = set(self._api.list_repo_files(self._repo)) - files.keys()
+                operations = [
+                    *(CommitOperationAdd(path, file) for path, file in files.items()),
+                    *(CommitOperationDelete(path) for path in stale if any(fnmatch(path, p) for p in _SUPERSEDED)),
+                ]
+                # `upload_folder` may split its work into several commits, and show half a model between them.
+                message = "Publish the model" + (f" of step {step}" if step else "")
+                commit = self._api.create_commit(self._repo, operations, commit_message=message)
+        return Publication(step=step, to=self._to, commit=commit.oid, url=f"{self._api.endpoint}/{self._repo}")
+
+    @contextmanager
+    def _talking(self) -> Iterator[None]:
+        try:
+            yield
+        except LocalTokenNotFoundError:
+            raise BadInput(f"{self._to} needs a Hub token. Set HF_TOKEN, or run `hf auth login`.") from None
+        except OfflineModeIsEnabled:
+            raise BadInput(f"{self._to} cannot be reached while HF_HUB_OFFLINE is set.") from None
+        except httpx.LocalProtocolError:
+            # Its message would quote the header.
+            raise BadInput(f"{self._to}: the Hub token holds characters that no token has.") from None
+        except HfHubHTTPError as error:
+            status = error.response.status_code
+            answer = f"{status} {error.server_message or error.response.reason_phrase}"
+            if status >= 500 or status in (408, 409, 412, 429):
+                raise HubUnavailable(f"The Hub answered {answer}.") from None
+            advice = " The token is not valid, or may not write there." if status in (401, 403) else ""
+            raise BadInput(f"{self._to}: the Hub answered {answer}.{advice}") from None
+        except httpx.TransportError as error:
+            raise HubUnavailable(f"The Hub cannot be reached: {type(error).__name__}: {error}") from None

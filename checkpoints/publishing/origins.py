@@ -1,0 +1,67 @@
+"""Finds the model in what the user names: a run, a checkpoint, a NeMo RL checkpoint or a Hugging Face folder."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from checkpoints.files import verify_files
+from checkpoints.publishing.card import converted_card
+from checkpoints.publishing.export import Publishable
+from checkpoints.publishing.gate import require_loadable
+from checkpoints.publishing.nemo_checkpoint import from_nemo, nemo_policy_folder
+from checkpoints.publishing.own_checkpoint import from_checkpoint
+from checkpoints.publishing.receipt import read_receipt
+from checkpoints.run_folder import RunFolder, evaluation_rewards
+from checkpoints.store import best_step, is_checkpoint, read_manifest, verify_checkpoint
+from checkpoints.tensor_files import SafetensorsFolder
+from grpo.errors import BadInput, Damaged
+
+
+def find_model(path: Path, checkpoint: str | None = None) -> Publishable:
+    """`checkpoint` picks among a run's: `last`, `best` or a step. Unset, it is what the run's recipe publishes."""
+    if not path.is_dir():
+        raise BadInput(f"There is no folder {path}.")
+    run = RunFolder(path)
+    if record := run.read_record():
+        if not run.checkpoints.steps() and run.model.is_dir() and checkpoint is None:
+            return from_tree(run.model)
+        return from_run(run, checkpoint or record.recipe.publish.checkpoint)
+    if checkpoint is not None:
+        raise BadInput(f"A checkpoint can be picked only from a run folder, and {path} is none.")
+    if is_checkpoint(path):
+        return from_checkpoint(path, verify_checkpoint(path))
+    if policy := nemo_policy_folder(path):
+        return from_nemo(policy)
+    return from_tree(path)
+
+
+def from_run(run: RunFolder, checkpoint: str) -> Publishable:
+    kept, evaluations = run.checkpoints.steps(), evaluation_rewards(run.metrics.read())
+    named = checkpoint.removeprefix("step-")
+
+    def choose(steps: list[int]) -> int | None:
+        if checkpoint in ("last", "best"):
+            return max(steps) if checkpoint == "last" else best_step(steps, evaluations)
+        return int(named) if named.isdecimal() and int(named) in steps else None
+
+    damage: list[str] = []
+    step = run.checkpoints.whole(choose, lambda _, error: damage.append(str(error)))
+    if step is None and damage:
+        raise Damaged(" ".join(damage))
+    if step is None:
+        what = "evaluated checkpoint" if checkpoint == "best" else f"checkpoint `{checkpoint}`"
+        raise BadInput(f"{run.path} has no {what}. It keeps these steps: {', '.join(map(str, kept)) or 'none'}.")
+    folder = run.checkpoints.path(step)
+    model = from_checkpoint(folder, read_manifest(folder))
+    return replace(model, remarks=[f"{error} It was passed over for step {step}." for error in damage])
+
+
+def from_tree(folder: Path) -> Publishable:
+    require_loadable(folder)
+    receipt = read_receipt(folder)
+    if receipt:
+        # Its owner may well have edited the card or the generation config.
+        verify_files(folder, {name: file for name, file in receipt.files.items() if name.endswith(".safetensors")})
+    weights, readme = SafetensorsFolder(folder), folder / "README.md"
+    card = readme.read_text(encoding="utf-8") if readme.exists() else converted_card(None, "a Hugging Face folder")
+    dtypes = {name: tensor.dtype for name, tensor in weights.described.items()}
+    return Publishable(folder, dtypes, [weights], [folder], card, receipt.step if receipt else None)

@@ -1,0 +1,126 @@
+"""Opens a run folder for a recipe: as a new run, a branch of another, or the same run again."""
+
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from checkpoints.files import whole_folder, write_whole
+from checkpoints.inputs import Inputs, Survey
+from checkpoints.run import Run
+from checkpoints.run_folder import RunFolder, RunRecord
+from checkpoints.store import Manifest, is_checkpoint, read_manifest, verify_checkpoint
+from checkpoints.versions import library_versions
+from grpo.errors import BadInput, Damaged, some_of
+from grpo.recipe_files import differences, dump_recipe
+
+# These say where something is, and fingerprints tell whether it is still the same thing.
+_LOCATIONS = ("output", "model.name", "model.revision", "data.train", "data.eval", "rewards", "branch_from")
+
+
+def refuse_conflicts(inputs: Inputs, folder: RunFolder, earlier: RunRecord | None) -> None:
+    """Raises `BadInput` for what the run in `folder` cannot obey. It writes nothing."""
+    recipe = inputs.recipe
+    if recipe.branch_from and not (earlier and earlier.step):
+        _branch_point(inputs, read_manifest)
+    if earlier is None or not _has_begun(folder, earlier):
+        return
+    identity = {
+        "model.name": (earlier.model.fingerprint, inputs.model.fingerprint),
+        **{key: (earlier.fingerprints[key], inputs.fingerprints[key]) for key in ("data.train", "data.eval")},
+        "seed": (earlier.recipe.seed, recipe.seed),
+        "branch_from": (earlier.recipe.branch_from, recipe.branch_from),
+    }
+    for key, (before, now) in identity.items():
+        if before != now:
+            old, new = differences(earlier.recipe, recipe).get(key, (None, None))
+            how = "its content has changed" if old == new else f"it was {old}, and is now {new}"
+            raise BadInput(f"{folder.path} holds a run with another `{key}`: {how}. Choose a new `output`.")
+    changed = _changes(inputs, earlier)
+    saved = max(folder.checkpoints.steps(), default=0)
+    if earlier.state == "completed":
+        extended = recipe.steps > earlier.recipe.steps
+        if refused := changed.keys() - ({"steps"} if extended else set()):
+            raise BadInput(
+                f"The run in {folder.path} has finished, and only `steps` can be raised, but this changes "
+                f"{some_of(f'`{key}`' for key in refused)}. Choose a new `output`."
+                + (" `grpoflow publish` sends a finished run elsewhere." if "publish.to" in refused else "")
+            )
+        if extended and saved < earlier.step:
+            raise BadInput(f"The run in {folder.path} cannot be extended: its last checkpoint is gone.")
+    if recipe.steps < saved:
+        raise BadInput(f"`steps` is {recipe.steps}, but {folder.path} already has a checkpoint of step {saved}.")
+    if past := [step for step in set(recipe.skip_steps) ^ set(earlier.recipe.skip_steps) if step <= saved]:
+        raise BadInput(
+            f"`skip_steps` changes step {min(past)}, which is already in the checkpoint of step {saved}. "
+            "Choose a new `output`, and set `branch_from` to an earlier checkpoint."
+        )
+
+
+def resume(inputs: Inputs, folder: RunFolder, earlier: RunRecord | None, survey: Callable[[], Survey]) -> Run:
+    """The caller holds the folder's lock, and has called `refuse_conflicts`."""
+    current = {"model": inputs.model, "fingerprints": inputs.fingerprints, "recipe": inputs.recipe}
+    run = Run(inputs, folder, earlier or RunRecord.model_validate(current), survey)
+    changed = _changes(inputs, earlier) if earlier else {}
+    if earlier and earlier.state == "completed" and not changed:
+        return run
+    run.update(state="running", cause=None, failed_worker=None, workers=[], versions=library_versions(), **current)
+    write_whole(folder.recipe_file, dump_recipe(inputs.recipe.model_dump()))
+    if earlier:
+        folder.note("resumed", f"Resumed after step {earlier.step}.", step=earlier.step)
+    for key, (old, new) in changed.items():
+        folder.note("changed", f"`{key}` changed from {old} to {new}.", step=run.record.step, key=key, old=old, new=new)
+    _keep_what_can_be_replayed(run)
+    if inputs.recipe.branch_from and not run.record.step:
+        _branch(run)
+    run.prune_checkpoints()
+    return run
+
+
+def _has_begun(folder: RunFolder, record: RunRecord) -> bool:
+    return bool(record.step or folder.rollouts.steps() or folder.evaluations.steps())
+
+
+def _changes(inputs: Inputs, earlier: RunRecord) -> dict[str, tuple[object, object]]:
+    changed = {key: pair for key, pair in differences(earlier.recipe, inputs.recipe).items() if key not in _LOCATIONS}
+    rewards = (earlier.fingerprints["rewards"], inputs.fingerprints["rewards"])
+    return changed | ({"rewards": rewards} if rewards[0] != rewards[1] else {})
+
+
+def _keep_what_can_be_replayed(run: Run) -> None:
+    run.tidy(run.record.step + 1, "It is from steps that the run went back on.")
+    if run.record.step >= run.recipe.steps:
+        run.rewind(run.recipe.steps, "`steps` was lowered.")
+    for step in range(run.last_checkpoint() + 1, run.record.step + 1):
+        if (run.rollouts(step) is not None) != run.trains_at(step):
+            run.rewind(step - 1, f"Step {step} cannot be trained again as it was.")
+            return
+    if not run.trains_at(run.record.step + 1):
+        run.rewind(run.record.step, "The step is skipped.")
+
+
+def _branch_point(inputs: Inputs, read: Callable[[Path], Manifest]) -> Manifest:
+    origin = Path(inputs.recipe.branch_from or "")
+    if not is_checkpoint(origin):
+        raise BadInput(f"`branch_from`: {origin} is no checkpoint. Name one like RUN/checkpoints/step-000010.")
+    try:
+        manifest = read(origin)
+    except Damaged as damage:
+        raise BadInput(f"`branch_from`: {damage}") from None
+    if manifest.model.fingerprint != inputs.model.fingerprint:
+        raise BadInput(f"`branch_from`: {origin} was trained from {manifest.model.name}, and `model.name` is another.")
+    if manifest.step >= inputs.recipe.steps:
+        raise BadInput(f"`branch_from` is at step {manifest.step} already, so `steps` must be higher.")
+    if past := [s for s in inputs.recipe.skip_steps if s <= manifest.step and s not in manifest.recipe.skip_steps]:
+        raise BadInput(f"`skip_steps` names step {min(past)}, which `branch_from` has already trained.")
+    return manifest
+
+
+def _branch(run: Run) -> None:
+    origin, manifest = Path(run.recipe.branch_from or ""), _branch_point(run.inputs, verify_checkpoint)
+    with whole_folder(run.folder.checkpoints.path(manifest.step)) as scratch:
+        shutil.copytree(origin, scratch, dirs_exist_ok=True)
+    history = [line for line in RunFolder(origin.parent.parent).metrics.read() if line["step"] < manifest.step]
+    run.metrics = [*history, manifest.metrics]
+    run.folder.metrics.replace(run.metrics)
+    run.update(step=manifest.step)
+    run.folder.note("branched", f"Branched from {origin}.", step=manifest.step)

@@ -1,0 +1,155 @@
+"""The run folder's layout, its lock, and run.json."""
+
+import fcntl
+import json
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import IO, Any, Literal
+
+from pydantic import BaseModel
+
+from checkpoints.base_model import SourceModel
+from checkpoints.files import remove_scratch, set_aside, write_whole, writing_to
+from checkpoints.journal import Journal
+from checkpoints.lines import JsonLines, Line
+from checkpoints.store import CheckpointStore
+from checkpoints.versions import FORMAT, require_known_format
+from grpo.errors import BadInput
+from grpo.recipe import Recipe
+
+Role = Literal["trainer", "generator", "scorer"]
+State = Literal["running", "completed", "paused", "failed", "cancelled"]
+
+# `grpoflow status` holds the lock for an instant, to see whether anyone else does.
+_LOCK_PATIENCE_SECONDS = 1.0
+
+
+class WorkerRecord(BaseModel):
+    role: Role
+    rank: int
+    host: str
+    pid: int
+    log: str
+    """Relative to the run folder."""
+
+
+class Publication(BaseModel):
+    step: int | None
+    to: str
+    commit: str | None = None
+    url: str
+    remarks: list[str] = []
+    """On where the weights were read, and what was passed over."""
+
+
+class RunRecord(BaseModel):
+    format: int = FORMAT
+    state: State = "running"
+    step: int = 0
+    """How many steps are applied."""
+    cause: str | None = None
+    """Why the run stopped, with stage and step."""
+    failed_worker: WorkerRecord | None = None
+    """The first worker to fail in the task that stopped the run."""
+    workers: list[WorkerRecord] = []
+    publications: list[Publication] = []
+    versions: dict[str, str] = {}
+    model: SourceModel
+    fingerprints: dict[str, str | None]
+    """Of the data sets and the reward code."""
+    recipe: Recipe
+    step_metrics: Line = {}
+    """Those of `step`, which reach metrics.jsonl only after its refit and evaluation."""
+
+    def publications_with(self, newest: Publication) -> list[Publication]:
+        return [*(other for other in self.publications if other.to != newest.to), newest]
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.record_file = path / "run.json"
+        self.recipe_file = path / "recipe.yaml"
+        self.logs = path / "logs"
+        self.model = path / "model"
+        self.metrics = JsonLines(path / "metrics.jsonl")
+        self.events = JsonLines(path / "events.jsonl")
+        self.rollouts = Journal(path / "rollouts")
+        self.evaluations = Journal(path / "evaluations")
+        self.checkpoints = CheckpointStore(path / "checkpoints")
+        self._lock_file = path / ".lock"
+
+    def read_record(self) -> RunRecord | None:
+        if not self.record_file.exists():
+            return None
+        try:
+            fields = json.loads(self.record_file.read_bytes())
+            require_known_format(fields["format"], self.record_file)
+            return RunRecord.model_validate(fields)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise BadInput(f"{self.record_file} cannot be read: {error}") from None
+
+    def require_record(self) -> RunRecord:
+        record = self.read_record()
+        if record is None:
+            raise BadInput(f"{self.path} is no run folder: it has no run.json.")
+        return record
+
+    def write_record(self, record: RunRecord) -> None:
+        write_whole(self.record_file, record.model_dump_json(indent=1) + "\n")
+
+    def note(self, event: str, message: str, **details: Any) -> None:
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        self.events.append({"time": now, "event": event, "message": message, **details})
+
+    def set_aside(self, path: Path, reason: object) -> None:
+        target = set_aside(path, self.path / "set-aside")
+        self.note("set aside", f"{reason} Moved {path.relative_to(self.path)} to {target.relative_to(self.path)}.")
+
+    def require_usable(self) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise BadInput(f"`output`: {self.path} is a file.")
+        if self.path.exists() and not self.record_file.exists():
+            visible = {path.name for path in self.path.iterdir() if not path.name.startswith(".")}
+            if visible - {self.logs.name, "lost+found"}:
+                raise BadInput(f"`output`: {self.path} holds files, and is no run folder. Choose a new `output`.")
+
+    def is_in_use(self) -> bool:
+        if not self._lock_file.exists():
+            return False
+        with self._lock_file.open("rb") as stream:
+            return not _try_lock(stream, fcntl.LOCK_SH)
+
+    def in_use_error(self) -> BadInput:
+        return BadInput(f"Another process is using the run folder {self.path}. Wait for it, or choose a new `output`.")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The kernel lets go of the lock when its holder dies."""
+        with writing_to(self.path):
+            self.logs.mkdir(parents=True, exist_ok=True)
+            stream = self._lock_file.open("ab")
+        with stream:
+            deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
+            while not _try_lock(stream, fcntl.LOCK_EX):
+                if time.monotonic() > deadline:
+                    raise self.in_use_error()
+                time.sleep(0.05)
+            for folder in (self.path, self.rollouts.folder, self.evaluations.folder, self.checkpoints.folder):
+                remove_scratch(folder)
+            yield
+
+
+def evaluation_rewards(metrics: list[Line]) -> dict[int, float]:
+    return {line["step"]: line["eval/reward"] for line in metrics if line.get("eval/reward") is not None}
+
+
+def _try_lock(stream: IO[bytes], kind: int) -> bool:
+    try:
+        fcntl.flock(stream, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -1,0 +1,116 @@
+"""A run's checkpoints: commit, verification and retention. What is inside them is `checkpoints.saving`'s business."""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from checkpoints.base_model import SourceModel
+from checkpoints.files import FileRecord, put_in_place, remove_folder, verify_files, writing_to
+from checkpoints.versions import FORMAT, require_known_format
+from grpo.errors import Damaged
+from grpo.recipe import Checkpoint, Recipe
+
+MANIFEST = "manifest.json"
+_SEAL = "manifest.sha256"
+
+
+class Manifest(BaseModel):
+    format: int = FORMAT
+    step: int
+    metrics: dict[str, Any]
+    evaluations: dict[int, float]
+    """The evaluation reward by step, up to this one."""
+    versions: dict[str, str]
+    model: SourceModel
+    recipe: Recipe
+    source_dtypes: dict[str, str] = {}
+    """Every tensor in the base model's files, trained or not."""
+    files: dict[str, FileRecord] = {}
+
+
+def is_checkpoint(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (MANIFEST, _SEAL)) or (folder / "base").is_dir()
+
+
+def read_manifest(folder: Path) -> Manifest:
+    for name in (MANIFEST, _SEAL):
+        if not (folder / name).is_file():
+            raise Damaged(f"{folder} is damaged: {name} is missing.")
+    content = (folder / MANIFEST).read_bytes()
+    if (folder / _SEAL).read_bytes() != _seal(content):
+        raise Damaged(f"{folder} is damaged: {MANIFEST} does not match {_SEAL}.")
+    fields = json.loads(content)
+    require_known_format(fields.get("format"), folder)
+    return Manifest.model_validate(fields)
+
+
+def verify_checkpoint(folder: Path) -> Manifest:
+    manifest = read_manifest(folder)
+    verify_files(folder, manifest.files)
+    return manifest
+
+
+def best_step(steps: list[int], evaluations: Mapping[int, float]) -> int | None:
+    """The later one wins a tie."""
+    return max((step for step in steps if step in evaluations), key=lambda s: (evaluations[s], s), default=None)
+
+
+def steps_to_keep(steps: list[int], settings: Checkpoint, evaluations: Mapping[int, float]) -> set[int]:
+    milestones = {step for step in steps if settings.keep_every and step % settings.keep_every == 0}
+    best = best_step(steps, evaluations)
+    return {*sorted(steps)[-settings.keep :], *milestones, *([] if best is None else [best])}
+
+
+class CheckpointStore:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._verified: dict[int, list[tuple[Path, int]]] = {}
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:06d}"
+
+    def steps(self) -> list[int]:
+        return sorted(int(folder.name[5:]) for folder in self.folder.glob(f"step-{'[0-9]' * 6}"))
+
+    def commit(self, scratch: Path, manifest: Manifest) -> None:
+        content = manifest.model_dump_json(indent=1).encode()
+        with writing_to(self.path(manifest.step)):
+            (scratch / MANIFEST).write_bytes(content)
+            (scratch / _SEAL).write_bytes(_seal(content))
+            put_in_place(scratch, self.path(manifest.step))
+
+    def keep_only(self, steps: set[int]) -> None:
+        for step in set(self.steps()) - steps:
+            with writing_to(self.folder):
+                remove_folder(self.path(step))
+
+    def whole(
+        self, choose: Callable[[list[int]], int | None], on_damage: Callable[[Path, Damaged], None]
+    ) -> int | None:
+        """The step that `choose` picks among the checkpoints, after those that it picked and were damaged."""
+        candidates = self.steps()
+        while candidates and (step := choose(candidates)) is not None:
+            try:
+                self._verify(step)
+            except Damaged as damage:
+                on_damage(self.path(step), damage)
+                candidates.remove(step)
+            else:
+                return step
+        return None
+
+    def _verify(self, step: int) -> None:
+        # Hashing takes minutes for a large model, and opening a run and restoring its trainer both ask.
+        last_changes = sorted((file, file.stat().st_ctime_ns) for file in self.path(step).rglob("*"))
+        if self._verified.get(step) != last_changes:
+            verify_checkpoint(self.path(step))
+            self._verified = {step: last_changes}
+
+
+def _seal(content: bytes) -> bytes:
+    """In the form that `sha256sum --check` reads."""
+    return f"{hashlib.sha256(content).hexdigest()}  {MANIFEST}\n".encode()

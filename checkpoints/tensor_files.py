@@ -1,0 +1,179 @@
+"""Reads and writes named tensors: safetensors folders, and torch.distributed.checkpoint (DCP) folders."""
+
+import math
+import pickle
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors import SafetensorError, safe_open
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+
+from checkpoints.files import leaves_folder
+from checkpoints.safetensors_index import stored_tensors
+from grpo.errors import Damaged
+
+warnings.filterwarnings("ignore", "torch.distributed is disabled", UserWarning)
+
+SAFETENSORS_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+
+class TensorSource(Protocol):
+    @property
+    def described(self) -> Mapping[str, torch.Tensor]:
+        """Each tensor's shape and dtype, as a tensor that need hold no data."""
+
+    def read_into(self, targets: Mapping[str, torch.Tensor]) -> None:
+        """Converts to each target's dtype and device, one tensor at a time."""
+
+
+class TensorsInMemory:
+    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        self.described = tensors
+
+    def read_into(self, targets: Mapping[str, torch.Tensor]) -> None:
+        for name, target in targets.items():
+            target.copy_(self.described[name])
+
+
+class SafetensorsFolder:
+    def __init__(self, folder: Path) -> None:
+        self._stored = stored_tensors(folder)
+        self.described = {}
+        for name, tensor in self._stored.items():
+            if tensor.dtype not in SAFETENSORS_DTYPES:
+                raise Damaged(f"{tensor.file} holds {name} as {tensor.dtype}, and quantized weights are not supported.")
+            self.described[name] = torch.empty(tensor.shape, dtype=SAFETENSORS_DTYPES[tensor.dtype], device="meta")
+
+    def read(self, name: str) -> torch.Tensor:
+        # Mapped anew for each tensor, so that its pages leave memory with it.
+        with safe_open(self._stored[name].file, "pt") as shard:
+            tensor: torch.Tensor = shard.get_tensor(name)
+        return tensor
+
+    def read_into(self, targets: Mapping[str, torch.Tensor]) -> None:
+        for name, target in targets.items():
+            target.copy_(self.read(name))
+
+
+class DcpFolder:
+    """DCP's own files, or the safetensors shards that it writes rank by rank."""
+
+    def __init__(self, folder: Path, *, safetensors: bool = False) -> None:
+        self._folder = folder
+        self._reader = _ShardReader(str(folder)) if safetensors else _GuardedReader(folder)
+        metadata = self._reader.read_metadata()
+        self._keys, self.described = {}, {}
+        for key, entry in metadata.state_dict_metadata.items():
+            if isinstance(entry, TensorStorageMetadata):
+                pieces = {tuple(chunk.offsets): math.prod(chunk.sizes) for chunk in entry.chunks}
+                if sum(pieces.values()) != math.prod(entry.size):
+                    raise Damaged(f"{folder} holds only a part of {key}: a rank's shard is missing.")
+                # Trainers often save {"model": state}, which DCP flattens.
+                path = (metadata.planner_data or {}).get(key, ())
+                name = str(path[1]) if len(path) == 2 and path[0] == "model" else key
+                self._keys[name] = key
+                self.described[name] = torch.empty(entry.size, dtype=entry.properties.dtype, device="meta")
+
+    def read_into(self, targets: Mapping[str, torch.Tensor]) -> None:
+        try:
+            dcp.load({self._keys[name]: t for name, t in targets.items()}, storage_reader=self._reader, no_dist=True)
+        except CheckpointException as error:
+            cause = _first_failure(error)
+            raise Damaged(f"{self._folder} cannot be read: {str(cause).partition(chr(10))[0]}") from cause
+
+
+def write_dcp(tensors: Mapping[str, torch.Tensor], folder: Path) -> None:
+    # With more threads, DCP drops their errors, and reports a save on a full disk as done.
+    writer = dcp.FileSystemWriter(folder, thread_count=1, per_thread_copy_ahead=0)
+    try:
+        dcp.save(dict(tensors), storage_writer=writer, no_dist=True)
+    except CheckpointException as error:
+        raise _first_failure(error)  # noqa: B904 (its own chain of causes holds the errno)
+
+
+def _first_failure(error: CheckpointException) -> BaseException:
+    """`CheckpointException` is no `Exception`, and would slip past every handler."""
+    return next(iter(error.failures.values()))[0]
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    """DCP's metadata is a pickle. This one can build the classes that it consists of, and call nothing else."""
+
+    _ALLOWED = frozenset(
+        [
+            *(
+                ("torch.distributed.checkpoint.metadata", name)
+                for name in (
+                    "Metadata",
+                    "MetadataIndex",
+                    "StorageMeta",
+                    "TensorProperties",
+                    "TensorStorageMetadata",
+                    "ChunkStorageMetadata",
+                    "BytesStorageMetadata",
+                    "_MEM_FORMAT_ENCODING",
+                )
+            ),
+            ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
+            ("torch.serialization", "_get_layout"),
+            ("torch", "Size"),
+            ("collections", "OrderedDict"),
+        ]
+    )
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name == "PosixPath" and module in ("pathlib", "pathlib._local"):
+            return Path
+        if (module, name) in self._ALLOWED or (module == "torch" and isinstance(vars(torch).get(name), torch.dtype)):
+            return super().find_class(module, name)
+        raise pickle.UnpicklingError(f"it would run {module}.{name}, which is no part of a checkpoint")
+
+
+class _GuardedReader(dcp.FileSystemReader):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        try:
+            with (folder / ".metadata").open("rb") as stream:
+                self._metadata: Metadata = _MetadataUnpickler(stream).load()
+            files = {str(piece.relative_path) for piece in self._metadata.storage_data.values()}
+        except Exception as error:  # A damaged pickle can raise anything.
+            raise Damaged(f"{folder / '.metadata'} is refused: {error}.") from None
+        for file in sorted(files):
+            if leaves_folder(file):
+                raise Damaged(f"{folder / '.metadata'} points outside its folder, to {file}.")
+            if not (folder / file).is_file():
+                raise Damaged(f"{folder} is missing the shard {file}.")
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        return self._metadata
+
+
+class _ShardReader(dcp.HuggingFaceStorageReader):
+    def __init__(self, folder: str) -> None:
+        super().__init__(folder)
+        for shard in sorted(Path(folder).glob("*.safetensors")):
+            try:
+                with safe_open(shard, "pt"):
+                    pass
+            except SafetensorError as error:
+                raise Damaged(f"The shard {shard} is cut short or damaged: {error}.") from None
+        self._metadata = super().read_metadata()
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        return self._metadata

@@ -1,0 +1,83 @@
+"""Between a model's parameters in memory and the tensors in its files, which transformers renames and fuses."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+
+from checkpoints.tensor_files import TensorSource
+from grpo.errors import Damaged, some_of
+
+Tensors = Mapping[str, torch.Tensor]
+
+
+def empty_model(folder: Path) -> PreTrainedModel:
+    """The architecture in `folder`, without weights."""
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+
+
+class TensorNames:
+    def __init__(self, model: PreTrainedModel, stored: Tensors) -> None:
+        """Raises `Damaged` unless the `stored` tensors make up every parameter of `model`."""
+        self._model, self._stored = model, stored
+        # By parameter. A tied one may stand in the files under several names, all of which must follow training.
+        self._plain: dict[str, list[str]] = {}
+        # By layer, as a conversion may need several of its parameters at once.
+        self._converted: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
+        aliases = defaultdict(list)
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            aliases[parameter].append(name)
+        for parameter, names in aliases.items():
+            if found := [known for known in map(self._as_stored, names) if known in stored]:
+                self._plain[names[0]] = found
+            else:
+                layer = re.sub(r"(\.\d+)\..*", r"\1", names[0])
+                self._converted[layer][names[0]] = torch.empty_like(parameter, device="meta")
+        shapes = {name: torch.empty_like(parameter, device="meta") for name, parameter in model.named_parameters()}
+        self.trained = dict(self.to_stored(shapes))
+        """The stored tensors that belong to a parameter, on the meta device."""
+        if missing := self.trained.keys() - stored.keys():
+            raise Damaged(f"it is missing tensors that {type(model).__name__} needs: {some_of(missing)}")
+        for name, tensor in self.trained.items():
+            if tensor.shape != stored[name].shape:
+                raise Damaged(f"{name} has the shape {list(stored[name].shape)} instead of {list(tensor.shape)}")
+
+    def to_stored(self, parameters: Tensors) -> Iterator[tuple[str, torch.Tensor]]:
+        """Works for anything shaped like the parameters, such as AdamW's moments."""
+        for name, stored_names in self._plain.items():
+            for stored_name in stored_names:
+                yield stored_name, parameters[name].detach()
+        for layer in self._converted.values():
+            yield from self._reverted({name: parameters[name].detach() for name in layer}).items()
+
+    @torch.no_grad()
+    def load(self, source: TensorSource, parameters: Tensors, prefix: str = "") -> None:
+        source.read_into({prefix + names[0]: parameters[name].detach() for name, names in self._plain.items()})
+        for layer in self._converted.values():
+            # Conversions only move values about. Sending positions through one shows where each value belongs.
+            sizes = [tensor.numel() for tensor in layer.values()]
+            positions = torch.arange(sum(sizes)).split(sizes)
+            places = self._reverted(
+                {name: at.view(layer[name].shape) for name, at in zip(layer, positions, strict=True)}
+            )
+            pieces = {prefix + name: torch.empty(at.shape) for name, at in places.items()}
+            source.read_into(pieces)
+            values = torch.empty(sum(sizes))
+            for name, at in places.items():
+                values[at] = pieces.pop(prefix + name)
+            for name, flat in zip(layer, values.split(sizes), strict=True):
+                parameters[name].copy_(flat.view(layer[name].shape))
+
+    def _reverted(self, parameters: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        return {self._as_stored(name): t for name, t in revert_weight_conversion(self._model, parameters).items()}
+
+    def _as_stored(self, name: str) -> str:
+        """Files that were saved from the bare backbone lack its prefix."""
+        bare = name.removeprefix(f"{self._model.base_model_prefix}.")
+        return bare if name not in self._stored and bare in self._stored else name

@@ -1,0 +1,76 @@
+"""The `grpoflow` command. Each subcommand imports what it needs only when it runs."""
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from types import FrameType
+
+from flows.terminal import say
+from gpu.environment import NO_TELEMETRY
+from grpo.errors import BadInput, LastingFault
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = vars(_parser().parse_args(argv))
+    os.environ.update(NO_TELEMETRY)
+    signal.signal(signal.SIGTERM, _interrupt)
+    try:
+        importlib.import_module(f"flows.commands.{arguments.pop('command')}").main(**arguments)
+    except LastingFault as fault:
+        say(f"grpoflow: {fault}", *getattr(fault, "__notes__", ()), file=sys.stderr)
+        return 2 if isinstance(fault, BadInput) else 1
+    except KeyboardInterrupt:
+        say("grpoflow: Interrupted. The same command goes on from here.", file=sys.stderr)
+        return 1
+    except BrokenPipeError:  # As after `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    raise KeyboardInterrupt
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="grpoflow", description="Post-trains a language model with GRPO.")
+    parser.add_argument("--version", action="version", version=f"grpoflow {version('grpoflow')}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, text: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=text, description=text)
+
+    for sub in (
+        command("run", "Train. The same command again resumes."),
+        command("check", "Validate a recipe and print its plan. It loads no weights and starts no server."),
+    ):
+        sub.add_argument("recipe", metavar="RECIPE", help="a YAML file, or a built-in name: quickstart, gsm8k")
+        sub.add_argument("overrides", metavar="OVERRIDE", nargs="*", help="dotted.key=value")
+
+    sub = command("status", "Show where a run stands, and why it stopped.")
+    sub.add_argument("run", metavar="RUN", type=Path, help="a run folder")
+
+    sub = command("samples", "Show a step's prompts, completions and rewards.")
+    sub.add_argument("run", metavar="RUN", type=Path, help="a run folder")
+    sub.add_argument("--step", type=int, help="default: the latest")
+    sub.add_argument("--groups", type=int, default=4, help="how many prompts to show (default: 4)")
+    sub.add_argument("--eval", dest="evaluation", action="store_true", help="show an evaluation instead")
+
+    sub = command("verify", "Check that a checkpoint or a Hugging Face folder is whole.")
+    sub.add_argument("path", metavar="PATH", type=Path, help="one of those, or a run folder for all that it holds")
+
+    sub = command("publish", "Publish a model to a folder or the Hugging Face Hub.")
+    sub.add_argument("path", metavar="PATH", help="a run, a checkpoint of grpoflow or NeMo RL, or a model folder")
+    sub.add_argument("--to", required=True, metavar="DEST", help="a folder, or hf://OWNER/NAME")
+    sub.add_argument("--checkpoint", help="of a run: last, best or a step (default: as its recipe says)")
+    sub.add_argument("--dtype", choices=["source", "bfloat16", "float16", "float32"], default="source")
+    sub.add_argument("--shard-megabytes", type=float, metavar="MB", help="size of a safetensors file (default: 4000)")
+    sub.add_argument("--public", action="store_true", help="make a new Hub repository public")
+
+    sub = command("up", "Start a local Prefect server with its UI and a worker, and apply the deployments.")
+    sub.add_argument("--port", type=int, default=4200, help="default: 4200; 0 takes any free one")
+    return parser

@@ -1,0 +1,40 @@
+from pathlib import Path
+
+from checkpoints.files import writing_to
+from checkpoints.run_folder import RunFolder
+from flows.commands.check import skipped_prompts
+from flows.commands.status import failed_worker_lines
+from flows.embedded import PrefectSession
+from flows.progress import showing_progress
+from flows.terminal import noise_sent_to, say
+from gpu.preflight import preflight, survey
+from grpo.errors import RetriesSpent
+from grpo.recipe_files import load_recipe
+
+
+def main(recipe: str, overrides: list[str]) -> None:
+    settings = load_recipe(recipe, overrides)
+    folder = RunFolder(Path(settings.output))
+    if folder.is_in_use():
+        raise folder.in_use_error()
+    say(f"Run folder: {folder.path}")
+    with PrefectSession() as prefect:
+        inputs, earlier = preflight(settings, Path.cwd())
+        if earlier is None:
+            for line in skipped_prompts(inputs, survey(inputs)):
+                say(line)
+        with writing_to(folder.logs):
+            folder.logs.mkdir(parents=True, exist_ok=True)
+            (folder.logs / "flow.log").touch()
+        try:
+            with (
+                noise_sent_to(folder.logs / "flow.log") as terminal,
+                showing_progress(folder, settings.steps, terminal),
+            ):
+                from flows.training import grpo
+
+                summary = prefect.run(lambda: grpo(recipe, overrides))
+        except RetriesSpent as fault:
+            fault.add_note("\n".join([*failed_worker_lines(folder), f"All logs are in {folder.logs}."]))
+            raise
+    say(f"Finished {summary.steps} steps.", *(f"Model: {place}" for place in summary.published_to))

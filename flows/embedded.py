@@ -1,0 +1,111 @@
+"""Gives a flow that is run from the command line a Prefect server: the configured one, else one of its own."""
+
+import os
+import shutil
+import sqlite3
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from types import TracebackType
+from typing import Self, TypeVar
+
+import prefect
+from prefect.exceptions import TerminationSignal
+from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+
+from checkpoints.files import whole_file
+from flows.prefect_server import PrefectServer, without_proxy
+from gpu.environment import child_environment
+from grpo.errors import LastingFault, RetriesSpent, StorageFailed
+
+Result = TypeVar("Result")
+
+_EMBEDDED = {
+    "PREFECT__SERVER_EPHEMERAL": "1",
+    "PREFECT__SERVER_FINAL": "1",
+    "PREFECT_SERVER_UI_ENABLED": "false",
+    "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+}
+
+
+class PrefectSession:
+    """Entering only starts the server, so that other work can go on while it comes up."""
+
+    def __enter__(self) -> Self:
+        settings = get_current_settings()
+        self._server: PrefectServer | None = None
+        if settings.api.url:
+            return self
+        # Every run gets a database of its own, as a copy of an empty one: creating the tables takes seconds.
+        self._empty_database = Path(settings.home) / f"grpoflow-empty-{prefect.__version__}.db"
+        self._scratch = Path(tempfile.mkdtemp(prefix="grpoflow-prefect-"))
+        with suppress(FileNotFoundError):
+            shutil.copyfile(self._empty_database, self._scratch / "prefect.db")
+        env = {name: value for name, value in child_environment().items() if not name.startswith("PREFECT_")}
+        env |= _EMBEDDED | {"PREFECT_HOME": str(self._scratch)}
+        self._log = tempfile.NamedTemporaryFile(prefix="grpoflow-prefect-", suffix=".log")
+        self._server = PrefectServer(env, Path(self._log.name), scratch=self._scratch)
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if self._server:
+            self._server.process.close()
+            self._log.close()
+
+    def run(self, flow: Callable[[], Result]) -> Result:
+        """Raises only `LastingFault` and `KeyboardInterrupt`. Prefect has logged the traceback of anything else."""
+        try:
+            with self._connected():
+                return flow()
+        except TerminationSignal:
+            raise KeyboardInterrupt from None
+        except LastingFault:
+            raise
+        except Exception as error:
+            raise RetriesSpent(f"{type(error).__name__}: {error}") from error
+
+    @contextmanager
+    def _connected(self) -> Iterator[None]:
+        if self._server is None:
+            _require_configured_server()
+            yield
+            return
+        self._server.wait_until_ready()
+        if not self._empty_database.exists():
+            self._keep_empty_database()
+        os.environ.update(without_proxy(os.environ))
+        with temporary_settings({PREFECT_API_URL: self._server.api_url}):
+            try:
+                yield
+            finally:
+                _drain()
+
+    def _keep_empty_database(self) -> None:
+        with (
+            suppress(StorageFailed, sqlite3.Error),
+            whole_file(self._empty_database) as copy,
+            closing(sqlite3.connect(self._scratch / "prefect.db")) as database,
+        ):
+            database.execute("VACUUM INTO ?", [str(copy)])
+
+
+def _require_configured_server() -> None:
+    with prefect.get_client(sync_client=True) as client:
+        if error := client.api_healthcheck():
+            raise LastingFault(
+                f"The configured Prefect server, {client.api_url}, does not answer: {error}. "
+                "Start it, or unset PREFECT_API_URL to use an embedded one."
+            )
+
+
+def _drain() -> None:
+    """Prefect's background senders would otherwise go on, and complain, after their server has gone."""
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    APILogWorker.drain_all(timeout=10)
+    EventsWorker.drain_all(timeout=10)

@@ -1,0 +1,63 @@
+"""A Prefect server on loopback that ends with this process."""
+
+import socket
+import tempfile
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+
+from gpu.environment import python_module
+from gpu.tether import Tethered
+from grpo.errors import BadInput, LastingFault
+
+_START_SECONDS = 300
+# Recorded one at a time, a long run's task events fall behind and jam SQLite.
+_BATCHED_RECORDING = {
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "200",
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_READ_BATCH_SIZE": "200",
+}
+
+
+class PrefectServer:
+    def __init__(
+        self, env: Mapping[str, str], log: Path, *, port: int = 0, scratch: Path | None = None, grace_seconds: float = 0
+    ) -> None:
+        """Returns at once. Port 0 is any free one."""
+        self._log = log
+        try:
+            # Bound here and handed over, so that no other process can take the port in between.
+            listener = socket.create_server(("127.0.0.1", port))
+        except (OSError, OverflowError) as error:
+            raise BadInput(f"Port {port} cannot be used: {error}") from None
+        with listener:
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+            self.api_url = f"{self.url}/api"
+            own = {"PREFECT_UI_API_URL": "/api", "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": self.url}
+            application = ["--factory", "prefect.server.api.server:create_app", "--log-level", "warning"]
+            self.process = Tethered(
+                [*python_module("uvicorn"), *application, "--fd", str(listener.fileno())],
+                env=_BATCHED_RECORDING | dict(env) | own,
+                log=log,
+                scratch=scratch or Path(tempfile.mkdtemp(prefix="grpoflow-prefect-")),
+                pass_fds=[listener.fileno()],
+                grace_seconds=grace_seconds,
+            )
+
+    def wait_until_ready(self) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        while self.process.is_running() and time.monotonic() < deadline:
+            with suppress(httpx.TransportError):
+                if httpx.get(f"{self.api_url}/health", trust_env=False, timeout=2).is_success:
+                    return
+            time.sleep(0.1)
+        raise LastingFault(f"The Prefect server did not start:\n{self._log.read_text(errors='replace')[-2000:]}")
+
+
+def without_proxy(env: Mapping[str, str]) -> dict[str, str]:
+    """The variables that keep requests to the server away from a proxy."""
+    hosts = ",".join(filter(None, (env.get("no_proxy") or env.get("NO_PROXY"), "127.0.0.1")))
+    return {"no_proxy": hosts, "NO_PROXY": hosts}

@@ -1,0 +1,96 @@
+"""The progress bar. It only reads the run folder, so the flow knows nothing of it."""
+
+import statistics
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TextIO
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
+
+from checkpoints.lines import JsonLines, Line
+from checkpoints.run_folder import RunFolder, evaluation_rewards
+from flows.terminal import duration, printable
+from grpo.errors import LastingFault
+
+_POLL_SECONDS = 0.5
+_RECENT_STEPS = 10
+
+
+@contextmanager
+def showing_progress(folder: RunFolder, steps: int, terminal: TextIO) -> Iterator[None]:
+    """A bar on a terminal, and else a line whenever there are new steps."""
+    console = Console(file=terminal, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    columns = (SpinnerColumn(), BarColumn(24), MofNCompleteColumn(), TextColumn("{task.description}"))
+    with Progress(
+        *columns,
+        console=console,
+        refresh_per_second=2,
+        redirect_stdout=False,
+        redirect_stderr=False,
+        transient=True,
+        disable=not console.is_terminal,
+    ) as bar:
+        watcher = _Watcher(folder, steps, bar)
+        done = threading.Event()
+
+        def watch() -> None:
+            while not done.wait(_POLL_SECONDS):
+                watcher.look()
+
+        thread = threading.Thread(target=watch, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+            watcher.look()
+
+
+class _Watcher:
+    def __init__(self, folder: RunFolder, steps: int, bar: Progress) -> None:
+        self._steps, self._bar = steps, bar
+        self._metrics, self._events = _Tail(folder.metrics), _Tail(folder.events)
+        self._task = bar.add_task("starting workers", total=steps, completed=self._step())
+
+    def look(self) -> None:
+        with suppress(OSError, LastingFault):  # The run itself will report a folder that cannot be read.
+            for event in self._events.new_lines():
+                prefix = f"`{event['stage']}` had a fault: " if event["event"] == "fault" else ""
+                self._bar.console.print(printable(prefix + event["message"]))
+            if new := self._metrics.new_lines():
+                self._show(new)
+
+    def _show(self, new: list[Line]) -> None:
+        for step, reward in evaluation_rewards(new).items():
+            self._bar.console.print(f"step {step}/{self._steps}  held-out reward {reward:.3f}")
+        trained = [line for line in self._metrics.lines[-_RECENT_STEPS:] if line.get("reward/mean") is not None]
+        if not trained:
+            self._bar.update(self._task, description="first step")
+            return
+        left = statistics.median(line["time/step"] for line in trained) * (self._steps - self._step())
+        text = f"reward {trained[-1]['reward/mean']:.3f}  " + (f"{duration(left)} left" if left else "finishing")
+        self._bar.update(self._task, completed=self._step(), description=text)
+        if self._bar.disable:
+            self._bar.console.print(f"step {self._step()}/{self._steps}  {text}")
+
+    def _step(self) -> int:
+        return int(self._metrics.lines[-1]["step"]) if self._metrics.lines else 0
+
+
+class _Tail:
+    def __init__(self, file: JsonLines) -> None:
+        self._file, self._size = file, self._current_size(file)
+        self.lines = file.read()
+
+    def new_lines(self) -> list[Line]:
+        if self._size == (size := self._current_size(self._file)):
+            return []
+        self._size, known, self.lines = size, len(self.lines), self._file.read()
+        return self.lines[known:]
+
+    @staticmethod
+    def _current_size(file: JsonLines) -> int:
+        return file.path.stat().st_size if file.path.exists() else 0

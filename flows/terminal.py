@@ -1,0 +1,60 @@
+"""Output for people. What users and models wrote is shown, and never obeyed by the terminal."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TextIO
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def say(*lines: str, file: TextIO | None = None) -> None:
+    print(printable("\n".join(lines)), file=file, flush=True)
+
+
+def table(rows: list[tuple[str, str]]) -> list[str]:
+    width = max(len(name) for name, _ in rows) + 2
+    return [name.ljust(width) + text.replace("\n", "\n" + " " * width) for name, text in rows]
+
+
+def size(count: float) -> str:
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count / 1e3:.0f} kB"
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return (
+        f"{minutes // 60} h {minutes % 60} min"
+        if minutes >= 60
+        else f"{minutes} min {seconds} s"
+        if minutes
+        else f"{seconds} s"
+    )
+
+
+@contextmanager
+def noise_sent_to(log: Path) -> Iterator[TextIO]:
+    """Sends all that this process prints to `log`, and yields what was the standard output."""
+    saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+    with log.open("ab") as target, os.fdopen(os.dup(1), "w", errors="backslashreplace") as terminal:
+        for descriptor in saved:
+            os.dup2(target.fileno(), descriptor)
+        try:
+            yield terminal
+        finally:
+            for stream in (sys.stdout, sys.stderr):
+                with suppress(OSError):  # The log's disk may be full.
+                    stream.flush()
+            for descriptor, original in saved.items():
+                os.dup2(original, descriptor)
+                os.close(original)

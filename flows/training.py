@@ -1,0 +1,59 @@
+"""The training flow. This is the whole algorithm."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from prefect import flow
+
+from checkpoints.run import Run
+from checkpoints.run_folder import evaluation_rewards
+from flows.deployment_context import output_suffix, working_folder
+from grpo.recipe_files import load_recipe
+from tasks.artifacts import Display
+from tasks.opening import open_run
+from tasks.publication import publish
+from tasks.reservation import reserved_workers
+from tasks.steps import checkpoint, commit, evaluate, generate, refit, score, train
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    output: str
+    steps: int
+    evaluations: dict[int, float]
+    published_to: list[str]
+
+
+@flow(name="grpo", persist_result=False)
+def grpo(recipe: str, overrides: Sequence[str] = ()) -> RunSummary:
+    """Post-trains a language model with GRPO. Running or retrying it again resumes.
+
+    Args:
+        recipe: A YAML file, or a built-in name such as quickstart.
+        overrides: Changes to the recipe, such as optimizer.lr=1e-6.
+    """
+    workdir = working_folder()
+    settings = load_recipe(recipe, overrides, workdir=workdir, output_suffix=output_suffix())
+    with open_run(settings, workdir) as run, Display(run) as display:
+        if run.remaining_steps():
+            _train(run, display)
+        publish(run)
+    published_to = [publication.to for publication in run.record.publications]
+    return RunSummary(settings.output, run.record.step, evaluation_rewards(run.metrics), published_to)
+
+
+def _train(run: Run, display: Display) -> None:
+    with reserved_workers(run) as workers:
+        for step in run.remaining_steps():
+            while run.needs_rollouts(step):
+                generate(run, workers, step)
+                score(run, workers, step)
+            if step:  # Step 0 is only the first evaluation.
+                train(run, workers, step)
+                if run.checkpoints_at(step):
+                    checkpoint(run, workers, step)
+                refit(run, workers, step)
+            if run.evaluates_at(step):
+                evaluate(run, workers, step)
+            commit(run, workers, step)
+            display.refresh()

@@ -1,0 +1,1 @@
+"""The workers, and the cluster that they run on."""

@@ -1,0 +1,147 @@
+"""The run's worker processes: starts missing ones, calls them under time limits, and drops those that fail."""
+
+import itertools
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from checkpoints.run import Run
+from checkpoints.run_folder import Role, WorkerRecord
+from gpu.cluster.actor import BUILD, WorkerRaised
+from gpu.cluster.local import ClusterLost, LocalCluster, WorkerLost
+
+Limit = Literal["start", "generate", "score", "train", "refit", "checkpoint"]
+
+_FIRST_CALL_SECONDS = 7200.0
+_LEAST_SECONDS = 600.0
+_SLOWDOWN = 20
+
+
+@dataclass(eq=False)
+class Process:
+    name: str
+    records: list[WorkerRecord]
+    """One for each role that it has."""
+    version: int | None = None
+    """Of the weights that it holds."""
+    is_generating: bool = False
+    """Whether its generator has started."""
+
+
+@dataclass(frozen=True)
+class Post:
+    """A place in the plan. The process that fills it can be replaced."""
+
+    roles: tuple[Role, ...]
+    rank: int = 0
+
+
+class Crew:
+    def __init__(self, run: Run) -> None:
+        self._run, self._settings, plan = run, run.recipe.recovery, run.plan
+        self.trainer = Post(("trainer", "generator") if plan.shares_weights else ("trainer",))
+        self.generator = self.trainer if plan.shares_weights else Post(("generator",))
+        self.scorers = [Post(("scorer",), rank) for rank in range(plan.scorers)]
+        self.processes: dict[Post, Process] = {}
+        self._cluster: LocalCluster | None = None
+        self._slowest: dict[tuple[str, str], float] = {}
+
+    def fill(self) -> None:
+        """Gives every post a process. On a GPU the models load later, one after the other."""
+        vacant = [
+            post for post in dict.fromkeys([self.trainer, self.generator, *self.scorers]) if post not in self.processes
+        ]
+        if not vacant:
+            return
+        run, plan = self._run, self._run.plan
+        names = {post: self._next_name(post) for post in vacant}
+        share = 0.0 if plan.device == "cpu" else 1.0 if plan.shares_weights else 0.5
+        with self._dropping_what_fails():
+            if self._cluster is None:
+                self._cluster = LocalCluster(
+                    int(share > 0), run.folder.logs / "ray.log", self._settings.silence_seconds
+                )
+            gpus = {name: 0.0 if post in self.scorers else share for post, name in names.items()}
+            # Ray would give a worker one thread.
+            threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(plan.hardware.cores))}
+            places = self._cluster.spawn(gpus, run.folder.logs, run.inputs.workdir, threads)
+        for post, name in names.items():
+            host, pid = places[name]
+            records = [
+                WorkerRecord(role=r, rank=post.rank, host=host, pid=pid, log=f"logs/{name}.log") for r in post.roles
+            ]
+            self.processes[post] = Process(name, records)
+        self._record_workers()
+        scorer = ("grpo.rewards.scoring:Scorer", run.inputs.rewards)
+        model = ("gpu.model_worker:ModelWorker", run.inputs.model.folder, plan, self._cluster.scratch)
+        try:
+            self.call_each("start", BUILD, {post: scorer if post in self.scorers else model for post in vacant})
+        except Exception:
+            for post in vacant:
+                self.drop(post)
+            raise
+
+    def call(self, limit: Limit, post: Post, method: str, *arguments: Any) -> Any:
+        return self.call_each(limit, method, {post: arguments})[0]
+
+    def call_each(self, limit: Limit, method: str, arguments: Mapping[Post, tuple[Any, ...]]) -> list[Any]:
+        assert self._cluster
+        calls = {self.processes[post].name: (method, given) for post, given in arguments.items()}
+        began, kind = time.monotonic(), (method, self._run.stage)
+        with self._dropping_what_fails():
+            results = self._cluster.call(calls, self._seconds(limit, kind))
+        for post, result in zip(arguments, results, strict=True):
+            if isinstance(result, Exception):
+                # It may have stopped halfway through changing its weights.
+                name = self._blame(post)
+                raise WorkerLost(name, f"raised {result}") if isinstance(result, WorkerRaised) else result
+        self._slowest[kind] = max(self._slowest.get(kind, 0), time.monotonic() - began)
+        return results
+
+    def drop(self, post: Post) -> None:
+        process = self.processes.pop(post, None)
+        # A call that ran out of time then gets the generous limit of a first one.
+        self._slowest.clear()
+        if process and self._cluster:
+            try:
+                self._cluster.stop(process.name, process.records[0].pid)
+            except ClusterLost:
+                self.release()
+
+    def release(self) -> None:
+        cluster, self._cluster = self._cluster, None
+        self.processes.clear()
+        self._slowest.clear()
+        if cluster:
+            cluster.close()
+
+    @contextmanager
+    def _dropping_what_fails(self) -> Iterator[None]:
+        try:
+            yield
+        except ClusterLost:
+            self.release()
+            raise
+        except WorkerLost as lost:
+            self._blame(next(post for post, process in self.processes.items() if process.name == lost.worker))
+            raise
+
+    def _blame(self, post: Post) -> str:
+        process = self.processes[post]
+        self._run.first_failed_worker = self._run.first_failed_worker or process.records[0]
+        self.drop(post)
+        return process.name
+
+    def _seconds(self, limit: Limit, kind: tuple[str, str]) -> float:
+        usual = max(_LEAST_SECONDS, _SLOWDOWN * self._slowest[kind]) if kind in self._slowest else _FIRST_CALL_SECONDS
+        return getattr(self._settings.timeouts, limit) or usual
+
+    def _next_name(self, post: Post) -> str:
+        names = (f"{post.roles[0]}-{post.rank}-attempt-{attempt}" for attempt in itertools.count(1))
+        return next(name for name in names if not (self._run.folder.logs / f"{name}.log").exists())
+
+    def _record_workers(self) -> None:
+        self._run.update(workers=[record for process in self.processes.values() for record in process.records])

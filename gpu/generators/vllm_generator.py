@@ -1,0 +1,108 @@
+"""The `vllm` backend. The engine runs inside this process, so a refit writes straight into its parameters."""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from vllm import LLM, SamplingParams
+from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+from vllm.v1.executor.uniproc_executor import UniProcExecutor
+
+from checkpoints.safetensors_index import stored_tensors
+from gpu.generators.protocol import Request, Sample
+from gpu.generators.vllm_settings import engine_arguments
+from grpo.errors import RefitFailed, some_of
+from grpo.plan import Plan
+from grpo.rollouts import Sampling
+
+
+class _PortlessExecutor(UniProcExecutor):
+    """vLLM's own opens a TCP store on every interface, for a group of one, on a port that another run may take."""
+
+    def _distributed_args(self) -> tuple[str, int, int]:
+        _, rank, local_rank = super()._distributed_args()
+        self._rendezvous = tempfile.TemporaryDirectory(prefix="grpoflow-vllm-", dir=os.environ.get("RAY_TMPDIR"))
+        return f"file://{self._rendezvous.name}/store", rank, local_rank
+
+
+class VllmGenerator:
+    def __init__(self, model_folder: Path, plan: Plan) -> None:
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        arguments = engine_arguments(model_folder, plan)
+        self._llm = LLM(**arguments, distributed_executor_backend=_PortlessExecutor)
+        (self._model,) = self._llm.collective_rpc("get_model")
+        self._stored_names = stored_tensors(model_folder).keys()
+        self._staged = plan.recipe.generator.wake == "staged"
+        # Other MoE kernels keep the experts in a layout of their own, which vLLM can rebuild layer by layer.
+        self._rebuilds_layers = plan.architecture.has_experts and arguments.get("moe_backend", "triton") != "triton"
+        self._asleep = False
+        self._loaded: set[str] = set()
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int]) -> list[list[Sample]]:
+        prompts = [{"prompt_token_ids": request.prompt_ids.tolist()} for request in requests]
+        parameters = [
+            SamplingParams(
+                n=sampling.completions,
+                seed=request.seed,
+                temperature=sampling.temperature,
+                max_tokens=sampling.max_new_tokens,
+                stop_token_ids=sorted(stop_ids),
+                logprobs=0,
+                flat_logprobs=True,
+                detokenize=False,
+            )
+            for request in requests
+        ]
+        results = self._llm.generate(prompts, parameters, use_tqdm=False)
+        return [
+            [
+                # The first entry at each position is the sampled token's.
+                Sample(
+                    np.array(output.token_ids, np.int32),
+                    np.array(output.logprobs.logprobs, np.float32)[output.logprobs.start_indices],
+                )
+                for output in result.outputs
+            ]
+            for result in results
+        ]
+
+    def sleep(self) -> None:
+        if not self._asleep:
+            self._llm.sleep(level=2)
+            self._asleep = True
+
+    def begin_refit(self) -> None:
+        if self._asleep:
+            self._llm.wake_up(["weights"] if self._staged else None)
+        self._loaded = set()
+        if self._rebuilds_layers:
+            with torch.device(next(self._model.parameters()).device):
+                initialize_layerwise_reload(self._model)
+
+    @torch.no_grad()
+    def load(self, tensors: Sequence[tuple[str, torch.Tensor]]) -> None:
+        if self._rebuilds_layers:  # vLLM then keeps each tensor until its layer is complete.
+            tensors = [(name, tensor.clone()) for name, tensor in tensors]
+        self._loaded |= self._model.load_weights(tensors)
+
+    @torch.no_grad()
+    def finish_refit(self) -> None:
+        if self._rebuilds_layers:
+            finalize_layerwise_reload(self._model, self._llm.model_config)
+        if missed := dict(self._model.named_parameters()).keys() - self._loaded:
+            raise RefitFailed(f"The refit did not reach these parameters of vLLM: {some_of(missed)}.")
+        if self._asleep and self._staged:
+            self._llm.wake_up(["kv_cache"])
+        self._asleep = False
+        if not self._llm.reset_prefix_cache():
+            raise RefitFailed("vLLM kept its prefix cache, which holds keys and values from the old weights.")
+
+    def readable(self) -> dict[str, torch.Tensor]:
+        found = {}
+        for name, parameter in self._model.named_parameters():
+            for stored in self._stored_names & {name, name.partition(".")[2]}:
+                found[stored] = parameter.detach()
+        return found

@@ -1,0 +1,93 @@
+"""The arguments of the vLLM engine: grpoflow's own, and the recipe's checked against the installed vLLM."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from vllm import config as vllm_config
+from vllm.engine.arg_utils import EngineArgs
+from vllm.platforms import current_platform
+
+from grpo.errors import BadInput, suggestion
+from grpo.plan import Plan
+
+_RESERVED = {
+    "`model.name` and `model.revision` decide it": (
+        "model tokenizer revision tokenizer_revision hf_config_path hf_overrides hf_token trust_remote_code "
+        "load_format runner convert skip_tokenizer_init"
+    ),
+    "`model.dtype` decides it": "dtype",
+    "`seed` decides it": "seed",
+    "`generator.max_batch` decides it": "max_num_seqs",
+    "`data.max_prompt_tokens` and `rollout.max_new_tokens` decide it": "max_model_len",
+    "the trainer must be able to compute the distribution that is sampled from": (
+        "logprobs_mode max_logprobs generation_config override_generation_config logits_processors "
+        "speculative_config spec_method spec_model spec_tokens"
+    ),
+    "the refit depends on it": "enable_sleep_mode quantization quantization_config enable_lora weight_transfer_config",
+    "the engine runs on the trainer's device": (
+        "tensor_parallel_size pipeline_parallel_size data_parallel_size distributed_executor_backend"
+    ),
+}
+# vLLM builds these from dicts, and drops the keys that it does not know without a word.
+_NESTED = {
+    "compilation_config": vllm_config.CompilationConfig,
+    "attention_config": vllm_config.AttentionConfig,
+    "profiler_config": vllm_config.ProfilerConfig,
+    "structured_outputs_config": vllm_config.StructuredOutputsConfig,
+}
+
+
+def engine_arguments(model_folder: Path, plan: Plan) -> dict[str, Any]:
+    ours = {
+        "model": str(model_folder),
+        "dtype": plan.dtype,
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",
+        "logprobs_mode": "processed_logprobs",  # The default leaves out the temperature.
+        "max_model_len": plan.longest_sequence,
+        "max_num_seqs": plan.recipe.generator.max_batch,
+        "enable_sleep_mode": plan.device == "cuda",
+    }
+    if plan.engine_memory_share:
+        ours |= {"gpu_memory_utilization": plan.engine_memory_share, "moe_backend": "triton"}
+    return ours | {name: _checked(name, value) for name, value in plan.recipe.generator.vllm.items()}
+
+
+def require_accepted(model_folder: Path, plan: Plan) -> None:
+    """Has vLLM build its whole configuration, which loads no weights."""
+    arguments = engine_arguments(model_folder, plan)
+    if current_platform.device_type != plan.device:
+        raise BadInput(
+            f"The installed vLLM does not run on this machine's {plan.device}. Set `generator.backend=torch`."
+        )
+    try:
+        EngineArgs(**arguments).create_engine_config()
+    except Exception as error:  # vLLM refuses with assertions, pydantic errors and its own.
+        given = ", ".join(f"{name}={value!r}" for name, value in plan.recipe.generator.vllm.items())
+        what = f"`generator.vllm` ({given})" if given else "this model; `generator.backend=torch` takes any"
+        raise BadInput(f"vLLM refuses {what}: {str(error)[:600]}") from None
+
+
+def _checked(name: str, value: Any) -> Any:
+    key = f"generator.vllm.{name}"
+    for reason, names in _RESERVED.items():
+        if name in names.split():
+            raise BadInput(f"`{key}` cannot be set, because {reason}.")
+    fields = _fields(EngineArgs)
+    if name not in fields:
+        raise BadInput(f"`{key}` is no argument of the installed vLLM.{suggestion(name, fields)}")
+    if fields[name].type in (bool, bool | None) and not isinstance(value, bool | None):
+        raise BadInput(f"`{key}` should be true or false, and not {value!r}.")
+    if name not in _NESTED or not isinstance(value, dict):
+        return value
+    for inner in value.keys() - _fields(_NESTED[name]).keys():
+        raise BadInput(f"`{key}.{inner}` is unknown to the installed vLLM.{suggestion(inner, _fields(_NESTED[name]))}")
+    try:
+        return _NESTED[name](**value)
+    except ValueError as error:
+        raise BadInput(f"vLLM refuses `{key}`: {error}") from None
+
+
+def _fields(settings: Any) -> dict[str, dataclasses.Field[Any]]:
+    return {field.name: field for field in dataclasses.fields(settings) if field.init}

@@ -1,0 +1,54 @@
+"""Loads transformers models, and tells what kind each is."""
+
+import re
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from grpo.plan import Architecture, Plan
+
+
+def load_model(folder: Path, plan: Plan) -> PreTrainedModel:
+    """In evaluation mode for good, which is what keeps dropout and router noise off."""
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=getattr(torch, plan.dtype), trust_remote_code=False, use_safetensors=True
+    )
+    model.config.output_router_logits = False
+    model = model.to(plan.device).eval()
+    for parameter in model.parameters():
+        # transformers may leave a tensor mapped from its file, at an address that changes how kernels round.
+        parameter.data = parameter.data.clone()
+    return model
+
+
+def describe(model: PreTrainedModel, stored_as_float32: bool) -> Architecture:
+    config = model.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 0)
+    head_size = getattr(config, "head_dim", None) or (config.hidden_size // heads if heads else 0)
+    cached_heads = getattr(config, "num_key_value_heads", None) or heads
+    return Architecture(
+        name=type(model).__name__,
+        parameters=sum(parameter.numel() for parameter in model.parameters()),
+        context=getattr(config, "max_position_embeddings", None),
+        cache_values_per_token=2 * config.num_hidden_layers * cached_heads * head_size,
+        has_experts=any(re.search(r"\bexperts\b", name) for name, _ in model.named_parameters()),
+        stored_as_float32=stored_as_float32,
+        why_no_trees=_why_no_trees(model),
+    )
+
+
+def _why_no_trees(model: PreTrainedModel) -> str | None:
+    config = model.config.get_text_config()
+    kinds = set(getattr(config, "layer_types", None) or ())
+    if model._is_stateful:
+        return "it has recurrent layers"
+    if others := kinds - {"full_attention"}:
+        return f"it has {', '.join(sorted(others))} layers"
+    if not kinds and getattr(config, "sliding_window", None):
+        return "it has a sliding window"
+    if getattr(config, "attn_logit_softcapping", None) or getattr(config, "reorder_and_upcast_attn", False):
+        return "it changes its attention scores"
+    if not (model.is_backend_compatible() and model._supports_sdpa):
+        return "its attention cannot be replaced"
+    return None

@@ -1,0 +1,96 @@
+"""AdamW on fp32 copies of the parameters. In bfloat16, a step of 1e-6 would round to nothing."""
+
+import math
+
+import torch
+
+from grpo.errors import UnsoundStep
+from grpo.recipe import Optimizer
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class MasterWeights:
+    def __init__(self, model: torch.nn.Module, settings: Optimizer, offload: bool) -> None:
+        self._settings = settings
+        self._parameters = dict(model.named_parameters())
+        # An fp32 parameter that stays on its device is its own master.
+        self.masters = {
+            name: parameter.detach().to("cpu" if offload else parameter.device, torch.float32)
+            for name, parameter in self._parameters.items()
+        }
+        self._gradients: dict[torch.Tensor, torch.Tensor] = {}
+        for parameter in self._parameters.values():
+            parameter.register_post_accumulate_grad_hook(self._collect)
+        masters = self.masters.values()
+        self._adamw = torch.optim.AdamW(
+            [
+                {"params": [master for master in masters if master.ndim > 1], "weight_decay": settings.weight_decay},
+                {"params": [master for master in masters if master.ndim <= 1], "weight_decay": 0.0},
+            ],
+            betas=(settings.betas[0], settings.betas[1]),
+            eps=settings.eps,
+            fused=True,
+        )
+        # Made now, so that the memory is taken before the generator sizes itself, and a checkpoint can load into it.
+        for master in masters:
+            moments = {moment: torch.zeros_like(master) for moment in MOMENTS}
+            self._adamw.state[master] = {"step": torch.zeros((), device=master.device), **moments}
+
+    def moment(self, kind: str) -> dict[str, torch.Tensor]:
+        return {name: self._adamw.state[master][kind] for name, master in self.masters.items()}
+
+    @property
+    def updates(self) -> int:
+        return int(next(iter(self.moment("step").values())))
+
+    @updates.setter
+    def updates(self, count: int) -> None:
+        for step in self.moment("step").values():
+            step.fill_(count)
+
+    def gradients(self) -> dict[str, torch.Tensor]:
+        """The sums so far. A parameter that no token reached has zeros, so that AdamW's momentum still moves it."""
+        for parameter in self._parameters.values():
+            if parameter not in self._gradients:
+                self._gradients[parameter] = torch.zeros_like(parameter, dtype=torch.float32)
+        return {name: self._gradients[parameter] for name, parameter in self._parameters.items()}
+
+    def step(self, lr: float, divisor: float) -> float:
+        """Returns the norm of the divided gradient."""
+        gradients = self.gradients()
+        norm = float(torch.nn.utils.get_total_norm(list(gradients.values()))) / divisor
+        if not math.isfinite(norm):
+            raise UnsoundStep(
+                "The gradient is not finite, so the weights were left as they were. Lower `optimizer.lr`."
+            )
+        limit = self._settings.max_grad_norm
+        torch._foreach_mul_(list(gradients.values()), (limit / norm if limit and norm > limit else 1.0) / divisor)
+        for name, master in self.masters.items():
+            master.grad = gradients[name].to(master.device)
+        for group in self._adamw.param_groups:
+            group["lr"] = lr
+        self._adamw.step()
+        self.forget_gradients()
+        self.copy_to_model()
+        return norm
+
+    def forget_gradients(self) -> None:
+        self._gradients.clear()
+        for tensor in (*self.masters.values(), *self._parameters.values()):
+            tensor.grad = None
+
+    @torch.no_grad()
+    def copy_to_model(self) -> None:
+        for name, parameter in self._parameters.items():
+            if parameter.data_ptr() != self.masters[name].data_ptr():
+                parameter.copy_(self.masters[name])
+
+    def _collect(self, parameter: torch.Tensor) -> None:
+        """Sums in fp32, and frees each bfloat16 gradient as soon as it is there."""
+        gradient, parameter.grad = parameter.grad, None
+        assert gradient is not None
+        if parameter in self._gradients:
+            self._gradients[parameter].add_(gradient)
+        else:
+            self._gradients[parameter] = gradient.float()

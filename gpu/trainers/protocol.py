@@ -1,0 +1,45 @@
+"""What every trainer backend offers."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from checkpoints.saving import Snapshot
+from grpo.rollouts import Completion, Group
+
+Logprobs = Mapping[Completion, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Update:
+    loss: float
+    kl: float
+    grad_norm: float
+    """Before clipping."""
+
+
+class Trainer(Protocol):
+    microbatch_tokens: int
+
+    def logprobs(self, groups: Sequence[Group]) -> Logprobs:
+        """Of every completion under the current weights."""
+
+    def accumulate(self, groups: Sequence[Group], old: Logprobs | None = None) -> Logprobs:
+        """Adds the groups' gradient. Returns the log-probabilities that it came by on the way."""
+
+    def apply(self, lr: float) -> Update:
+        """Normalises what was accumulated, and updates the weights."""
+
+    def discard(self) -> None:
+        """Forgets what was accumulated, and frees the device's memory for the generator."""
+
+    def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """As the passes use them, under the names in the base model's files."""
+
+    def snapshot(self) -> Snapshot: ...
+
+    def restore(self, checkpoint: Path) -> None: ...

@@ -1,0 +1,109 @@
+"""Attention over packed trees: a token sees its tree's prompt, and what came before it in its own branch."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+Shapes = list[tuple[int, list[int]]]
+
+IMPLEMENTATION = "grpoflow_tree"
+# Short branches share one SDPA call. Beyond this, the scores that its mask throws away cost more than a call.
+_RUN_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class Runs:
+    """For SDPA: the row cut into prompts, and runs of the branches behind each."""
+
+    lengths: list[int]
+    masks: list[torch.Tensor | None]
+    """None for a prompt."""
+
+
+def runs_of(shapes: Shapes, dtype: torch.dtype) -> Runs:
+    runs = Runs([], [])
+    for prompt, branches in shapes:
+        runs.lengths.append(prompt)
+        runs.masks.append(None)
+        batches: list[list[int]] = []
+        for branch in filter(None, branches):
+            if not batches or sum(batches[-1]) + branch > _RUN_TOKENS:
+                batches.append([])
+            batches[-1].append(branch)
+        for batch in batches:
+            own = torch.block_diag(*(torch.ones(length, length, dtype=torch.bool).tril() for length in batch))
+            mask = torch.zeros(len(own), prompt + len(own), dtype=dtype)
+            mask[:, prompt:].masked_fill_(~own, -torch.inf)
+            runs.lengths.append(len(own))
+            runs.masks.append(mask)
+    return runs
+
+
+def block_mask_of(shapes: Shapes, length: int, device: torch.device) -> BlockMask:
+    """For flex attention. Tokens past the trees pad the row to `length`, and each sees only itself."""
+    bounds = np.tile(np.arange(length, dtype=np.int32), (3, 1))
+    end = 0
+    for prompt, branches in shapes:
+        root = end
+        for size in (prompt, *branches):
+            bounds[:, end : end + size] = [[root], [root + prompt], [end]]
+            end += size
+    prompt_start, prompt_end, branch_start = (torch.tensor(row, device=device) for row in bounds)
+
+    def sees(batch: torch.Tensor, head: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+        in_prompt = (key >= prompt_start[query]) & (key < prompt_end[query])
+        return (key <= query) & (in_prompt | (key >= branch_start[query]))
+
+    # Compiled, it does not hold the whole square of tokens in memory.
+    create = _compiled(create_block_mask) if device.type == "cuda" else create_block_mask
+    mask: BlockMask = create(sees, None, None, length, length, device=device)
+    return mask
+
+
+@functools.cache
+def _compiled(function: Any) -> Any:
+    return torch.compile(function, dynamic=False)
+
+
+def _attend(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: None,
+    *,
+    trees: Runs | BlockMask,
+    scaling: float | None = None,
+    **_: Any,
+) -> tuple[torch.Tensor, None]:
+    if isinstance(trees, BlockMask):
+        # Flex attention is fused only when compiled, by itself or as part of a layer.
+        flex = flex_attention if torch.compiler.is_compiling() else _compiled(flex_attention)
+        output = flex(query, key, value, block_mask=trees, scale=scaling, enable_gqa=True)
+    else:
+        output = _attend_by_runs(query, key, value, trees, scaling)
+    return output.transpose(1, 2).contiguous(), None
+
+
+def _attend_by_runs(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, runs: Runs, scale: float | None
+) -> torch.Tensor:
+    outputs = []
+    for q, k, v, mask in zip(*(t.split(runs.lengths, dim=2) for t in (query, key, value)), runs.masks, strict=True):
+        if mask is None:
+            prompt_k, prompt_v = k, v
+        else:
+            k, v = torch.cat([prompt_k, k], dim=2), torch.cat([prompt_v, v], dim=2)
+        outputs.append(
+            scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
+        )
+    return torch.cat(outputs, dim=2)
+
+
+AttentionInterface.register(IMPLEMENTATION, _attend)

@@ -1,0 +1,1 @@
+"""The method: recipes, prompts, rollouts, rewards, advantages, loss and packing."""

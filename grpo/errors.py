@@ -1,0 +1,48 @@
+"""What can go wrong, sorted by whether trying again can help."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class LastingFault(Exception):
+    """It would happen again, so the run stops at once. Every other exception is worth a retry."""
+
+
+class BadInput(LastingFault):
+    """The user has to change a recipe, a file or an argument. Exit status 2."""
+
+
+class RewardFailed(LastingFault):
+    """A reward function raised, or returned something that is no score."""
+
+
+class UnsoundStep(LastingFault):
+    """The step's rollouts must not reach the weights, now or in a retry."""
+
+
+class RefitFailed(LastingFault):
+    """The generator does not hold the trainer's weights after a refit."""
+
+
+class StorageFailed(LastingFault):
+    """The disk is full, the quota is spent, or the folder cannot be written."""
+
+
+class Damaged(LastingFault):
+    """A checkpoint, journal entry or model folder is not whole."""
+
+
+class RetriesSpent(LastingFault):
+    """A fault of the passing kind that did not pass."""
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A sentence that names the nearest choice, or an empty string if none is near."""
+    nearest = difflib.get_close_matches(word.lower(), list(choices), n=1)
+    return f" Did you mean `{nearest[0]}`?" if nearest else ""
+
+
+def some_of(names: Iterable[str], shown: int = 3) -> str:
+    ordered = sorted(names)
+    rest = f" and {len(ordered) - shown} more" if len(ordered) > shown else ""
+    return ", ".join(ordered[:shown]) + rest

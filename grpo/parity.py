@@ -1,0 +1,31 @@
+"""Compares the trainer's log-probabilities with the generator's. If they differ, the gradient is for another model."""
+
+import numpy as np
+
+from grpo.errors import UnsoundStep
+from grpo.recipe import ComputeDtype, Recipe
+
+_LIMITS: dict[ComputeDtype, float] = {"float32": 0.01, "bfloat16": 0.15}
+_OUTLIER_SHARE = 0.02
+
+
+def gap_limit(recipe: Recipe, dtype: ComputeDtype) -> float:
+    # A low temperature magnifies the rounding in the logits.
+    return recipe.algorithm.max_logprob_gap or _LIMITS[dtype] / min(recipe.rollout.temperature, 1.0)
+
+
+def checked_logprob_error(gaps: np.ndarray, limit: float) -> float:
+    """The mean of exp of the absolute gaps, where 1.0 is perfect. Raises if the typical gap is past `limit`."""
+    if not np.isfinite(gaps).all():
+        raise UnsoundStep("Some log-probabilities are not finite, so the model has diverged or its weights are broken.")
+    sizes = np.sort(np.abs(gaps.astype(np.float64)))
+    # One token can be far off for an innocent reason, such as a near tie in an expert router.
+    usual = sizes[: -max(1, int(len(sizes) * _OUTLIER_SHARE))]
+    if usual.size and usual.mean() > limit:
+        raise UnsoundStep(
+            f"The trainer's log-probabilities differ from the generator's by {usual.mean():.3g} nats a token, and "
+            f"the limit is {limit:.3g}. Most likely the generator sampled from other weights, or computes this model "
+            "differently: look at `generator.vllm`, or try `generator.backend=torch` or `model.dtype=float32`. "
+            "`algorithm.max_logprob_gap` sets the limit."
+        )
+    return float(np.exp(np.minimum(sizes, 80)).mean())

@@ -1,0 +1,167 @@
+"""What a recipe comes to on given hardware. `check` prints it, and the reservation follows it."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Literal
+
+from grpo.errors import BadInput
+from grpo.recipe import ComputeDtype, Generator, Recipe
+
+GB = 10**9
+# CUDA contexts of both processes, vLLM's graphs and the activations of its forward pass.
+_GPU_OVERHEAD = 2 * GB
+_ENGINE_WORKSPACE = 3 * GB
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    total_bytes: int
+    free_bytes: int
+
+
+@dataclass(frozen=True)
+class Hardware:
+    cores: int
+    gpu: Gpu | None
+    has_bfloat16: bool
+    has_vllm: bool
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    parameters: int
+    context: int | None
+    cache_values_per_token: int
+    has_experts: bool
+    stored_as_float32: bool
+    why_no_trees: str | None
+    """What in the model keeps completions from sharing their prompt, if anything does."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    recipe: Recipe
+    hardware: Hardware
+    architecture: Architecture
+    dtype: ComputeDtype
+    generator: Literal["torch", "vllm"]
+    refit: Literal["shared weights", "shared memory", "CUDA IPC"]
+    scorers: int
+    longest_sequence: int
+    engine_memory_share: float | None
+    """The share of the GPU that vLLM takes while it is awake."""
+
+    @property
+    def device(self) -> Literal["cpu", "cuda"]:
+        return "cuda" if self.hardware.gpu else "cpu"
+
+    @property
+    def shares_weights(self) -> bool:
+        return self.refit == "shared weights"
+
+    @property
+    def compiles_layers(self) -> bool:
+        """Routing gives an expert another shape in every pass, and so do unpacked sequences."""
+        fixed_shapes = not self.architecture.has_experts and self.architecture.why_no_trees is None
+        return self.device == "cuda" and self.recipe.trainer.compile and fixed_shapes
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the settings that decide what a step samples and learns. The others change only how fast."""
+        recipe = self.recipe
+        settings = recipe.model_dump(include={"rollout", "algorithm", "optimizer"})
+        del settings["algorithm"]["max_logprob_gap"]
+        horizon = None if recipe.optimizer.schedule == "constant" else recipe.steps
+        described = [settings, self.dtype, horizon, recipe.data.max_prompt_tokens]
+        return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def prompt_limit(recipe: Recipe, architecture: Architecture) -> int:
+    wanted, context, new = recipe.data.max_prompt_tokens, architecture.context, recipe.rollout.max_new_tokens
+    if context is None:
+        return wanted or 2**31
+    if new + (wanted or 1) > context:
+        raise BadInput(
+            f"`rollout.max_new_tokens` ({new}) and {f'`data.max_prompt_tokens` ({wanted})' if wanted else 'a prompt'} "
+            f"do not fit in the model's context of {context} tokens."
+        )
+    return wanted or context - new
+
+
+def make_plan(recipe: Recipe, hardware: Hardware, architecture: Architecture, longest_prompt: int) -> Plan:
+    generator = _generator(recipe.generator, hardware)
+    native: ComputeDtype = "bfloat16" if hardware.has_bfloat16 else "float32"
+    dtype = native if recipe.model.dtype == "auto" else recipe.model.dtype
+    shares_weights = generator == "torch" and recipe.generator.colocated
+    longest = longest_prompt + recipe.rollout.max_new_tokens
+    engine_share = None
+    if hardware.gpu:
+        spare = _spare_gpu_bytes(recipe, hardware.gpu, architecture, dtype)
+        if generator == "vllm":
+            engine_share = _engine_bytes(recipe, architecture, dtype, longest, spare) / hardware.gpu.total_bytes
+    return Plan(
+        recipe=recipe,
+        hardware=hardware,
+        architecture=architecture,
+        dtype=dtype,
+        generator=generator,
+        refit="shared weights" if shares_weights else "CUDA IPC" if hardware.gpu else "shared memory",
+        scorers=recipe.cluster.scorers or min(max(hardware.cores // 4, 1), 8),
+        longest_sequence=longest,
+        engine_memory_share=engine_share,
+    )
+
+
+def _generator(settings: Generator, hardware: Hardware) -> Literal["torch", "vllm"]:
+    fastest: Literal["torch", "vllm"] = "vllm" if hardware.gpu and hardware.has_vllm else "torch"
+    backend = fastest if settings.backend == "auto" else settings.backend
+    if backend == "vllm" and not hardware.has_vllm:
+        raise BadInput("`generator.backend` is vllm, which is not installed. Install grpoflow[vllm].")
+    if backend == "torch" and (settings.vllm or settings.wake != "staged"):
+        raise BadInput(
+            f"`generator.{'vllm' if settings.vllm else 'wake'}` is for vLLM, but the generator here is torch. "
+            "Remove it, or set `generator.backend=vllm`."
+        )
+    if hardware.gpu and not settings.colocated:
+        raise BadInput("`generator.colocated: false` works only on a CPU. A generator cannot have its own GPUs yet.")
+    return backend
+
+
+def _value_bytes(dtype: ComputeDtype) -> int:
+    return 2 if dtype == "bfloat16" else 4
+
+
+def _spare_gpu_bytes(recipe: Recipe, gpu: Gpu, architecture: Architecture, dtype: ComputeDtype) -> int:
+    """What the trainer leaves free between its steps. Raises if its own steps cannot fit."""
+    per_parameter = _value_bytes(dtype) * (2 if recipe.algorithm.kl else 1)
+    if not recipe.trainer.optimizer_offload:
+        per_parameter += 12 if dtype == "bfloat16" else 8
+    resident = architecture.parameters * per_parameter + _GPU_OVERHEAD
+    with_gradient = resident + architecture.parameters * 4
+    if with_gradient > gpu.free_bytes:
+        raise BadInput(
+            f"Training needs {with_gradient / GB:.1f} GB before any activations, and the {gpu.name} has "
+            f"{gpu.free_bytes / GB:.1f} GB free. {_advice(recipe)}"
+        )
+    return gpu.free_bytes - resident
+
+
+def _engine_bytes(recipe: Recipe, architecture: Architecture, dtype: ComputeDtype, longest: int, spare: int) -> int:
+    fixed = architecture.parameters * _value_bytes(dtype) + _ENGINE_WORKSPACE
+    one_sequence = longest * architecture.cache_values_per_token * _value_bytes(dtype)
+    spare -= int(recipe.generator.bucket_megabytes * 10**6)
+    if fixed + one_sequence > spare:
+        raise BadInput(
+            f"vLLM needs {(fixed + one_sequence) / GB:.1f} GB, and the trainer leaves {spare / GB:.1f} GB of the GPU. "
+            + _advice(recipe)
+        )
+    return min(fixed + one_sequence * recipe.generator.max_batch, spare)
+
+
+def _advice(recipe: Recipe) -> str:
+    if not recipe.trainer.optimizer_offload:
+        return "Set `trainer.optimizer_offload=true`."
+    return "Set `algorithm.kl=0`." if recipe.algorithm.kl else "Choose a smaller model or a larger GPU."

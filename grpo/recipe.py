@@ -1,0 +1,266 @@
+"""Every setting of a run. The descriptions here are the reference in docs/recipe.md."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Text = Annotated[str, Field(min_length=1)]
+ComputeDtype = Literal["bfloat16", "float32"]
+PublishDtype = Literal["source", "bfloat16", "float16", "float32"]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", strict=True, frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+class Model(Settings):
+    name: Text
+    """A Hub name, or a folder with safetensors weights."""
+    revision: Text | None = None
+    """A Hub branch, tag or commit. A run stays on the commit that it started with."""
+    dtype: Literal["auto"] | ComputeDtype = "auto"
+    """What the passes compute in. `auto` is bfloat16 where the hardware has it. Master weights are always fp32."""
+
+
+class Data(Settings):
+    train: Text
+    """A JSONL or Parquet file, `hf://datasets/OWNER/NAME/FILE`, or `builtin:ages/train`."""
+    eval: Text | None = None
+    """Held-out prompts, given in the same way."""
+    max_prompt_tokens: Count | None = None
+    """Longer prompts are counted and skipped. Unset, it is what the model's context leaves for the prompt."""
+
+
+class Reward(Settings):
+    name: Text
+    """`exact`, `number`, `math`, or `file.py:function`. A bare string in `rewards` is this name."""
+    weight: float = 1.0
+    """Its factor in the sum of rewards."""
+    args: dict[str, Any] = {}
+    """Further keyword arguments of the function."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+    @property
+    def label(self) -> str:
+        return self.name.rpartition(":")[2]
+
+
+class Rollout(Settings):
+    prompts: Annotated[int, Field(ge=1, le=1_000_000)] = 32
+    """Prompts a step."""
+    group: Annotated[int, Field(ge=2, le=10_000)] = 8
+    """Completions a prompt."""
+    max_new_tokens: Count = 512
+    """A completion is cut off here."""
+    temperature: Annotated[float, Field(ge=0.01)] = 1.0
+    """Applied by generator and trainer alike. The model's own generation config is not used."""
+
+
+class Algorithm(Settings):
+    name: Literal["grpo"] = "grpo"
+    """The algorithm."""
+    kl: NonNegative = 0.0
+    """Weight of the KL penalty towards the base model. Above 0, a second copy of the model is loaded."""
+    updates: Count = 1
+    """Optimizer updates a step, each on its share of the groups."""
+    clip: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    """How far a token's probability ratio may move from 1. The ratio is 1 in a step's first update."""
+    aggregation: Literal["sequence", "token"] = "sequence"
+    """Whether every completion or every token weighs the same in the loss."""
+    max_logprob_gap: Positive | None = None
+    """Stop if trainer and generator differ by more, in nats a token. Unset: 0.01 in float32 and 0.15 in bfloat16."""
+
+
+class Optimizer(Settings):
+    lr: NonNegative = 1e-6
+    """AdamW's peak learning rate."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls after warm-up."""
+    warmup_steps: Annotated[int, Field(ge=0)] = 0
+    """Steps over which the rate rises to `lr`."""
+    min_lr: NonNegative = 0.0
+    """The rate that a linear or cosine schedule falls towards."""
+    betas: Annotated[list[Annotated[float, Field(ge=0, lt=1)]], Field(min_length=2, max_length=2)] = [0.9, 0.999]
+    """AdamW's decay rates."""
+    eps: Positive = 1e-8
+    """AdamW's epsilon."""
+    weight_decay: NonNegative = 0.0
+    """Applied to matrices, and not to norms and biases."""
+    max_grad_norm: Positive | None = 1.0
+    """The gradient is scaled down to this norm. `null` turns clipping off."""
+
+    @model_validator(mode="after")
+    def _floor_is_reachable(self) -> Self:
+        if self.min_lr > self.lr:
+            raise ValueError("`min_lr` is above `lr`")
+        if self.min_lr and self.schedule == "constant":
+            raise ValueError("`min_lr` needs a linear or cosine `schedule`")
+        return self
+
+
+class Trainer(Settings):
+    backend: Literal["fsdp"] = "fsdp"
+    """Trains a transformers model."""
+    workers: Literal[1] = 1
+    """Trainer processes."""
+    microbatch_tokens: Count = 16384
+    """Tokens in one forward and backward pass. It changes memory and speed, and not the gradient."""
+    activation_checkpointing: bool = False
+    """Compute each layer again in the backward pass, and keep far fewer activations."""
+    optimizer_offload: bool = False
+    """Keep master weights and AdamW's state in host memory: 12 bytes a parameter less on the GPU."""
+    compile: bool = True
+    """Compile the layers of dense models on a GPU."""
+
+
+class Generator(Settings):
+    backend: Literal["auto", "torch", "vllm"] = "auto"
+    """`auto` is `vllm` on a GPU where it is installed, and else `torch`."""
+    colocated: bool = True
+    """Share the trainer's device. `false` gives the generator its own process and weights, on a CPU only."""
+    max_batch: Count = 256
+    """Completions that are decoded at once."""
+    bucket_megabytes: Positive = 512
+    """Weights move to the generator in buckets of this size, or of the largest tensor's."""
+    wake: Literal["staged", "combined"] = "staged"
+    """vLLM takes its cache memory back after the refit (`staged`), or with the weights before it (`combined`)."""
+    vllm: dict[str, Any] = {}
+    """Further engine arguments, checked against the installed vLLM."""
+
+
+class Cluster(Settings):
+    kind: Literal["local"] = "local"
+    """Starts Ray on this machine."""
+    scorers: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """Processes that run the rewards. Unset: one for every four cores, and at most eight."""
+
+
+class Checkpoint(Settings):
+    every: Count = 10
+    """Steps between checkpoints. The last step always has one."""
+    keep: Count = 2
+    """How many of the newest are kept, besides the best by evaluation reward."""
+    keep_every: Count | None = None
+    """Also keep those whose step is a multiple of this."""
+    consolidated: bool = False
+    """Put a ready Hugging Face tree in each checkpoint, under `model/`."""
+    drop_after_publish: bool = False
+    """Delete the checkpoints once the run has published. It can then not be extended."""
+
+    @model_validator(mode="after")
+    def _kept_steps_are_saved(self) -> Self:
+        if self.keep_every and self.keep_every % self.every:
+            raise ValueError("`keep_every` must be a multiple of `every`")
+        return self
+
+
+class Evaluate(Settings):
+    every: Count = 10
+    """Steps between greedy evaluations on `data.eval`. There is also one before the first step and after the last."""
+
+
+class Publish(Settings):
+    enabled: bool = True
+    """`false` ends the run with its last checkpoint, and writes no `model/`."""
+    to: Text | None = None
+    """A further destination: a folder, or `hf://OWNER/NAME`."""
+    checkpoint: Literal["last", "best"] = "last"
+    """`best` is the kept checkpoint with the highest evaluation reward."""
+    dtype: PublishDtype = "source"
+    """`source` stores each tensor as the base model does."""
+    shard_megabytes: Positive = 4000
+    """The size of a safetensors file. Publication needs about this much memory."""
+    private: bool = True
+    """Whether a new Hub repository is private."""
+
+
+class Timeouts(Settings):
+    """Seconds for one call to a worker. Unset: two hours at first, then 20 times the slowest so far or 10 minutes."""
+
+    start: Positive | None = None
+    """Seconds to load a worker's model or checkpoint."""
+    generate: Positive | None = None
+    """Seconds to generate a step's or an evaluation's completions."""
+    score: Positive | None = None
+    """Seconds to score them."""
+    train: Positive | None = None
+    """Seconds to train one step."""
+    refit: Positive | None = None
+    """Seconds for each part of a refit."""
+    checkpoint: Positive | None = None
+    """Seconds to wait for a save."""
+
+
+class Recovery(Settings):
+    retries: Annotated[int, Field(ge=0, le=50)] = 5
+    """How often one task is tried again after a passing fault."""
+    backoff_seconds: NonNegative = 1.0
+    """The wait before the first retry. It doubles each time, up to five minutes."""
+    silence_seconds: Annotated[float, Field(ge=3)] = 120.0
+    """A worker or cluster that gives no sign of life for this long counts as frozen."""
+    timeouts: Timeouts = Timeouts()
+
+
+class Recipe(Settings):
+    model: Model
+    data: Data
+    rewards: Annotated[list[Reward], Field(min_length=1)]
+    output: Text
+    """The run folder. Unset: `runs/` and the recipe's name."""
+    steps: Annotated[int, Field(ge=1, le=999_999)] = 200
+    """Steps to train."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Decides the order of prompts, and all sampling."""
+    branch_from: Text | None = None
+    """Another run's checkpoint folder. This run goes on from its step, weights and optimizer state."""
+    skip_steps: list[Count] = []
+    """Steps that neither generate nor train."""
+    rollout: Rollout = Rollout()
+    algorithm: Algorithm = Algorithm()
+    optimizer: Optimizer = Optimizer()
+    trainer: Trainer = Trainer()
+    generator: Generator = Generator()
+    cluster: Cluster = Cluster()
+    checkpoint: Checkpoint = Checkpoint()
+    evaluate: Evaluate = Evaluate()
+    publish: Publish = Publish()
+    recovery: Recovery = Recovery()
+
+    @field_validator("rewards")
+    @classmethod
+    def _each_has_its_own_metric(cls, rewards: list[Reward]) -> list[Reward]:
+        labels = ["mean"]
+        for reward in rewards:
+            if reward.label in labels:
+                raise ValueError(f"two metrics would be called reward/{reward.label}; give each function its own name")
+            labels.append(reward.label)
+        return rewards
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        publish = self.publish
+        clashes = {
+            "`algorithm.updates` is above `rollout.prompts`, and each update needs a group": (
+                self.algorithm.updates > self.rollout.prompts
+            ),
+            "`skip_steps` names a step past `steps`": any(step > self.steps for step in self.skip_steps),
+            "`generator.max_batch` is below `rollout.group`": self.generator.max_batch < self.rollout.group,
+            "`publish.checkpoint: best` needs `data.eval`": publish.checkpoint == "best" and not self.data.eval,
+            "`publish.to` is set, but `publish.enabled` is false": bool(publish.to) and not publish.enabled,
+            "`checkpoint.drop_after_publish` needs `publish.enabled`": (
+                self.checkpoint.drop_after_publish and not publish.enabled
+            ),
+        }
+        for message, found in clashes.items():
+            if found:
+                raise ValueError(message)
+        return self

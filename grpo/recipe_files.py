@@ -1,0 +1,185 @@
+"""From a YAML file or built-in name, with `extends` and overrides, to a `Recipe`."""
+
+import io
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from ruamel.yaml import YAML, YAMLError
+
+from grpo.errors import BadInput, suggestion
+from grpo.recipe import Recipe
+from grpo.recipe_messages import explain
+
+BUILT_IN = Path(__file__).parent / "recipes"
+MAX_BYTES = 256_000
+MAX_VALUES = 20_000
+MAX_DEPTH = 20
+MAX_EXTENDS = 20
+
+_PATH_KEYS = ("output", "branch_from", "data.train", "data.eval", "publish.to")
+# In an override these are taken as typed: `output=2026` names a folder.
+_TEXT_KEYS = (*_PATH_KEYS, "model.name", "model.revision")
+_NOT_A_PATH = ("hf://", "builtin:")
+
+Tree = dict[str, Any]
+
+
+def built_in_recipes() -> list[str]:
+    return sorted(file.stem for file in BUILT_IN.glob("*.yaml"))
+
+
+def load_recipe(
+    name: str, overrides: Sequence[str] = (), *, workdir: Path | None = None, output_suffix: str = ""
+) -> Recipe:
+    """Paths come back absolute: a file's start at that file, and an override's at `workdir`."""
+    workdir = workdir or Path.cwd()
+    file = _find(name, workdir)
+    tree = _merged({"output": str(workdir / "runs" / f"{file.stem}{output_suffix}")}, _read(file, ()))
+    for override in overrides:
+        tree = _merged(tree, _anchored(_parse_override(override), workdir))
+    try:
+        return Recipe.model_validate(tree)
+    except ValidationError as error:
+        raise BadInput(f"{name}: {explain(error)}") from None
+
+
+def dump_recipe(settings: Tree) -> str:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.default_flow_style = False
+    yaml.width = 4096
+    yaml.representer.sort_base_mapping_type_on_output = False
+    text = io.StringIO()
+    yaml.dump(settings, text)
+    return text.getvalue()
+
+
+def differences(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:
+    """Old and new value by dotted key."""
+    before, after = dict(_leaves(old.model_dump())), dict(_leaves(new.model_dump()))
+    return {key: (before.get(key), after.get(key)) for key in before | after if before.get(key) != after.get(key)}
+
+
+def _leaves(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _find(name: str, folder: Path) -> Path:
+    file = Path(_absolute(name, folder))
+    if os.path.isfile(file):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
+        return file
+    if name in built_in_recipes():
+        return BUILT_IN / f"{name}.yaml"
+    raise BadInput(
+        f"There is no recipe file {file}, and the built-in recipes are {', '.join(built_in_recipes())}."
+        + suggestion(name, built_in_recipes())
+    )
+
+
+def _read(file: Path, children: tuple[Path, ...]) -> Tree:
+    if file in children:
+        raise BadInput(f"`extends` goes in a circle: {' -> '.join(map(str, (*children, file)))}")
+    if len(children) > MAX_EXTENDS:
+        raise BadInput(f"{children[0]}: `extends` goes more than {MAX_EXTENDS} recipes deep.")
+    try:
+        if file.stat().st_size > MAX_BYTES:
+            raise BadInput(f"{file} is over {MAX_BYTES // 1000} kB, which is too large for a recipe.")
+        tree = _parse(file.read_bytes(), str(file))
+    except OSError as error:
+        raise BadInput(f"{file} cannot be read: {error.strerror}.") from None
+    if not isinstance(tree, dict):
+        raise BadInput(f"{file} must hold settings such as `model:`, `data:` and `rewards:`.")
+    parent = tree.pop("extends", None)
+    tree = _anchored(tree, file.parent)
+    if parent is None:
+        return tree
+    if not isinstance(parent, str):
+        raise BadInput(f"{file}: `extends` takes one recipe file or built-in name.")
+    return _merged(_read(_find(parent, file.parent), (*children, file)), tree)
+
+
+def _parse(text: bytes | str, origin: str) -> Any:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.max_depth = MAX_DEPTH
+    try:
+        return _plain_copy(yaml.load(text), origin, iter(range(MAX_VALUES)), 0)
+    except (YAMLError, ValueError, TypeError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f", line {mark.line + 1}" if mark else ""
+        cause = getattr(error, "problem", None) or str(error).partition("\n")[0]
+        raise BadInput(f"{origin}{place} is not valid YAML: {cause}") from None
+
+
+def _plain_copy(value: Any, origin: str, allowance: Iterator[int], depth: int) -> Any:
+    """Unfolds YAML's aliases, a few lines of which can stand for billions of values."""
+    if next(allowance, None) is None or depth > MAX_DEPTH:
+        raise BadInput(f"{origin} has more than {MAX_VALUES:,} values, or nests deeper than {MAX_DEPTH} levels.")
+    if isinstance(value, dict):
+        return {str(key): _plain_copy(item, origin, allowance, depth + 1) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain_copy(item, origin, allowance, depth + 1) for item in value]
+    return value
+
+
+def _parse_override(override: str) -> Tree:
+    key, equals, text = override.partition("=")
+    if not equals or not re.fullmatch(rf"[\w-]+(\.[\w-]+){{0,{MAX_DEPTH}}}", key) or not text.strip():
+        raise BadInput(f"`{override}` is no override. Write dotted.key=value, such as optimizer.lr=1e-6.")
+    value = text if key in _TEXT_KEYS and text != "null" else _parse(text, f"The value in `{override}`")
+    for part in reversed(key.split(".")):
+        value = {part: value}
+    assert isinstance(value, dict)
+    return value
+
+
+def _merged(base: Tree, changes: Tree) -> Tree:
+    merged = dict(base)
+    for key, value in changes.items():
+        both_sections = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merged(base[key], value) if both_sections else value
+    return merged
+
+
+def _anchored(tree: Tree, folder: Path) -> Tree:
+    """Makes the paths in `tree` absolute. Values of the wrong type are left for validation to name."""
+    for dotted in _PATH_KEYS:
+        section, _, key = dotted.rpartition(".")
+        holder = tree.get(section) if section else tree
+        if isinstance(holder, dict) and _is_text(holder.get(key)) and not holder[key].startswith(_NOT_A_PATH):
+            holder[key] = _absolute(holder[key], folder)
+    model = tree.get("model")
+    if isinstance(model, dict) and _is_text(model.get("name")):
+        path = _absolute(model["name"], folder)
+        if model["name"].startswith((".", "/", "~")) or os.path.isdir(path):  # noqa: PTH112
+            model["name"] = path
+    rewards = tree.get("rewards")
+    if isinstance(rewards, str | list):
+        listed = [rewards] if isinstance(rewards, str) else rewards
+        tree["rewards"] = [_anchored_reward(reward, folder) for reward in listed]
+    return tree
+
+
+def _anchored_reward(reward: Any, folder: Path) -> Any:
+    if isinstance(reward, dict) and _is_text(reward.get("name")):
+        return reward | {"name": _anchored_reward(reward["name"], folder)}
+    if _is_text(reward) and ".py:" in reward:
+        file, _, function = reward.rpartition(":")
+        return f"{_absolute(file, folder)}:{function}"
+    return reward
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) and bool(value)
+
+
+def _absolute(path: str, folder: Path) -> str:
+    if "\0" in path:
+        raise BadInput(f"The path {path!r} holds a null character.")
+    return os.path.realpath(folder / os.path.expanduser(path))  # noqa: PTH111 (Path's raises on an unknown user)

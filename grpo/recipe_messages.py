@@ -1,0 +1,62 @@
+"""Puts a recipe's validation errors in the user's terms."""
+
+import reprlib
+from collections.abc import Iterator
+from typing import get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+from pydantic_core import ErrorDetails
+
+from grpo.errors import suggestion
+from grpo.recipe import Recipe
+
+_MAX_SHOWN = 10
+
+
+def recipe_fields(model: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every section and setting by dotted key."""
+    for name, field in model.model_fields.items():
+        yield prefix + name, field
+        for candidate in (field.annotation, *get_args(field.annotation)):
+            if isinstance(candidate, type) and issubclass(candidate, BaseModel):
+                yield from recipe_fields(candidate, f"{prefix}{name}.")
+
+
+def explain(error: ValidationError) -> str:
+    # An unknown key comes first, as it is often why another one is missing.
+    problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+    lines = [_sentence(problem) for problem in problems[:_MAX_SHOWN]]
+    return lines[0] if len(lines) == 1 else "\n  ".join(["", *lines])
+
+
+def _sentence(problem: ErrorDetails) -> str:
+    key = ".".join(part for part in problem["loc"] if isinstance(part, str))
+    given = reprlib.repr(problem["input"])
+    match problem["type"]:
+        case "extra_forbidden":
+            return f"`{key}` is not a setting.{_nearest(key)}"
+        case "missing":
+            return f"`{key}` is required."
+        case "model_type":
+            return f"`{key}` is a section with the keys {', '.join(_keys_in(key))}, and not {given}."
+        case "value_error":
+            return (f"In `{key}`: " if key else "") + f"{problem['ctx']['error']}."
+        case _:
+            return f"`{key}` {problem['msg'].removeprefix('Input ')}, and not {given}."
+
+
+def _keys_in(section: str) -> list[str]:
+    parts = (key.rpartition(".") for key, _ in recipe_fields())
+    return [name for parent, _, name in parts if parent == section]
+
+
+def _nearest(key: str) -> str:
+    section, _, name = key.rpartition(".")
+    everywhere = [known for known, _ in recipe_fields()]
+    if elsewhere := [known for known in everywhere if known.endswith(f".{name}") or known == name]:
+        return f" Did you mean `{elsewhere[0]}`?"
+    siblings = _keys_in(section) + ([] if section else ["extends"])
+    if near := suggestion(name, siblings):
+        return near.replace("`", f"`{section}.", 1) if section else near
+    return f" The keys here are {', '.join(siblings)}."

@@ -1,0 +1,9 @@
+# Teaches a small model to pick one person's age out of three. It takes a few minutes on two CPU cores.
+model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}
+data: {train: "builtin:ages/train", eval: "builtin:ages/eval"}
+rewards: [{name: number, args: {pick: first}}]
+steps: 25
+rollout: {prompts: 8, group: 4, max_new_tokens: 10}
+optimizer: {lr: 3.0e-5}
+checkpoint: {every: 10, keep: 1}
+evaluate: {every: 25}

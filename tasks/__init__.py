@@ -1,0 +1,1 @@
+"""One thin, retryable Prefect task a stage."""

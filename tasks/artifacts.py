@@ -1,0 +1,100 @@
+"""What a run shows in the Prefect UI: progress, a reward curve, samples and a link to the model."""
+
+import base64
+import json
+import re
+import time
+from types import TracebackType
+from typing import Any, Self
+from uuid import UUID
+
+from prefect import get_client, get_run_logger
+from prefect.artifacts import create_link_artifact
+from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
+from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterFlowRunId
+from prefect.runtime import flow_run
+
+from checkpoints.run import Run
+from checkpoints.run_folder import Publication
+from tasks.reward_curve import reward_curve
+
+_REFRESH_SECONDS = 15
+_SAMPLES = 8
+_CHARACTERS = 600
+
+
+class Display:
+    """Each artifact is made once and then updated, so a long run or a retry does not pile them up."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._refreshed = run, 0.0
+        self._ids: dict[str, UUID] | None = None
+
+    def __enter__(self) -> Self:
+        get_run_logger().info("The run folder is %s", self._run.folder.path)
+        self.refresh()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if error is None or isinstance(error, Exception):
+            self._refreshed = 0.0
+            self.refresh()
+        if error is None:
+            for publication in self._run.record.publications:
+                link_to(publication)
+
+    def refresh(self) -> None:
+        if self._refreshed and time.monotonic() - self._refreshed < _REFRESH_SECONDS:
+            return
+        try:
+            self._draw()
+        except Exception as error:  # A picture is no reason to stop training.
+            get_run_logger().warning("The artifacts were not updated: %r", error)
+        self._refreshed = time.monotonic()
+
+    def _draw(self) -> None:
+        run = self._run
+        step, steps = run.record.step, run.recipe.steps
+        self._show("progress", 100 * step / steps, f"Step {step} of {steps}")
+        if step:
+            image = base64.b64encode(reward_curve(run.metrics).encode()).decode()
+            self._show("image", f"data:image/svg+xml;base64,{image}", "Reward by step")
+        if entry := run.folder.rollouts.read(step):
+            rows = [
+                {
+                    "prompt": _as_text(group.prompt),
+                    "completion": _as_text(completion.text),
+                    "reward": completion.score.total,
+                }
+                for group in entry.groups[:_SAMPLES]
+                for completion in group.completions[:1]
+            ]
+            self._show("table", json.dumps(rows), f"Samples of step {step}")
+
+    def _show(self, kind: str, data: Any, description: str) -> None:
+        with get_client(sync_client=True) as client:
+            if self._ids is None:
+                ours = ArtifactFilter(flow_run_id=ArtifactFilterFlowRunId(any_=[flow_run.id]))
+                self._ids = {
+                    str(artifact.type): artifact.id for artifact in client.read_artifacts(artifact_filter=ours)
+                }
+            if kind in self._ids:
+                client.update_artifact(self._ids[kind], ArtifactUpdate(data=data, description=description))
+            else:
+                new = ArtifactCreate(type=kind, data=data, description=description, flow_run_id=flow_run.id)
+                self._ids[kind] = client.create_artifact(new).id
+
+
+def link_to(publication: Publication) -> None:
+    try:
+        create_link_artifact(publication.url, link_text=_as_text(publication.to), description="The published model")
+    except Exception as error:
+        get_run_logger().warning("The link to %s was not shown: %r", publication.to, error)
+
+
+def _as_text(text: str) -> str:
+    """The UI reads Markdown and HTML in artifacts. Character references show as the characters, and do nothing."""
+    shortened = text if len(text) <= _CHARACTERS else text[:_CHARACTERS] + "…"
+    return re.sub(r"[!-/:-@\[-`{-~]", lambda found: f"&#{ord(found[0])};", " ".join(shortened.split()))

@@ -1,0 +1,48 @@
+"""Opens a run for the length of a flow run, and records how it ended."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+from checkpoints.resume import resume
+from checkpoints.run import Run
+from checkpoints.run_folder import RunFolder
+from gpu.preflight import preflight, survey
+from grpo.errors import LastingFault, RetriesSpent, StorageFailed
+from grpo.recipe import Recipe
+from tasks.stage import retryable
+
+
+@contextmanager
+def open_run(recipe: Recipe, workdir: Path) -> Iterator[Run]:
+    folder = RunFolder(Path(recipe.output))
+    folder.require_usable()
+    with folder.locked():
+        run: Run = retryable(prepare, recipe.recovery)(recipe, workdir)
+        try:
+            yield run
+        except Exception as error:
+            cause = f"{_place(run)} failed: {error}"
+            _record_stop(run, state="failed", cause=cause, failed_worker=run.first_failed_worker)
+            raise (type(error) if isinstance(error, LastingFault) else RetriesSpent)(cause) from error
+        except BaseException:
+            _record_stop(run, state="cancelled", cause=f"{_place(run)} was interrupted.")
+            raise
+        run.complete()
+
+
+def prepare(recipe: Recipe, workdir: Path) -> Run:
+    inputs, earlier = preflight(recipe, workdir)
+    return resume(inputs, RunFolder(Path(recipe.output)), earlier, partial(survey, inputs))
+
+
+def _place(run: Run) -> str:
+    return f"`{run.stage}`" + ("" if run.step is None else f" at step {run.step}")
+
+
+def _record_stop(run: Run, **fields: object) -> None:
+    # A full disk must not hide the cause, which is most likely that very disk.
+    with suppress(StorageFailed):
+        if run.record.state != "completed":
+            run.update(workers=[], **fields)

@@ -1,0 +1,59 @@
+"""Makes a function a stage: a Prefect task that is retried after passing faults, and tells the run about each."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from prefect import Task, task
+from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas.objects import State, TaskRun
+
+from checkpoints.run import Run
+from grpo.errors import LastingFault
+from grpo.recipe import Recovery
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_LONGEST_BACKOFF_SECONDS = 300
+
+
+@functools.lru_cache(maxsize=64)
+def retryable(function: Callable[..., Any], recovery: Recovery) -> Task[..., Any]:
+    """Never cached by Prefect: a cached `train` would let a retry skip updates that the restored weights lack."""
+    delays = [min(recovery.backoff_seconds * 2**retry, _LONGEST_BACKOFF_SECONDS) for retry in range(recovery.retries)]
+    takes_step = "step" in function.__annotations__
+    return task(
+        function,
+        task_run_name=function.__name__ + (" step {step}" if takes_step else ""),
+        retries=recovery.retries,
+        retry_delay_seconds=delays or 0,
+        retry_condition_fn=_is_passing,
+        cache_policy=NO_CACHE,
+        persist_result=False,
+    )
+
+
+def stage(function: Callable[Concatenate[Run, Arguments], Result]) -> Callable[Concatenate[Run, Arguments], Result]:
+    @functools.wraps(function)
+    def attempt(run: Run, *args: Any, **kwargs: Any) -> Result:
+        try:
+            return function(run, *args, **kwargs)
+        except LastingFault:
+            raise
+        except Exception as fault:
+            run.folder.note("fault", str(fault).partition("\n")[0], stage=run.stage, step=run.step)
+            raise
+
+    @functools.wraps(function)
+    def run_as_task(run: Run, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        step = args[-1] if args and isinstance(args[-1], int) else None
+        run.stage, run.step, run.first_failed_worker = function.__name__, step, None
+        result: Result = retryable(attempt, run.recipe.recovery)(run, *args, **kwargs)
+        return result
+
+    return run_as_task
+
+
+def _is_passing(_task: Task[..., Any], _run: TaskRun, state: State[Any]) -> bool:
+    return not isinstance(state.data, LastingFault)
