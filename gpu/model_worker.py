@@ -1,5 +1,6 @@
 """A process that holds the trainer, the generator, or both. It knows which version each of them has."""
 
+import os
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -39,7 +40,8 @@ class ModelWorker:
         if checkpoint:
             self._trainer.restore(checkpoint)
         self._trained = version
-        self._saver = ThreadPoolExecutor(1)
+        # At a low priority, or on a CPU the passes' threads would all wait for the one that it displaces.
+        self._saver = ThreadPoolExecutor(1, initializer=os.nice, initargs=(10,))
         self._sender = Sender(self._trainer, int(self._plan.recipe.generator.bucket_megabytes * 10**6), self._scratch)
         self._trainer.discard()
 

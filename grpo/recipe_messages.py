@@ -12,6 +12,15 @@ from grpo.errors import suggestion
 from grpo.recipe import Recipe
 
 _MAX_SHOWN = 10
+# What other trainers call a setting, where that is too far from our name for a guess by spelling.
+_OTHER_TRAINERS = {
+    "learning_rate": "lr",
+    "max_steps": "steps",
+    "num_generations": "group",
+    "max_completion_length": "max_new_tokens",
+    "output_dir": "output",
+    "gradient_checkpointing": "activation_checkpointing",
+}
 
 
 def recipe_fields(model: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
@@ -54,6 +63,7 @@ def _keys_in(section: str) -> list[str]:
 def _nearest(key: str) -> str:
     section, _, name = key.rpartition(".")
     everywhere = [known for known, _ in recipe_fields()]
+    name = _OTHER_TRAINERS.get(name, name)
     if elsewhere := [known for known in everywhere if known.endswith(f".{name}") or known == name]:
         return f" Did you mean `{elsewhere[0]}`?"
     siblings = _keys_in(section) + ([] if section else ["extends"])

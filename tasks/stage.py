@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from prefect import Task, task
+from prefect import Task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State, TaskRun
 
@@ -23,7 +23,7 @@ def retryable(function: Callable[..., Any], recovery: Recovery) -> Task[..., Any
     """Never cached by Prefect: a cached `train` would let a retry skip updates that the restored weights lack."""
     delays = [min(recovery.backoff_seconds * 2**retry, _LONGEST_BACKOFF_SECONDS) for retry in range(recovery.retries)]
     takes_step = "step" in function.__annotations__
-    return task(
+    return Task(
         function,
         task_run_name=function.__name__ + (" step {step}" if takes_step else ""),
         retries=recovery.retries,

@@ -51,7 +51,7 @@ def _write_weights(sources: Sequence[TensorSource], dtypes: dict[str, torch.dtyp
     holder = {name: next(source for source in sources if name in source.described) for name in sorted(dtypes)}
     described = {name: source.described[name].to(dtypes[name]) for name, source in holder.items()}
     shards = list(_shards(described, limit))
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         file = SINGLE_FILE if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
         tensors = {name: torch.empty_like(described[name], device="cpu") for name in names}

@@ -8,7 +8,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 import httpx
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import HfHubHTTPError, LocalTokenNotFoundError, OfflineModeIsEnabled
 
 from checkpoints.base_model import COMPANIONS
@@ -58,7 +58,7 @@ class HubRepository:
                 if not self._api.repo_exists(self._repo):
                     self._api.create_repo(self._repo, private=self._private, exist_ok=True)
                 stale = set(self._api.list_repo_files(self._repo)) - files.keys()
-                operations = [
+                operations: list[CommitOperation] = [
                     *(CommitOperationAdd(path, file) for path, file in files.items()),
                     *(CommitOperationDelete(path) for path in stale if any(fnmatch(path, p) for p in _SUPERSEDED)),
                 ]

@@ -1,5 +1,6 @@
 """The `vllm` backend. The engine runs inside this process, so a refit writes straight into its parameters."""
 
+import itertools
 import os
 import tempfile
 from collections.abc import Sequence
@@ -39,7 +40,6 @@ class VllmGenerator:
         # Other MoE kernels keep the experts in a layout of their own, which vLLM can rebuild layer by layer.
         self._rebuilds_layers = plan.architecture.has_experts and arguments.get("moe_backend", "triton") != "triton"
         self._asleep = False
-        self._loaded: set[str] = set()
 
     def generate(self, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int]) -> list[list[Sample]]:
         prompts = [{"prompt_token_ids": request.prompt_ids.tolist()} for request in requests]
@@ -77,7 +77,8 @@ class VllmGenerator:
     def begin_refit(self) -> None:
         if self._asleep:
             self._llm.wake_up(["weights"] if self._staged else None)
-        self._loaded = set()
+        # vLLM skips a tensor that it cannot place, and misnames what it has loaded. A mark that survives shows which.
+        torch._foreach_mul_(list(self._first_values().values()), torch.nan)
         if self._rebuilds_layers:
             with torch.device(next(self._model.parameters()).device):
                 initialize_layerwise_reload(self._model)
@@ -86,19 +87,25 @@ class VllmGenerator:
     def load(self, tensors: Sequence[tuple[str, torch.Tensor]]) -> None:
         if self._rebuilds_layers:  # vLLM then keeps each tensor until its layer is complete.
             tensors = [(name, tensor.clone()) for name, tensor in tensors]
-        self._loaded |= self._model.load_weights(tensors)
+        self._model.load_weights(tensors)
 
     @torch.no_grad()
     def finish_refit(self) -> None:
         if self._rebuilds_layers:
             finalize_layerwise_reload(self._model, self._llm.model_config)
-        if missed := dict(self._model.named_parameters()).keys() - self._loaded:
+        values = self._first_values()
+        marked = torch.stack(list(values.values())).isnan().tolist()
+        if missed := list(itertools.compress(values, marked)):
             raise RefitFailed(f"The refit did not reach these parameters of vLLM: {some_of(missed)}.")
         if self._asleep and self._staged:
             self._llm.wake_up(["kv_cache"])
         self._asleep = False
         if not self._llm.reset_prefix_cache():
             raise RefitFailed("vLLM kept its prefix cache, which holds keys and values from the old weights.")
+
+    def _first_values(self) -> dict[str, torch.Tensor]:
+        parameters = ((name, p.detach()) for name, p in self._model.named_parameters() if p.is_floating_point())
+        return {name: parameter[(0,) * parameter.ndim] for name, parameter in parameters if parameter.numel()}
 
     def readable(self) -> dict[str, torch.Tensor]:
         found = {}

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -85,7 +85,7 @@ def _attend(
     if isinstance(trees, BlockMask):
         # Flex attention is fused only when compiled, by itself or as part of a layer.
         flex = flex_attention if torch.compiler.is_compiling() else _compiled(flex_attention)
-        output = flex(query, key, value, block_mask=trees, scale=scaling, enable_gqa=True)
+        output = cast(torch.Tensor, flex(query, key, value, block_mask=trees, scale=scaling, enable_gqa=True))
     else:
         output = _attend_by_runs(query, key, value, trees, scaling)
     return output.transpose(1, 2).contiguous(), None

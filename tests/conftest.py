@@ -1,0 +1,84 @@
+import functools
+import os
+import shutil
+import tempfile
+
+import pytest
+from hypothesis import settings
+
+from gpu.environment import NO_TELEMETRY
+
+# Before Prefect is imported, so that no test sees the developer's own profile or server.
+for name in [name for name in os.environ if name.startswith("PREFECT_")]:
+    del os.environ[name]
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ.update(NO_TELEMETRY, PREFECT_HOME=tempfile.mkdtemp(prefix="grpoflow-tests-"), HF_HUB_DISABLE_PROGRESS_BARS="1")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_unconfigure():
+    shutil.rmtree(os.environ["PREFECT_HOME"], ignore_errors=True)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Gives the folder of a tiny random model of the named kind."""
+    from tests.support.models import save_tiny_model
+
+    return functools.cache(lambda kind="llama": save_tiny_model(kind, tmp_path_factory.mktemp(kind)))
+
+
+@pytest.fixture
+def project(tmp_path, tiny):
+    from tests.support.project import Project
+
+    return Project(tmp_path, tiny())
+
+
+@pytest.fixture(scope="session")
+def prefect_server():
+    """The API address of a real server, which this process's flows use too."""
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    from flows.embedded import PrefectSession
+
+    with PrefectSession() as session:
+        url = session.run(PREFECT_API_URL.value)
+        with temporary_settings({PREFECT_API_URL: url}):
+            yield url
+        session.run(lambda: None)  # Lets the background senders finish.
+
+
+@pytest.fixture
+def inline(prefect_server, monkeypatch):
+    from tests.support.inline_cluster import install
+
+    return install(monkeypatch)
+
+
+@pytest.fixture(scope="session")
+def vllm_on_cpu(tmp_path_factory):
+    """The environment in which the real vLLM runs on a CPU."""
+    from tests.support.needs import require_module
+    from tests.support.vllm_cpu import plugin_environment
+
+    require_module("vllm")
+    return plugin_environment(tmp_path_factory.mktemp("plugin"))
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    from tests.support.hub import running_hub
+
+    with running_hub(monkeypatch) as stand_in:
+        yield stand_in

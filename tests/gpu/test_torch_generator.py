@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+import torch
+
+from gpu.generators.protocol import Request
+from gpu.generators.torch_generator import TorchGenerator
+from grpo.rollouts import Sampling
+from tests.gpu.generator_checks import check_generator
+from tests.support.models import STOPS
+from tests.support.needs import DEVICES
+from tests.support.parts import plain_model
+
+REQUESTS = [Request(np.arange(1, length), seed=100 * length) for length in (9, 4, 14)]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("kind", "temperature"), [("llama", 0.6), ("llama", 1.0), ("moe", 1.0), ("sliding", 0.6), ("recurrent", 1.0), ("gpt2", 1.0)])
+def test_on_the_trainers_weights(tiny, kind, temperature, device):
+    check_generator(tiny(kind), device, f"rollout.temperature={temperature}")
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "moe"])
+def test_on_its_own_weights(tiny, kind):
+    check_generator(tiny(kind), "cpu", "generator.colocated=false")
+
+
+def test_each_prompt_is_read_once_and_finished_rows_leave_the_batch(tiny):
+    model, shapes = plain_model(tiny()), []
+    model.model.embed_tokens.register_forward_pre_hook(lambda _, inputs: shapes.append(tuple(inputs[0].shape)))
+    groups = TorchGenerator(model, tiny(), 256).generate(REQUESTS, Sampling(8, 20, 1.0), frozenset(STOPS))
+    lengths = [len(sample.ids) for samples in groups for sample in samples]
+    assert shapes == [(3, 13), *((sum(length > at for length in lengths), 1) for at in range(1, max(lengths)))]
+
+
+def test_samples_do_not_depend_on_the_batch(tiny):
+    def sampled(max_batch):
+        groups = TorchGenerator(plain_model(tiny()), tiny(), max_batch).generate(REQUESTS, Sampling(4, 12, 1.0), frozenset(STOPS))
+        return [[sample.ids.tolist() for sample in samples] for samples in groups]
+
+    assert sampled(4) == sampled(256)
+
+
+def test_tokens_come_as_often_as_their_probability_says(tiny):
+    model, request = plain_model(tiny()), REQUESTS[0]
+    (samples,) = TorchGenerator(model, tiny(), 20000).generate([request], Sampling(20000, 1, 0.5), frozenset())
+    expected = (model(torch.tensor(request.prompt_ids)[None]).logits[0, -1] / 0.5).softmax(-1).detach().numpy()
+    counted = np.bincount([sample.ids[0] for sample in samples], minlength=len(expected)) / len(samples)
+    assert np.abs(counted - expected).max() < 0.01 < expected.max() / 3

@@ -1,0 +1,120 @@
+"""The real engine, in a process of its own: it changes threads, process groups and the environment."""
+
+import multiprocessing
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from checkpoints.publishing.delivery import publish_path
+from gpu.generators.protocol import Request
+from grpo.errors import BadInput
+from grpo.plan import Gpu, make_plan
+from grpo.recipe import Publish
+from grpo.rollouts import Sampling
+from tests.gpu.generator_checks import check_generator
+from tests.support.parts import plain_logprobs, plan_for, trained_checkpoint
+from tests.support.vllm_cpu import ENGINE_ON_CPU
+
+pytestmark = pytest.mark.slow
+
+
+@contextmanager
+def process_with(env):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=_extend_path) as pool:
+        with mock.patch.dict(os.environ, env):
+            pool.submit(int).result()
+        yield lambda function, *arguments: pool.submit(_plainly, function, *arguments).result()
+
+
+def _extend_path():
+    """A spawned process takes its parent's path, and not PYTHONPATH."""
+    sys.path += os.environ.get("PYTHONPATH", "").split(os.pathsep)
+
+
+def _plainly(function, *arguments):
+    try:
+        return function(*arguments)
+    except pytest.fail.Exception as failure:  # It cannot be pickled.
+        raise AssertionError(str(failure)) from None
+    finally:
+        from vllm.distributed import cleanup_dist_env_and_memory
+
+        cleanup_dist_env_and_memory()
+
+
+@pytest.fixture(scope="module")
+def on_cpu(vllm_on_cpu):
+    with process_with(vllm_on_cpu) as call:
+        yield call
+
+
+CASES = [("llama", 0.6, "staged"), ("qwen3", 1.0, "combined"), ("moe", 1.0, "staged")]
+
+
+@pytest.mark.parametrize(("kind", "temperature", "wake"), CASES)
+def test_on_a_cpu(tiny, on_cpu, kind, temperature, wake):
+    settings = ["generator.backend=vllm", ENGINE_ON_CPU, f"rollout.temperature={temperature}", f"generator.wake={wake}"]
+    on_cpu(check_generator, tiny(kind), "cpu", *settings)
+
+
+def test_another_moe_backend_is_refit_layer_by_layer(tiny, on_cpu):
+    on_cpu(check_generator, tiny("moe"), "cpu", "generator.backend=vllm", ENGINE_ON_CPU, "generator.vllm.moe_backend=auto")
+
+
+def _accept(folder, override):
+    from gpu.generators.vllm_settings import require_accepted
+
+    require_accepted(folder, plan_for(folder, "generator.backend=vllm", override))
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("enforce_eagr=true", "Did you mean `enforce_eager`"),
+        ("enforce_eager=no", "should be true or false"),
+        ("dtype=float16", "`model.dtype` decides it"),
+        ("logprobs_mode=raw_logprobs", "cannot be set"),
+        ("gpu_memory_utilization=7", "vLLM refuses"),
+        ("moe_backend=nonesuch", "vLLM refuses"),
+        ("compilation_config.cudagraph_mod=NONE", "Did you mean `cudagraph_mode`"),
+    ],
+)
+def test_engine_arguments_are_checked_against_vllm(tiny, on_cpu, setting, message):
+    with pytest.raises(BadInput, match=message):
+        on_cpu(_accept, tiny(), f"generator.vllm.{setting}")
+
+
+def _arguments_on_a_gpu(folder):
+    from gpu.generators.vllm_settings import engine_arguments
+
+    plan = plan_for(folder, "generator.backend=vllm")
+    hardware = replace(plan.hardware, gpu=Gpu("card", 24 * 10**9, 24 * 10**9))
+    return engine_arguments(folder, make_plan(plan.recipe, hardware, plan.architecture, 100))
+
+
+def test_on_a_gpu_the_engine_can_sleep_and_uses_triton_for_experts(tiny, on_cpu):
+    arguments = on_cpu(_arguments_on_a_gpu, tiny("moe"))
+    assert (arguments["enable_sleep_mode"], arguments["moe_backend"]) == (True, "triton")
+
+
+def _sample_from(folder, prompt_ids):
+    from gpu.generators.vllm_generator import VllmGenerator
+
+    generator = VllmGenerator(folder, plan_for(folder, "generator.backend=vllm", ENGINE_ON_CPU))
+    return generator.generate([Request(prompt_ids, 0)], Sampling(1, 8, 1.0), frozenset())[0][0]
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "moe"])
+def test_a_published_model_loads_in_vllm_and_gives_the_trainers_logprobs(tiny, on_cpu, tmp_path, kind):
+    trainer, checkpoint = trained_checkpoint(tiny(kind), tmp_path)
+    publish_path(checkpoint, str(tmp_path / "model"), None, Publish(shard_megabytes=0.1))
+    prompt_ids = np.arange(1, 20)
+    sample = on_cpu(_sample_from, tmp_path / "model", prompt_ids)
+    expected = plain_logprobs(trainer.model, prompt_ids, sample.ids).detach()
+    np.testing.assert_allclose(sample.logprobs, expected, atol=1e-4)

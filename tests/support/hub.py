@@ -1,0 +1,133 @@
+"""A small stand-in for the Hugging Face Hub on loopback, for the real client to talk to."""
+
+import base64
+import hashlib
+import json
+import re
+import tempfile
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+from huggingface_hub import constants, file_download, hf_api
+
+TOKEN = "hf_" + "secret" * 5
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.files, self.private, self.commits, self.blobs = {}, {}, [], {}
+        self.access = {"role": "write"}
+        self.faults = []
+        """Pairs of a part of a path, and what its next request gets: a status, "cut" or "cut after"."""
+
+    def head(self):
+        return f"{len(self.commits):040x}"
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def _serve(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        fault = next((fault for fault in hub.faults if fault[0] in path), None)
+        if fault:
+            hub.faults.remove(fault)
+            if isinstance(fault[1], int):
+                return self._send(fault[1], {"error": "Out of order"})
+            if fault[1] == "cut":
+                return None
+        if self.command != "PUT" and "/resolve/" not in path and "validate-yaml" not in path:
+            if self.headers.get("Authorization") != f"Bearer {TOKEN}":
+                return self._send(401, {"error": "Invalid credentials in Authorization header"})
+        answer = self._answer(hub, path, body)
+        return None if fault else self._send(*answer)
+
+    do_GET = do_HEAD = do_POST = do_PUT = _serve
+
+    def _answer(self, hub, path, body):
+        if path == "/api/whoami-v2":
+            orgs = [{"name": "team", "roleInOrg": "write"}, {"name": "watched", "roleInOrg": "read"}]
+            return 200, {"name": "tester", "orgs": orgs, "auth": {"accessToken": hub.access}}
+        if path == "/api/validate-yaml":
+            return 200, {}
+        if path == "/api/repos/create":
+            request = json.loads(body)
+            repo = f"{request['organization']}/{request['name']}"
+            hub.files[repo], hub.private[repo] = {}, request.get("private", request.get("visibility") == "private")
+            return 200, {"url": f"{hub.url}/{repo}"}
+        if path.endswith("/objects/batch"):
+            objects = json.loads(body)["objects"]
+            for item in objects:
+                if item["oid"] not in hub.blobs:
+                    item["actions"] = {"upload": {"href": f"{hub.url}/blobs/{item['oid']}"}}
+            return 200, {"objects": objects}
+        if path.startswith("/blobs/"):
+            hub.blobs[hashlib.sha256(body).hexdigest()] = body
+            return 200, {}
+        if found := re.fullmatch(r"/(.+)/resolve/[^/]+/(.+)", path):
+            content = hub.files.get(found[1], {}).get(found[2])
+            if content is None:
+                return 404, {}, {"X-Error-Code": "EntryNotFound"}
+            return 200, content, {"X-Repo-Commit": hub.head(), "ETag": _object_id(found[2], content)}
+        repo, action = re.match(r"/api/models/([^/]+/[^/]+)/?(\w*)", path).groups()
+        if repo not in hub.files:
+            return 404, {}, {"X-Error-Code": "RepoNotFound"}
+        return self._in_repository(hub, repo, action, body)
+
+    def _in_repository(self, hub, repo, action, body):
+        files = hub.files[repo]
+        if action == "tree":
+            return 200, [{"type": "file", "path": name, "size": len(files[name]), "oid": "0"} for name in files]
+        if action == "preupload":
+            names = [file["path"] for file in json.loads(body)["files"]]
+            known = {name: _object_id(name, content) for name, content in files.items()}
+            modes = {name: "lfs" if name.endswith(".safetensors") else "regular" for name in names}
+            return 200, {"files": [{"path": n, "uploadMode": modes[n], "shouldIgnore": False, "oid": known.get(n)} for n in names]}
+        if action == "commit":
+            for line in map(json.loads, body.splitlines()):
+                kind, value = line["key"], line["value"]
+                if kind == "deletedFile":
+                    del files[value["path"]]
+                elif kind != "header":
+                    files[value["path"]] = hub.blobs[value["oid"]] if kind == "lfsFile" else base64.b64decode(value["content"])
+            hub.commits.append(repo)
+            return 200, {"commitOid": hub.head(), "commitUrl": f"{hub.url}/{repo}/commit/{hub.head()}"}
+        return 200, {"id": repo, "sha": hub.head()}
+
+    def _send(self, status, content, headers=()):
+        content = content if isinstance(content, bytes) else json.dumps(content).encode()
+        self.send_response(status)
+        for name, value in {"Content-Length": len(content), "Content-Type": "application/json", **dict(headers)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(content)
+
+
+def _object_id(name, content):
+    if name.endswith(".safetensors"):
+        return hashlib.sha256(content).hexdigest()
+    return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
+
+
+@contextmanager
+def running_hub(monkeypatch):
+    with Hub() as hub, tempfile.TemporaryDirectory() as home:
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        hub.env = {"HF_ENDPOINT": hub.url, "HF_TOKEN": TOKEN, "HF_HOME": home, "HF_HUB_DISABLE_XET": "1"}
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        settings = {"ENDPOINT": hub.url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_CACHE": home}
+        for name, value in (settings | {"HF_TOKEN_PATH": f"{home}/token", "HF_HUB_DISABLE_XET": True}).items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
+        try:
+            yield hub
+        finally:
+            hub.shutdown()

@@ -1,0 +1,78 @@
+"""Tiny random models with a byte tokenizer."""
+
+import json
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+BOS, EOS = 256, 257
+# Many stop tokens, so that a random model's completions vary in length.
+STOPS = [EOS, *range(200, 230)]
+# Wider than the tokenizer, as in many real models.
+VOCABULARY = 288
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}"
+    "{% if m.role == 'tool' %}{{ raise_exception('no tools here') }}{% endif %}"
+    "{{ m.role }}: {{ m.content }}\n{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 2048,
+    "initializer_range": 0.1,
+    "attention_dropout": 0.3,  # It must stay off.
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+    "pad_token_id": EOS,
+}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_RECURRENT = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "shared_expert_intermediate_size": 32,
+}
+KINDS = {
+    "llama": ("llama", _COMMON | {"tie_word_embeddings": True}),
+    "qwen3": ("qwen3", _COMMON | {"tie_word_embeddings": False}),
+    "moe": ("qwen3_moe", _COMMON | _EXPERTS | {"output_router_logits": True, "router_aux_loss_coef": 0.5}),
+    "sliding": ("gemma2", _COMMON | {"sliding_window": 4, "final_logit_softcapping": 2.0, "attn_logit_softcapping": None}),
+    "recurrent": ("qwen3_next", _COMMON | _EXPERTS | _RECURRENT),
+    "gpt2": (
+        "gpt2",
+        {"vocab_size": VOCABULARY, "n_embd": 64, "n_layer": 2, "n_head": 2, "bos_token_id": BOS, "eos_token_id": EOS},
+    ),
+}
+
+
+def save_tiny_model(kind, folder, *, seed=0, dtype=torch.float32, **changes):
+    model_type, settings = KINDS[kind]
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **settings | changes))
+    model.to(dtype).save_pretrained(folder)
+    # Settings that would make sampling greedy, if anything read them.
+    generation = {"eos_token_id": STOPS, "do_sample": True, "top_k": 1, "temperature": 0.01}
+    (folder / "generation_config.json").write_text(json.dumps(generation))
+    save_byte_tokenizer(folder)
+    return folder
+
+
+def save_byte_tokenizer(folder):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({character: at for at, character in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", pad_token="</s>", chat_template=TEMPLATE
+    ).save_pretrained(folder)

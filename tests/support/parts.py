@@ -1,0 +1,105 @@
+"""Plans, groups and a plain reference, for tests that need no flow."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+from checkpoints.base_model import fetch_model
+from checkpoints.saving import write_checkpoint
+from checkpoints.store import CheckpointStore, Manifest
+from gpu.trainers.fsdp import FsdpTrainer
+from gpu.probe import find_hardware, read_architecture
+from grpo.plan import Hardware, make_plan
+from grpo.problems import Problem
+from grpo.recipe_files import load_recipe
+from grpo.rollouts import Assignment, Completion, Group, GroupId, Score
+from tests.support.models import EOS
+
+CPU = Hardware(cores=1, gpu=None, has_bfloat16=False, has_vllm=True)
+
+
+def plan_for(folder, *overrides, device="cpu", longest_prompt=256):
+    defaults = [f"model.name={folder}", "model.dtype=float32", "generator.backend=torch", "rollout.max_new_tokens=24"]
+    recipe = load_recipe("quickstart", [*defaults, *overrides])
+    return make_plan(recipe, CPU if device == "cpu" else find_hardware(), read_architecture(folder), longest_prompt)
+
+
+def made_up_groups(rewards=((1, 0, 0.5, 0), (0, 0, 0, 1), (1, 1, 1, 1), (1, None, 0, 0.5))):
+    rng = np.random.default_rng(0)
+
+    def completion(length, reward):
+        ids = np.append(rng.integers(0, 200, length - 1), EOS).astype(np.int32)
+        return Completion(ids, np.zeros(length, np.float32), np.ones(length, bool), "", False, Score(reward))
+
+    return [
+        Group(
+            GroupId(1, 0, slot),
+            0,
+            "the same text in every group",
+            rng.integers(0, 200, 5 + 6 * slot).astype(np.int32),
+            tuple(map(completion, np.roll([1, 3, 7, 20], slot), scores)),
+        )
+        for slot, scores in enumerate(rewards)
+    ]
+
+
+def assignments(count=3, text="What comes next?"):
+    problems = [Problem(f"row {at}", {"prompt": text + " Go on." * at}) for at in range(count)]
+    return [Assignment(GroupId(1, 0, at), at, problem, 1000 * at) for at, problem in enumerate(problems)]
+
+
+def scored(groups):
+    return [
+        replace(g, completions=tuple(replace(c, score=Score(float(at % 3))) for at, c in enumerate(g.completions)))
+        for g in groups
+    ]
+
+
+def plain_model(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+def plain_logprobs(model, prompt_ids, ids, temperature=1.0):
+    sequence = torch.tensor([*prompt_ids, *ids], dtype=torch.long)
+    logits = model(sequence[None]).logits[0, len(prompt_ids) - 1 : -1] / temperature
+    return logits.log_softmax(-1)[range(len(ids)), sequence[len(prompt_ids) :]]
+
+
+def plain_loss(model, groups, *, temperature=1.0, by_token=False, reference=None, kl=0.0):
+    """GRPO as in the paper: one sequence at a time, with nothing packed, chunked or skipped."""
+    losses = []
+    for group in groups:
+        completions = [c for c in group.completions if c.score.total is not None]
+        rewards = torch.tensor([float(c.score.total) for c in completions])
+        for completion, advantage in zip(completions, (rewards - rewards.mean()) / (rewards.std() + 1e-4), strict=True):
+            logprobs = plain_logprobs(model, group.prompt_ids, completion.ids, temperature)
+            loss = -advantage * (logprobs - logprobs.detach()).exp()
+            if kl:
+                gap = plain_logprobs(reference, group.prompt_ids, completion.ids, temperature).detach() - logprobs
+                loss = loss + kl * (gap.exp() - gap - 1)
+            losses.append(loss[torch.from_numpy(completion.loss_mask)])
+    return torch.cat(losses).mean() if by_token else torch.stack([loss.mean() for loss in losses]).mean()
+
+
+def refit(trainer, generator, version, tamper=lambda slots: slots):
+    """The calls that the flow makes, between two workers in this process."""
+    offer = trainer.begin_sending(version)
+    generator.begin_receiving(offer)
+    for bucket in range(len(offer.buckets)):
+        generator.load_bucket(tamper(trainer.fill_bucket(bucket)))
+    trainer.finish_sending(generator.finish_receiving())
+    return offer
+
+
+def trained_checkpoint(folder, parent, *overrides):
+    """A trainer after one large update, and its committed checkpoint."""
+    plan = plan_for(folder, *overrides)
+    trainer, store = FsdpTrainer(folder, plan), CheckpointStore(parent / "checkpoints")
+    trainer.accumulate(made_up_groups())
+    trainer.apply(1e-2)
+    model = fetch_model(str(folder))
+    draft = Manifest(step=1, metrics={}, evaluations={0: 0.25, 1: 0.75}, versions={}, model=model, recipe=plan.recipe)
+    store.commit(store.folder / "new", write_checkpoint(trainer.snapshot(), store.folder / "new", draft))
+    return trainer, store.path(1)

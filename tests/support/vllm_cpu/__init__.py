@@ -1,0 +1,28 @@
+"""A vLLM platform plugin that runs the CUDA wheel's engine on a CPU, with torch in place of the missing kernels."""
+
+import os
+
+from tests.support.needs import REPOSITORY
+
+
+def platform():
+    return f"{__name__}.platform.PlainTorchPlatform"
+
+
+def plugin_environment(folder):
+    registration = folder / "vllm_plain_torch-0.dist-info"
+    registration.mkdir()
+    (registration / "METADATA").write_text("Metadata-Version: 2.1\nName: vllm-plain-torch\nVersion: 0\n")
+    (registration / "entry_points.txt").write_text(f"[vllm.platform_plugins]\nplain_torch = {__name__}:platform\n")
+    return {
+        "PYTHONPATH": os.pathsep.join([str(folder), str(REPOSITORY)]),
+        "CUDA_VISIBLE_DEVICES": "-1",  # With an empty one, vLLM counts on Triton.
+        "TORCHDYNAMO_DISABLE": "1",
+        "VLLM_USE_V2_MODEL_RUNNER": "0",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+
+
+ENGINE_ON_CPU = "generator.vllm={enforce_eager: true, block_size: 32, kv_cache_memory_bytes: 64000000, gpu_memory_utilization: 0.05}"

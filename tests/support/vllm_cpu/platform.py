@@ -1,0 +1,15 @@
+from vllm.platforms.cpu import CpuPlatform
+
+
+class PlainTorchPlatform(CpuPlatform):
+    simple_compile_backend = "eager"
+
+    @classmethod
+    def import_kernels(cls):
+        """The CUDA wheel has none for a CPU."""
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config):
+        vllm_config.parallel_config.worker_cls = f"{__package__}.worker.PlainTorchWorker"
+        super().check_and_update_config(vllm_config)
+        vllm_config.compilation_config.custom_ops = ["none"]

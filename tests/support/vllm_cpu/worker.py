@@ -1,0 +1,45 @@
+import torch
+from vllm.v1.attention.backends.cpu_attn import ops
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+
+class PlainTorchWorker(CPUWorker):
+    def sleep(self, level=1):
+        """Loses the weights, as a GPU does at level 2."""
+        assert level == 2
+        for parameter in self.get_model().parameters():
+            parameter.data.fill_(torch.nan)
+
+
+def _store(key, value, key_cache, value_cache, slots, *_, **__):
+    real = slots >= 0
+    block_size = key_cache.shape[2]
+    for new, cache in ((key, key_cache), (value, value_cache)):
+        cache[slots[real] // block_size, :, slots[real] % block_size] = new[: len(slots)][real]
+
+
+def _attend(*, query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, block_table, sliding_window, **_):
+    assert sliding_window == -1
+    block_size = key_cache.shape[2]
+    for request, length in enumerate(seq_lens.tolist()):
+        rows, positions = slice(*query_start_loc[request : request + 2].tolist()), torch.arange(length)
+        blocks = block_table[request].long()[positions // block_size]
+        keys, values = (cache[blocks, :, positions % block_size].transpose(0, 1) for cache in (key_cache, value_cache))
+        visible = positions <= positions[rows.start - rows.stop :, None]
+        output[rows] = torch.nn.functional.scaled_dot_product_attention(
+            query[rows].transpose(0, 1), keys, values, visible, scale=scale, enable_gqa=True
+        ).transpose(0, 1)
+
+
+def _map_slots(query_start_loc, positions, block_table, slots, block_size):
+    for request in range(len(query_start_loc) - 1):
+        rows = slice(*query_start_loc[request : request + 2].tolist())
+        slots[rows] = block_table[request, positions[rows] // block_size] * block_size + positions[rows] % block_size
+
+
+ops.cpu_attn_reshape_and_cache = _store
+ops.cpu_attention_with_kv_cache = _attend
+ops.cpu_attn_get_scheduler_metadata = lambda **_: None
+torch.ops._C.compute_slot_mapping_kernel_impl = _map_slots
+torch.ops._C.init_cpu_memory_env = lambda *_: None
+torch.ops._C.silu_and_mul = None  # Looked up when a layer is built, and never called.
