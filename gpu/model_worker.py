@@ -15,7 +15,7 @@ from gpu.generators.protocol import Generator
 from gpu.generators.rollout import roll_out
 from gpu.generators.torch_generator import TorchGenerator
 from gpu.models import load_model
-from gpu.refit.messages import Offer, Slot
+from gpu.refit.relay import Offer, Slot
 from gpu.refit.transfer import Receiver, Sender
 from gpu.trainers.fsdp import FsdpTrainer
 from gpu.trainers.step import train_step
@@ -91,8 +91,8 @@ class ModelWorker:
     def fill_bucket(self, index: int) -> list[Slot]:
         return self._sender.fill(index)
 
-    def finish_sending(self, read_back: dict[str, int]) -> None:
-        self._sender.finish(read_back)
+    def finish_sending(self, read_back: set[str]) -> dict[str, int]:
+        return self._sender.finish(read_back)
 
     def begin_receiving(self, offer: Offer) -> None:
         self._sampling, self._arriving = None, offer.version

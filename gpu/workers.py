@@ -7,11 +7,13 @@ the journal's steps since, refit. That is the only recovery there is, and it als
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from checkpoints.files import scratch_beside
 from checkpoints.run import Run
 from gpu.crew import Crew, Process
+from gpu.refit.relay import relay_refit
 from grpo.errors import Damaged, UnsoundStep
 from grpo.problems import Problem
 from grpo.rollouts import Assignment, Group, Sampling, Score
@@ -74,13 +76,7 @@ class Workers:
             return
         generator.version = None
         try:
-            offer = crew.call("refit", crew.trainer, "begin_sending", version)
-            crew.call("refit", crew.generator, "begin_receiving", offer)
-            for bucket in range(len(offer.buckets)):
-                crew.call(
-                    "refit", crew.generator, "load_bucket", crew.call("refit", crew.trainer, "fill_bucket", bucket)
-                )
-            crew.call("refit", crew.trainer, "finish_sending", crew.call("refit", crew.generator, "finish_receiving"))
+            relay_refit(partial(crew.call, "refit", crew.trainer), partial(crew.call, "refit", crew.generator), version)
         except Exception:
             # It may be half awake, and holds on to the memory of a trainer that is gone.
             crew.drop(crew.generator)

@@ -12,7 +12,9 @@ from gpu.environment import NO_TELEMETRY
 for name in [name for name in os.environ if name.startswith("PREFECT_")]:
     del os.environ[name]
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-os.environ.update(NO_TELEMETRY, PREFECT_HOME=tempfile.mkdtemp(prefix="grpoflow-tests-"), HF_HUB_DISABLE_PROGRESS_BARS="1")
+os.environ.update(
+    NO_TELEMETRY, PREFECT_HOME=tempfile.mkdtemp(prefix="grpoflow-tests-"), HF_HUB_DISABLE_PROGRESS_BARS="1"
+)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -57,6 +59,14 @@ def prefect_server():
         with temporary_settings({PREFECT_API_URL: url}):
             yield url
         session.run(lambda: None)  # Lets the background senders finish.
+
+
+@pytest.fixture
+def served(project, prefect_server):
+    """A project whose commands use the shared server, and leave no process behind."""
+    project.env["PREFECT_API_URL"] = prefect_server
+    yield project
+    project.require_no_processes()
 
 
 @pytest.fixture

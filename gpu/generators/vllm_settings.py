@@ -2,8 +2,10 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
 
+from pydantic import TypeAdapter, ValidationError
 from vllm import config as vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
@@ -77,8 +79,13 @@ def _checked(name: str, value: Any) -> Any:
     fields = _fields(EngineArgs)
     if name not in fields:
         raise BadInput(f"`{key}` is no argument of the installed vLLM.{suggestion(name, fields)}")
-    if fields[name].type in (bool, bool | None) and not isinstance(value, bool | None):
-        raise BadInput(f"`{key}` should be true or false, and not {value!r}.")
+    if _is_plain(fields[name].type):  # vLLM checks only some, and would take the text "no" for true.
+        try:
+            TypeAdapter(fields[name].type).validate_python(value, strict=True)
+        except ValidationError as error:
+            raise BadInput(f"`{key}` {error.errors()[0]['msg'].removeprefix('Input ')}, and not {value!r}.") from None
+    if name == "kernel_config" and isinstance(value, dict) and "moe_backend" in value:
+        raise BadInput(f"Write `{key}.moe_backend` as `generator.vllm.moe_backend`.")
     if name not in _NESTED or not isinstance(value, dict):
         return value
     for inner in value.keys() - _fields(_NESTED[name]).keys():
@@ -87,6 +94,12 @@ def _checked(name: str, value: Any) -> Any:
         return _NESTED[name](**value)
     except ValueError as error:
         raise BadInput(f"vLLM refuses `{key}`: {error}") from None
+
+
+def _is_plain(annotation: Any) -> bool:
+    if get_origin(annotation) in (Union, UnionType):
+        return all(map(_is_plain, get_args(annotation)))
+    return get_origin(annotation) is Literal or annotation in (bool, int, float, str, NoneType)
 
 
 def _fields(settings: Any) -> dict[str, dataclasses.Field[Any]]:

@@ -7,7 +7,7 @@ import torch
 
 from gpu.generators.protocol import Generator
 from gpu.refit import shared_buffer
-from gpu.refit.messages import Offer, Slot
+from gpu.refit.relay import Offer, Slot
 from gpu.trainers.protocol import Trainer
 from grpo.errors import RefitFailed, some_of
 
@@ -26,7 +26,7 @@ class Sender:
         size = max(bucket[-1].end for bucket in self._buckets)
         self._buffer, handle = shared_buffer.allocate(size, self._device, self._scratch)
         self._tensors = self._trainer.weights()
-        return Offer(version, handle, self._buckets)
+        return Offer(version, handle, len(self._buckets))
 
     def fill(self, index: int) -> list[Slot]:
         """Returns the slots that it has filled."""
@@ -39,17 +39,13 @@ class Sender:
         shared_buffer.settle(self._buffer)
         return filled
 
-    def finish(self, read_back: dict[str, int]) -> None:
-        """Compares what the generator now holds with the trainer's own tensors, and not with the bucket."""
+    def finish(self, read_back: set[str]) -> dict[str, int]:
+        """Returns checksums of the trainer's own tensors, and not of what it put in the bucket."""
         del self._buffer, self._tensors
         if self._device.type == "cuda":
             torch.cuda.ipc_collect()
             torch.cuda.empty_cache()
-        ours = {name: _checksum(tensor) for name, tensor in self._trainer.weights() if name in read_back}
-        if not ours:
-            raise RefitFailed("None of the generator's tensors can be read back, so the refit cannot be verified.")
-        if stale := [name for name in ours if ours[name] != read_back[name]]:
-            raise RefitFailed(f"After the refit, the generator's {some_of(stale)} differ from the trainer's.")
+        return {name: _checksum(tensor) for name, tensor in self._trainer.weights() if name in read_back}
 
 
 class Receiver:

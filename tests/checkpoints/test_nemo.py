@@ -23,7 +23,9 @@ def saved(tmp_path_factory):
     save_tiny_model("llama", folder / "base", dtype=torch.bfloat16)
     trained = save_tiny_model("llama", folder / "trained", seed=1, dtype=torch.bfloat16) / "model.safetensors"
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    ranks = [subprocess.Popen([sys.executable, "-P", nemo_ranks.__file__, str(n), trained, folder], env=env) for n in (0, 1)]
+    ranks = [
+        subprocess.Popen([sys.executable, "-P", nemo_ranks.__file__, str(n), trained, folder], env=env) for n in (0, 1)
+    ]
     assert [rank.wait() for rank in ranks] == [0, 0]
     assert len(list((folder / "shards").glob("shard-*"))) == len(list((folder / "dcp").glob("*.distcp"))) == 2
     return folder
@@ -68,7 +70,9 @@ def published(path, saved, to):
     ],
 )
 def test_each_layout_publishes(saved, tmp_path, layout, read, inside):
-    assert published(checkpoint(saved, tmp_path, layout) / inside, saved, tmp_path / "out").startswith(f"Read the {read}")
+    assert published(checkpoint(saved, tmp_path, layout) / inside, saved, tmp_path / "out").startswith(
+        f"Read the {read}"
+    )
 
 
 def test_an_interrupted_consolidation_falls_back_to_its_shards(saved, tmp_path):
@@ -82,7 +86,11 @@ def test_an_interrupted_consolidation_falls_back_to_its_shards(saved, tmp_path):
 
 @pytest.mark.parametrize(
     ("layout", "lost", "reason"),
-    [("shards", "shard-00001*", "a rank's shard is missing"), ("shards", "shard-00002*", "has the shape"), ("dcp", "__1_0*", "__1_0.distcp")],
+    [
+        ("shards", "shard-00001*", "a rank's shard is missing"),
+        ("shards", "shard-00002*", "has the shape"),
+        ("dcp", "__1_0*", "__1_0.distcp"),
+    ],
 )
 def test_a_lost_rank_is_refused(saved, tmp_path, layout, lost, reason):
     step = checkpoint(saved, tmp_path, layout)

@@ -216,7 +216,10 @@ def test_the_hub_gets_one_private_commit_however_often_it_is_repeated(checkpoint
 
     hub.files["team/model"]["notes.txt"] = b"theirs"
     publish(checkpoint, "hf://team/model", Publish())
-    assert {name for name in hub.files["team/model"] if name.startswith(("model", "notes"))} == {"model.safetensors", "notes.txt"}
+    assert {name for name in hub.files["team/model"] if name.startswith(("model", "notes"))} == {
+        "model.safetensors",
+        "notes.txt",
+    }
     publish(checkpoint, "hf://tester/open", Publish(private=False))
     assert hub.private["tester/open"] is False
 

@@ -1,6 +1,5 @@
 import json
 import random
-import shutil
 from dataclasses import replace
 
 import numpy as np

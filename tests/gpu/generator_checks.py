@@ -63,10 +63,12 @@ def _follows_the_trainer(trainer, generator, plan, folder):
             generator.sleep()
         assert trainer.train(step, groups)["logprob_error"] < (1.001 if plan.device == "cpu" else 1.01)
         first = groups[0].completions[0]
-        from_base = plain_logprobs(base, groups[0].prompt_ids, first.ids, plan.recipe.rollout.temperature).detach().numpy()
+        from_base = (
+            plain_logprobs(base, groups[0].prompt_ids, first.ids, plan.recipe.rollout.temperature).detach().numpy()
+        )
         assert (np.abs(first.logprobs - from_base).max() > 0.05) == (step > 1)
         if not plan.shares_weights:
-            assert len(refit(trainer, generator, step).buckets) > 3
+            assert refit(trainer, generator, step) > 3
 
 
 def _catches_bad_refits(trainer, generator, plan):
@@ -75,10 +77,10 @@ def _catches_bad_refits(trainer, generator, plan):
         generator.generate(5, LONG_PROMPTS, _sampling(plan))
 
     engine = generator._generator
-    engine.load = engine.finish_refit = lambda *_: None
+    engine.begin_refit = engine.load = engine.finish_refit = lambda *_: None
     with pytest.raises(RefitFailed, match="differ from the trainer's"):
         refit(trainer, generator, 5)
-    del engine.load, engine.finish_refit
+    del engine.begin_refit, engine.load, engine.finish_refit
 
     if plan.generator == "vllm":
         load = engine.load

@@ -14,7 +14,10 @@ REQUESTS = [Request(np.arange(1, length), seed=100 * length) for length in (9, 4
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("kind", "temperature"), [("llama", 0.6), ("llama", 1.0), ("moe", 1.0), ("sliding", 0.6), ("recurrent", 1.0), ("gpt2", 1.0)])
+@pytest.mark.parametrize(
+    ("kind", "temperature"),
+    [("llama", 0.6), ("llama", 1.0), ("moe", 1.0), ("sliding", 0.6), ("recurrent", 1.0), ("gpt2", 1.0)],
+)
 def test_on_the_trainers_weights(tiny, kind, temperature, device):
     check_generator(tiny(kind), device, f"rollout.temperature={temperature}")
 
@@ -34,7 +37,9 @@ def test_each_prompt_is_read_once_and_finished_rows_leave_the_batch(tiny):
 
 def test_samples_do_not_depend_on_the_batch(tiny):
     def sampled(max_batch):
-        groups = TorchGenerator(plain_model(tiny()), tiny(), max_batch).generate(REQUESTS, Sampling(4, 12, 1.0), frozenset(STOPS))
+        groups = TorchGenerator(plain_model(tiny()), tiny(), max_batch).generate(
+            REQUESTS, Sampling(4, 12, 1.0), frozenset(STOPS)
+        )
         return [[sample.ids.tolist() for sample in samples] for samples in groups]
 
     assert sampled(4) == sampled(256)

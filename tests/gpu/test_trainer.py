@@ -77,7 +77,9 @@ def test_the_flex_attention_path_gives_the_same_logprobs_and_compiles_once_a_len
         graphs.append(graph)
         return graph
 
-    monkeypatch.setattr(torch, "compile", lambda function, **options: compile_for_real(function, **options | {"backend": count}))
+    monkeypatch.setattr(
+        torch, "compile", lambda function, **options: compile_for_real(function, **options | {"backend": count})
+    )
     plan, model = plan_for(tiny(), "trainer.microbatch_tokens=64"), plain_model(tiny())
     monkeypatch.setattr(type(plan), "compiles_layers", True)
     trainer, groups = FsdpTrainer(tiny(), plan), made_up_groups()
@@ -104,7 +106,9 @@ def test_updates_equal_torch_adamw_with_clipping(tiny, offload, device):
     trainer = FsdpTrainer(tiny(), plan_for(tiny(), settings, f"trainer.optimizer_offload={offload}", device=device))
     model = plain_model(tiny())
     matrices, others = ([p for p in model.parameters() if (p.ndim > 1) == wanted] for wanted in (True, False))
-    adamw = torch.optim.AdamW([{"params": matrices}, {"params": others, "weight_decay": 0}], 1e-3, (0.8, 0.9), 1e-4, 0.1)
+    adamw = torch.optim.AdamW(
+        [{"params": matrices}, {"params": others, "weight_decay": 0}], 1e-3, (0.8, 0.9), 1e-4, 0.1
+    )
     for groups in (made_up_groups(), made_up_groups([(1, 1, 1, 1)]), made_up_groups()):
         adamw.zero_grad()
         plain_loss(model, groups).backward()

@@ -64,7 +64,9 @@ def test_on_a_cpu(tiny, on_cpu, kind, temperature, wake):
 
 
 def test_another_moe_backend_is_refit_layer_by_layer(tiny, on_cpu):
-    on_cpu(check_generator, tiny("moe"), "cpu", "generator.backend=vllm", ENGINE_ON_CPU, "generator.vllm.moe_backend=auto")
+    on_cpu(
+        check_generator, tiny("moe"), "cpu", "generator.backend=vllm", ENGINE_ON_CPU, "generator.vllm.moe_backend=auto"
+    )
 
 
 def _accept(folder, override):
@@ -77,11 +79,11 @@ def _accept(folder, override):
     ("setting", "message"),
     [
         ("enforce_eagr=true", "Did you mean `enforce_eager`"),
-        ("enforce_eager=no", "should be true or false"),
+        ("enforce_eager=no", "should be a valid boolean"),
         ("dtype=float16", "`model.dtype` decides it"),
         ("logprobs_mode=raw_logprobs", "cannot be set"),
         ("gpu_memory_utilization=7", "vLLM refuses"),
-        ("moe_backend=nonesuch", "vLLM refuses"),
+        ("moe_backend=nonesuch", "should be 'auto', 'triton'"),
         ("compilation_config.cudagraph_mod=NONE", "Did you mean `cudagraph_mode`"),
     ],
 )

@@ -44,7 +44,9 @@ def test_the_clip_stops_only_moves_that_have_gone_far_enough():
 
 
 @given(
-    st.lists(st.tuples(st.integers(1, 30), st.lists(st.integers(1, 30), min_size=1, max_size=5)), min_size=1, max_size=5),
+    st.lists(
+        st.tuples(st.integers(1, 30), st.lists(st.integers(1, 30), min_size=1, max_size=5)), min_size=1, max_size=5
+    ),
     st.integers(1, 200),
 )
 def test_packing_keeps_every_token_behind_its_predecessor(shapes, budget):
@@ -53,7 +55,10 @@ def test_packing_keeps_every_token_behind_its_predecessor(shapes, budget):
     def ids(count):
         return np.array([next(fresh) for _ in range(count)])
 
-    trees = [Tree(ids(prompt), tuple(Completion(ids(n), None, None, "", False) for n in lengths)) for prompt, lengths in shapes]
+    trees = [
+        Tree(ids(prompt), tuple(Completion(ids(n), None, None, "", False) for n in lengths))
+        for prompt, lengths in shapes
+    ]
     found = []
     for batch in fill_microbatches(trees, budget):
         packed = pack(batch)
@@ -69,21 +74,33 @@ def test_packing_keeps_every_token_behind_its_predecessor(shapes, budget):
 
 @given(st.integers(0, 2**62), st.integers(1, 7), st.integers(1, 20))
 def test_every_epoch_has_every_problem_once(seed, prompts, problems):
-    walk = [problem_position(seed, GroupId(s, 0, slot), prompts, problems) for s in range(1, 61) for slot in range(prompts)]
+    walk = [
+        problem_position(seed, GroupId(s, 0, slot), prompts, problems) for s in range(1, 61) for slot in range(prompts)
+    ]
     for epoch in range(3):
         assert sorted(walk[epoch * problems : (epoch + 1) * problems]) == list(range(problems))
 
 
 def test_orders_and_seeds_differ_between_seeds_epochs_and_groups():
-    orders = {tuple(problem_position(seed, GroupId(step, 0, at), 30, 30) for at in range(30)) for seed in (0, 1) for step in (1, 2)}
-    seeds = sorted(sampling_seed(seed, GroupId(step, 0, slot)) for seed in range(3) for step in range(30) for slot in range(30))
+    orders = {
+        tuple(problem_position(seed, GroupId(step, 0, at), 30, 30) for at in range(30))
+        for seed in (0, 1)
+        for step in (1, 2)
+    }
+    seeds = sorted(
+        sampling_seed(seed, GroupId(step, 0, slot)) for seed in range(3) for step in range(30) for slot in range(30)
+    )
     assert len(orders) == 4
     assert np.diff(seeds).min() > 10_000
 
 
 @pytest.mark.parametrize(
     ("schedule", "rates"),
-    [("constant", [2, 4, 4, 4, 4, 4]), ("linear", [2, 4, 4, 3, 2, 1]), ("cosine", [2, 4, 4, 2 + 2**0.5, 2, 2 - 2**0.5])],
+    [
+        ("constant", [2, 4, 4, 4, 4, 4]),
+        ("linear", [2, 4, 4, 3, 2, 1]),
+        ("cosine", [2, 4, 4, 2 + 2**0.5, 2, 2 - 2**0.5]),
+    ],
 )
 def test_schedules(schedule, rates):
     optimizer = Optimizer(lr=4, schedule=schedule, warmup_steps=2)

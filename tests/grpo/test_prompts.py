@@ -24,7 +24,9 @@ def load(tmp_path):
     return load
 
 
-@pytest.mark.parametrize("saved", ["\ufeff" + CLEAN, CLEAN.replace("\n", "\r\n"), CLEAN.replace("\n", "\n \n"), CLEAN[:-1]])
+@pytest.mark.parametrize(
+    "saved", ["\ufeff" + CLEAN, CLEAN.replace("\n", "\r\n"), CLEAN.replace("\n", "\n \n"), CLEAN[:-1]]
+)
 def test_a_file_as_people_save_it_is_the_same_data(load, saved):
     data = load(saved)
     assert [problem.columns for problem in data.problems] == ROWS

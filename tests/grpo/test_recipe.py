@@ -34,7 +34,9 @@ def test_paths_start_at_the_file_that_names_them_and_overrides_at_the_working_fo
     (tmp_path / "base" / "base.yaml").write_text(
         "extends: quickstart\nmodel: {name: weights}\ndata: {train: a.jsonl}\nrewards: ['r.py:good', {name: 'r.py:fine'}]"
     )
-    recipe = load("extends: base/base.yaml\nrollout: {group: 5}", "data.eval=b.jsonl", "output=2026", "rollout={prompts: 3}")
+    recipe = load(
+        "extends: base/base.yaml\nrollout: {group: 5}", "data.eval=b.jsonl", "output=2026", "rollout={prompts: 3}"
+    )
     assert (recipe.model.name, recipe.data.train) == (f"{tmp_path}/base/weights", f"{tmp_path}/base/a.jsonl")
     assert [reward.name for reward in recipe.rewards] == [f"{tmp_path}/base/r.py:good", f"{tmp_path}/base/r.py:fine"]
     assert (recipe.data.eval, recipe.output) == (f"{tmp_path}/b.jsonl", f"{tmp_path}/2026")
@@ -49,7 +51,10 @@ def test_a_recipe_saved_on_windows_reads_the_same(load, encoding):
 @pytest.mark.parametrize(
     ("addition", "message"),
     [
-        ("optimizer: {warmup_step: 3}", "`optimizer.warmup_step` is not a setting. Did you mean `optimizer.warmup_steps`"),
+        (
+            "optimizer: {warmup_step: 3}",
+            "`optimizer.warmup_step` is not a setting. Did you mean `optimizer.warmup_steps`",
+        ),
         ("rolout: {}", "Did you mean `rollout`"),
         ("lr: 1e-6", "Did you mean `optimizer.lr`"),
         ("optimizer: {learning_rate: 1}", "Did you mean `optimizer.lr`"),

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-from huggingface_hub import constants, file_download, hf_api
+from huggingface_hub import constants, hf_api
 
 TOKEN = "hf_" + "secret" * 5
 
@@ -88,14 +88,20 @@ class _Handler(BaseHTTPRequestHandler):
             names = [file["path"] for file in json.loads(body)["files"]]
             known = {name: _object_id(name, content) for name, content in files.items()}
             modes = {name: "lfs" if name.endswith(".safetensors") else "regular" for name in names}
-            return 200, {"files": [{"path": n, "uploadMode": modes[n], "shouldIgnore": False, "oid": known.get(n)} for n in names]}
+            return 200, {
+                "files": [
+                    {"path": n, "uploadMode": modes[n], "shouldIgnore": False, "oid": known.get(n)} for n in names
+                ]
+            }
         if action == "commit":
             for line in map(json.loads, body.splitlines()):
                 kind, value = line["key"], line["value"]
                 if kind == "deletedFile":
                     del files[value["path"]]
                 elif kind != "header":
-                    files[value["path"]] = hub.blobs[value["oid"]] if kind == "lfsFile" else base64.b64decode(value["content"])
+                    files[value["path"]] = (
+                        hub.blobs[value["oid"]] if kind == "lfsFile" else base64.b64decode(value["content"])
+                    )
             hub.commits.append(repo)
             return 200, {"commitOid": hub.head(), "commitUrl": f"{hub.url}/{repo}/commit/{hub.head()}"}
         return 200, {"id": repo, "sha": hub.head()}
@@ -103,7 +109,11 @@ class _Handler(BaseHTTPRequestHandler):
     def _send(self, status, content, headers=()):
         content = content if isinstance(content, bytes) else json.dumps(content).encode()
         self.send_response(status)
-        for name, value in {"Content-Length": len(content), "Content-Type": "application/json", **dict(headers)}.items():
+        for name, value in {
+            "Content-Length": len(content),
+            "Content-Type": "application/json",
+            **dict(headers),
+        }.items():
             self.send_header(name, value)
         self.end_headers()
         if self.command != "HEAD":

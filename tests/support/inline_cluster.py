@@ -21,6 +21,8 @@ class Killed(BaseException):
 class Inline:
     def __init__(self):
         self.calls, self.reservations, self.is_reserved, self._faults = [], 0, False, []
+        self.saves_are_prompt = True
+        """A save is written by the end of its step, so that tests know which checkpoints there are."""
 
     def before(self, method, action, *, call=1):
         """Runs `action(worker_name)` ahead of that call of the method, counted from now."""
@@ -65,6 +67,8 @@ def install(monkeypatch):
             results = []
             for name, call in calls.items():
                 inline._called(name, call[0])
+                if call[0] == "finished_save" and inline.saves_are_prompt:
+                    call = ("finished_save", (True,))
                 results.append(pickle.loads(self._hosts[name].call(pickle.dumps(call))))
             return results
 

@@ -45,7 +45,10 @@ KINDS = {
     "llama": ("llama", _COMMON | {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", _COMMON | {"tie_word_embeddings": False}),
     "moe": ("qwen3_moe", _COMMON | _EXPERTS | {"output_router_logits": True, "router_aux_loss_coef": 0.5}),
-    "sliding": ("gemma2", _COMMON | {"sliding_window": 4, "final_logit_softcapping": 2.0, "attn_logit_softcapping": None}),
+    "sliding": (
+        "gemma2",
+        _COMMON | {"sliding_window": 4, "final_logit_softcapping": 2.0, "attn_logit_softcapping": None},
+    ),
     "recurrent": ("qwen3_next", _COMMON | _EXPERTS | _RECURRENT),
     "gpt2": (
         "gpt2",
@@ -57,7 +60,9 @@ KINDS = {
 def save_tiny_model(kind, folder, *, seed=0, dtype=torch.float32, **changes):
     model_type, settings = KINDS[kind]
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **settings | changes))
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(model_type, **settings | changes)
+    )
     model.to(dtype).save_pretrained(folder)
     # Settings that would make sampling greedy, if anything read them.
     generation = {"eos_token_id": STOPS, "do_sample": True, "top_k": 1, "temperature": 0.01}

@@ -9,8 +9,9 @@ from transformers import AutoModelForCausalLM
 from checkpoints.base_model import fetch_model
 from checkpoints.saving import write_checkpoint
 from checkpoints.store import CheckpointStore, Manifest
-from gpu.trainers.fsdp import FsdpTrainer
 from gpu.probe import find_hardware, read_architecture
+from gpu.refit.relay import relay_refit
+from gpu.trainers.fsdp import FsdpTrainer
 from grpo.plan import Hardware, make_plan
 from grpo.problems import Problem
 from grpo.recipe_files import load_recipe
@@ -84,13 +85,18 @@ def plain_loss(model, groups, *, temperature=1.0, by_token=False, reference=None
 
 
 def refit(trainer, generator, version, tamper=lambda slots: slots):
-    """The calls that the flow makes, between two workers in this process."""
-    offer = trainer.begin_sending(version)
-    generator.begin_receiving(offer)
-    for bucket in range(len(offer.buckets)):
-        generator.load_bucket(tamper(trainer.fill_bucket(bucket)))
-    trainer.finish_sending(generator.finish_receiving())
-    return offer
+    """Between two workers in this process. Returns the number of buckets."""
+    buckets = []
+
+    def call_trainer(method, *arguments):
+        result = getattr(trainer, method)(*arguments)
+        if method != "fill_bucket":
+            return result
+        buckets.append(result)
+        return tamper(result)
+
+    relay_refit(call_trainer, lambda method, *arguments: getattr(generator, method)(*arguments), version)
+    return len(buckets)
 
 
 def trained_checkpoint(folder, parent, *overrides):

@@ -61,7 +61,9 @@ class Project:
         """Starts the command as a user would. Its output goes to a file, which cannot fill up as a pipe does."""
         with (self.path / "output.txt").open("w") as output:
             command = [*prefix, GRPOFLOW, *map(str, arguments)]
-            return subprocess.Popen(command, cwd=self.path, env=self.env, stdout=output, stderr=output, start_new_session=True)
+            return subprocess.Popen(
+                command, cwd=self.path, env=self.env, stdout=output, stderr=output, start_new_session=True
+            )
 
     def command(self, *arguments, status=0, prefix=()):
         assert self.start(*arguments, prefix=prefix).wait() == status, self.output
@@ -79,6 +81,21 @@ class Project:
                 if process.environ().get("TEST_PROJECT") == self._mark:
                     found.append(process)
         return found
+
+    def require_no_processes(self, seconds=0):
+        try:
+            wait_for(lambda: not self.processes(), seconds)
+        finally:
+            for process in self.processes():
+                with suppress(psutil.Error):
+                    process.kill()
+
+    def step(self):
+        record = self.folder.read_record()
+        return record.step if record else 0
+
+    def worker(self, role):
+        return next(worker for worker in self.folder.require_record().workers if worker.role == role)
 
     def weights(self, output="run"):
         return (self.path / output / "model" / "model.safetensors").read_bytes()

@@ -18,7 +18,9 @@ def _store(key, value, key_cache, value_cache, slots, *_, **__):
         cache[slots[real] // block_size, :, slots[real] % block_size] = new[: len(slots)][real]
 
 
-def _attend(*, query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, block_table, sliding_window, **_):
+def _attend(
+    *, query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, block_table, sliding_window, **_
+):
     assert sliding_window == -1
     block_size = key_cache.shape[2]
     for request, length in enumerate(seq_lens.tolist()):

@@ -1,0 +1,85 @@
+"""Kills and freezes real processes at random moments. CHAOS_FAULTS sets how many, for each placement."""
+
+import itertools
+import os
+import random
+import signal
+import time
+from collections import Counter
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from tests.support.project import wait_for
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(0 if "CHAOS_FAULTS" in os.environ else 900)]
+
+FAULTS = int(os.environ.get("CHAOS_FAULTS", 7))
+SEED = int(os.environ.get("CHAOS_SEED", 0))
+SILENCE = 6
+STEPS_A_FAULT = 3
+RAY = {"raylet": "raylet/raylet", "gcs": "gcs_server", "driver": "gpu.cluster.driver"}
+KINDS = [(how, who) for how in ("kill", "freeze") for who in ("trainer", "generator", "scorer", *RAY, "flow")]
+# Slow enough for a fault to land inside a step, and not only between two.
+PACED_REWARD = (
+    "import time\ndef letters(completion):\n    time.sleep(0.005)\n    return sum(map(str.isalpha, completion))"
+)
+
+
+def victim(project, flow, who):
+    if who == "flow":
+        return psutil.Process(flow.pid)
+    with suppress(psutil.Error, StopIteration):
+        if who in RAY:
+            return next(p for p in project.processes() if any(word.endswith(RAY[who]) for word in p.cmdline()[:4]))
+        pid = project.worker(who).pid
+        return next(process for process in project.processes() if process.pid == pid)
+    return None
+
+
+@pytest.mark.parametrize("colocated", [True, False], ids=["shared weights", "real refit"])
+def test_a_tormented_run_ends_bit_for_bit_as_an_undisturbed_one(served, colocated):
+    rng, steps = random.Random(SEED), STEPS_A_FAULT * FAULTS + 12
+    # Between them, the two placements begin with every kind of fault.
+    kinds = itertools.islice(itertools.cycle(rng.sample(KINDS, len(KINDS))), 0 if colocated else FAULTS, None)
+    rng = random.Random(f"{SEED} {colocated}")
+    served.write_reward(PACED_REWARD)
+    command = [
+        "run",
+        "recipe.yaml",
+        f"steps={steps}",
+        "algorithm.kl=0.05",
+        "optimizer={schedule: cosine, warmup_steps: 2}",
+    ]
+    command += [f"generator.colocated={colocated}", "checkpoint={every: 4, keep: 1}", "evaluate.every=5"]
+    command += [f"recovery={{retries: 20, silence_seconds: {SILENCE}}}"]
+    served.command(*command, "output=undisturbed")
+
+    flow, done, began, due = served.start(*command), Counter(), time.monotonic(), 0
+    for number, (how, who) in zip(range(FAULTS), kinds, strict=False):
+        # A quarter of the faults strike while the run is recovering from the one before.
+        strikes_recovery = number and rng.random() < 0.25
+        due = due if strikes_recovery else max(served.step() + 1, STEPS_A_FAULT * number)
+        wait_for(lambda: served.step() >= due or flow.poll() is not None, 400)  # noqa: B023
+        time.sleep(rng.uniform(0, 4 if strikes_recovery else 0.25))
+        target = wait_for(lambda: flow.poll() is not None or victim(served, flow, who))  # noqa: B023
+        assert flow.poll() is None, f"the run ended after {done}:\n{served.output}"
+        with suppress(psutil.NoSuchProcess):
+            target.send_signal(signal.SIGKILL if how == "kill" else signal.SIGSTOP)
+        done[how, who] += 1
+        if (how, who) == ("freeze", "flow"):
+            time.sleep(SILENCE + 2)
+            target.resume()
+        elif who == "flow":
+            flow.wait()
+            served.require_no_processes(seconds=20)
+            flow = served.start(*command)
+
+    assert flow.wait() == 0, served.output
+    assert served.weights() == served.weights("undisturbed")
+    assert served.learning() == served.learning("undisturbed")
+    assert [line["step"] for line in served.learning()] == list(range(steps + 1))
+    assert served.events("fault")
+    assert not served.events("set aside")
+    print(f"{steps} steps, {len(served.events('fault'))} retries, {time.monotonic() - began:.0f} s, {dict(done)}")

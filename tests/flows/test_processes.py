@@ -1,0 +1,160 @@
+"""The command, on real Ray."""
+
+import ipaddress
+import os
+import pty
+import re
+import signal
+import subprocess
+from contextlib import suppress
+
+import pytest
+
+from tests.support.needs import gsm8k_folder, require_program, unshared
+from tests.support.project import GRPOFLOW, Project, wait_for
+from tests.support.vllm_cpu import ENGINE_ON_CPU
+
+pytestmark = pytest.mark.slow
+
+# From step 3 on, it waits for as long as the file `hold` is there.
+HOLDING_REWARD = """
+import json, pathlib, time
+def letters(completion):
+    while pathlib.Path("hold").exists() and json.loads(pathlib.Path("run/run.json").read_text())["step"] >= 2:
+        pathlib.Path("holding").touch()
+        time.sleep(0.05)
+    return len(completion)
+"""
+
+
+def start_and_hold(project, *overrides):
+    project.write_reward(HOLDING_REWARD)
+    (project.path / "hold").touch()
+    (project.path / "holding").unlink(missing_ok=True)
+    process = project.start("run", "recipe.yaml", *overrides)
+    wait_for(lambda: (project.path / "holding").exists() or process.poll() is not None)
+    assert process.poll() is None, project.output
+    return process
+
+
+def test_every_way_to_stop_a_run_releases_everything_and_leaves_it_resumable(served):
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        process = start_and_hold(served)
+        os.killpg(process.pid, stop)
+        assert process.wait(30) == 1
+        assert "Traceback" not in served.output
+        assert (served.folder.require_record().state, served.processes()) == ("cancelled", [])
+
+    process = start_and_hold(served)
+    assert {worker.role for worker in served.folder.require_record().workers} == {"trainer", "generator", "scorer"}
+    assert "Another process is using the run folder" in served.command("run", "recipe.yaml", status=2)
+    os.kill(served.worker("trainer").pid, signal.SIGSTOP)
+    process.kill()
+    process.wait()
+    served.require_no_processes(seconds=10)
+    assert "its process is gone" in served.command("status", "run")
+
+    (served.path / "hold").unlink()
+    assert "Finished 4 steps" in served.command("run", "recipe.yaml")
+
+
+def test_a_call_that_never_returns_is_ended_by_its_time_limit(served):
+    served.write_reward("def letters(completion):\n    print('still thinking')\n    while True: pass")
+    shown = served.command("run", "recipe.yaml", "recovery={retries: 1, timeouts: {score: 1}}", status=1)
+    assert "scorer-0-attempt-2 did not finish within its time limit of 1 s" in shown
+    assert re.search(r"first worker to fail was scorer 0 on .*attempt-1\.log:\n  still thinking", shown)
+
+
+def test_two_runs_at_once_with_embedded_servers_and_the_users_own_modules_in_the_way(project, tiny, tmp_path_factory):
+    other = Project(tmp_path_factory.mktemp("other"), tiny())
+    for name in ("tasks.py", "gpu.py", "grpo.py", "flows/__init__.py", "checkpoints/__init__.py"):
+        (project.path / name).parent.mkdir(exist_ok=True)
+        (project.path / name).write_text("raise SystemExit('the wrong module')")
+    ours, theirs = pty.openpty()
+    env = other.env | {"TERM": "xterm", "COLUMNS": "100"}
+    on_terminal = subprocess.Popen(
+        [GRPOFLOW, "run", "recipe.yaml"], cwd=other.path, env=env, stdout=theirs, stderr=theirs
+    )
+    os.close(theirs)
+    piped, screen = project.start("run", "recipe.yaml", "cluster.scorers=3"), b""
+    with suppress(OSError), open(ours, "rb", buffering=0) as terminal:
+        while chunk := terminal.read(4096):
+            screen += chunk
+    assert (piped.wait(), on_terminal.wait()) == (0, 0), project.output + screen.decode()
+    assert (project.processes(), other.processes()) == ([], [])
+    assert project.weights() == other.weights()
+    assert re.search(r"━.*4/4.*reward \d\.\d{3}", screen.decode())
+    assert all(re.match(r"step \d/4  |Run folder|Finished|Model", line) for line in project.output.splitlines())
+    assert "Task run 'train step 1'" in (project.folder.logs / "flow.log").read_text()
+
+
+def test_with_only_loopback_a_vllm_run_finishes_and_tries_no_other_address(project, vllm_on_cpu):
+    home, trace = project.path / "home", project.path / "trace"
+    home.mkdir()
+    quieting = ("RAY_", "VLLM_", "PREFECT_", "HF_", "DO_NOT_TRACK", "GLOO_", "NCCL_")
+    plugin = {name: value for name, value in vllm_on_cpu.items() if name not in ("VLLM_HOST_IP", "GLOO_SOCKET_IFNAME")}
+    project.env = {k: v for k, v in project.env.items() if not k.startswith(quieting)} | plugin | {"HOME": str(home)}
+    isolated = [*unshared("--net"), "sh", "-c", f'{require_program("ip")} link set lo up && exec "$@"', "sh"]
+    traced = [
+        require_program("strace"),
+        "-f",
+        "--seccomp-bpf",
+        "-qq",
+        "-o",
+        trace,
+        "-e",
+        "trace=connect,bind,sendto",
+        "-s0",
+    ]
+    project.command("run", "recipe.yaml", "generator.backend=vllm", ENGINE_ON_CPU, prefix=[*isolated, *traced])
+
+    assert all(line["logprob_error"] < 1.001 for line in project.learning()[1:])
+    calls = re.findall(r'(connect|bind|sendto)\(.*?port=htons\((\d+)\).*?"([0-9a-f.:]+)"', trace.read_text())
+    assert len(calls) > 20
+
+    def is_loopback(address):
+        return ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
+
+    assert {call for call in calls if not is_loopback(call[2]) or call[1] == "53"} == set()
+    assert not (home / "ray_bootstrap_config.yaml").exists()
+
+
+@pytest.mark.parametrize("generator", ["torch", "vllm"])
+def test_gsm8k_trains_with_the_math_reward(served, request, generator):
+    data = gsm8k_folder()
+    settings = [f"data.train={data}/train.jsonl", "data.eval=null", "rewards=[math]", f"generator.backend={generator}"]
+    if generator == "vllm":
+        served.env |= request.getfixturevalue("vllm_on_cpu")
+        settings.append(ENGINE_ON_CPU)
+    served.command("run", "recipe.yaml", *settings, "steps=2", "rollout.temperature=0.6")
+    assert [line["logprob_error"] < 1.001 and 0 <= line["reward/math"] <= 1 for line in served.learning()] == [True] * 2
+
+
+def test_a_right_answer_scores_one_in_a_worker(served):
+    served.write_rows("train.jsonl", [{"prompt": "Half?", "answer": "0.5"}])
+    served.write_reward(
+        "from grpo.rewards.built_in import math\ndef letters(completion, answer): return math('1/2', answer)"
+    )
+    served.command("run", "recipe.yaml", "steps=1", "data.eval=null", "publish.enabled=false")
+    assert served.learning()[0]["reward/mean"] == 1
+
+
+def test_a_disk_that_fills_up_is_named_and_harms_nothing(served):
+    served.write_reward(
+        "import os, shutil\n"
+        "def letters(completion):\n"
+        "    if os.path.exists('disk/run/checkpoints/step-000002') and not os.path.exists('disk/ballast'):\n"
+        "        open('disk/ballast', 'wb').write(bytes(shutil.disk_usage('disk').free - 500_000))\n"
+        "    return len(completion)"
+    )
+    script = (
+        'mkdir disk && mount -t tmpfs -o size=8m tmpfs disk && { "$@"; status=$?; } && cp -r disk/run . && exit $status'
+    )
+    prefix = [*unshared("--mount"), "sh", "-c", script, "sh"]
+    shown = served.command(
+        "run", "recipe.yaml", "output=disk/run", "steps=40", "checkpoint.keep=1", status=1, prefix=prefix
+    )
+    assert "The disk is full (No space left on device)" in shown
+    assert "Traceback" not in shown
+    assert "is whole" in served.command("verify", "run")
+    assert not list(served.folder.checkpoints.folder.glob(".*"))
