@@ -67,9 +67,7 @@ def test_a_call_that_never_returns_is_ended_by_its_time_limit(served):
 
 def test_two_runs_at_once_with_embedded_servers_and_the_users_own_modules_in_the_way(project, tiny, tmp_path_factory):
     other = Project(tmp_path_factory.mktemp("other"), tiny())
-    for name in ("tasks.py", "gpu.py", "grpo.py", "flows/__init__.py", "checkpoints/__init__.py"):
-        (project.path / name).parent.mkdir(exist_ok=True)
-        (project.path / name).write_text("raise SystemExit('the wrong module')")
+    project.add_modules_named_like_ours()
     ours, theirs = pty.openpty()
     env = other.env | {"TERM": "xterm", "COLUMNS": "100"}
     on_terminal = subprocess.Popen(
@@ -103,19 +101,20 @@ def test_with_only_loopback_a_vllm_run_finishes_and_tries_no_other_address(proje
         "-o",
         trace,
         "-e",
-        "trace=connect,bind,sendto",
+        "trace=connect,bind,listen,sendto",
         "-s0",
     ]
     project.command("run", "recipe.yaml", "generator.backend=vllm", ENGINE_ON_CPU, prefix=[*isolated, *traced])
 
     assert all(line["logprob_error"] < 1.001 for line in project.learning()[1:])
-    calls = re.findall(r'(connect|bind|sendto)\(.*?port=htons\((\d+)\).*?"([0-9a-f.:]+)"', trace.read_text())
-    assert len(calls) > 20
-
-    def is_loopback(address):
-        return ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
-
-    assert {call for call in calls if not is_loopback(call[2]) or call[1] == "53"} == set()
+    used, bound = set(), {}
+    for process, call, descriptor, rest in re.findall(r"^(\d+) +(\w+)\((\d+)(.*)", trace.read_text(), re.MULTILINE):
+        address = re.search(r'port=htons\((\d+)\).*?"([0-9a-f.:]+)"', rest)
+        if call == "bind":  # Libraries also bind only to find a free port.
+            bound[process, descriptor] = address
+        elif address := bound.get((process, descriptor)) if call == "listen" else address:
+            used.add((call, ipaddress.ip_address(address[2].removeprefix("::ffff:")).is_loopback, address[1] == "53"))
+    assert used == {("connect", True, False), ("listen", True, False)}
     assert not (home / "ray_bootstrap_config.yaml").exists()
 
 

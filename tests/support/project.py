@@ -42,7 +42,7 @@ class Project:
         # Five rows for three prompts a step, so that epochs end inside steps.
         self.write_rows("train.jsonl", [{"prompt": f"Say something about {n}.", "n": n} for n in range(5)])
         self.write_rows("eval.jsonl", [{"prompt": f"And about {n}?", "n": n} for n in range(100, 103)])
-        self._mark = uuid.uuid4().hex
+        self.program, self._mark = GRPOFLOW, uuid.uuid4().hex
         self.env = os.environ | {"CUDA_VISIBLE_DEVICES": "-1", "OMP_NUM_THREADS": "1", "TEST_PROJECT": self._mark}
 
     def write_reward(self, code):
@@ -50,6 +50,11 @@ class Project:
 
     def write_rows(self, name, rows):
         (self.path / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+    def add_modules_named_like_ours(self):
+        for name in ("tasks.py", "gpu.py", "grpo.py", "flows/__init__.py", "checkpoints/__init__.py"):
+            (self.path / name).parent.mkdir(exist_ok=True)
+            (self.path / name).write_text("raise SystemExit('the wrong module')")
 
     def flow(self, *overrides, output="run"):
         """Runs the flow in this process."""
@@ -60,7 +65,7 @@ class Project:
     def start(self, *arguments, prefix=()):
         """Starts the command as a user would. Its output goes to a file, which cannot fill up as a pipe does."""
         with (self.path / "output.txt").open("w") as output:
-            command = [*prefix, GRPOFLOW, *map(str, arguments)]
+            command = [*prefix, self.program, *map(str, arguments)]
             return subprocess.Popen(
                 command, cwd=self.path, env=self.env, stdout=output, stderr=output, start_new_session=True
             )
@@ -109,9 +114,9 @@ class Project:
         return [event for event in self.folder.events.read() if event["event"] == kind]
 
 
-def wait_for(condition, seconds=180):
+def wait_for(condition, seconds=180, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"waited {seconds} s for {condition}"
-        time.sleep(0.05)
+        time.sleep(pause)
     return result

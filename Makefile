@@ -1,0 +1,42 @@
+# Each target sets up what it needs: uv in .tools, and the locked packages in .venv.
+UV := .tools/bin/uv
+BIN := .venv/bin
+SYNC := $(UV) sync --locked --inexact --quiet
+
+# Without bytecode caches, every worker process takes many seconds longer to start.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: install quickstart dev lint test test-fast test-gpu benchmark
+
+install: $(UV)
+	$(SYNC) --no-default-groups $(if $(EXTRA),--extra $(EXTRA))
+
+quickstart: install
+	$(BIN)/grpoflow run quickstart $(ARGS)
+
+dev: $(UV)
+	$(SYNC) --all-extras
+
+lint: dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest -m "not gpu" $(ARGS)
+
+test-fast: dev
+	$(BIN)/pytest -q -m "not gpu and not slow" $(ARGS)
+
+test-gpu: dev
+	$(BIN)/pytest -m gpu $(ARGS)
+
+benchmark: $(UV)
+	$(SYNC) --all-extras --group benchmark
+	$(BIN)/python -m benchmarks.step_time $(ARGS)
+
+# From outside this folder, where pyenv would insist on the Python in .python-version. uv finds or fetches that one.
+$(UV):
+	cd / && python3 -m venv "$(CURDIR)/.tools"
+	.tools/bin/pip install --quiet "uv>=0.9"

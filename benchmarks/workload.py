@@ -1,0 +1,72 @@
+"""The work that both trainers are timed on: a model, and prompts and completions of fixed length."""
+
+import json
+import random
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Config
+
+# Unused in SmolLM2's training, so neither it nor a random model is likely to end a completion early.
+STOP = 15
+QWEN_1_5B = {
+    "vocab_size": 151936,
+    "hidden_size": 1536,
+    "intermediate_size": 8960,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 2,
+    "tie_word_embeddings": True,
+}
+REWARD = "import zlib\ndef noise(completion): return zlib.crc32(completion.encode()) / 2**32\n"
+
+
+@dataclass(frozen=True)
+class Work:
+    pretrained: str | None
+    """None is random weights in Qwen2.5-1.5B's shape."""
+    prompts: int
+    group: int
+    prompt_tokens: int
+    new_tokens: int
+    on_gpu: bool
+    trl_microbatches: tuple[int, ...]
+
+
+WORK = {
+    "cpu": Work("HuggingFaceTB/SmolLM2-135M-Instruct", 4, 8, 96, 32, False, (4, 8, 32)),
+    "gpu": Work(None, 32, 8, 256, 512, True, (8, 16)),
+    "gpu-long-prompts": Work(None, 32, 8, 2048, 256, True, (2, 4)),
+}
+
+
+def prepare(work: Work, folder: Path) -> None:
+    """Writes model/, prompts.jsonl, reward.py and recipe.yaml. Each word is one token, so lengths are exact."""
+    torch.manual_seed(0)
+    if work.pretrained:
+        model = AutoModelForCausalLM.from_pretrained(work.pretrained, dtype=torch.bfloat16)
+    else:
+        model = AutoModelForCausalLM.from_config(Qwen2Config(**QWEN_1_5B), dtype=torch.bfloat16)
+    for config in (model.config, model.generation_config):
+        config.eos_token_id = config.pad_token_id = STOP
+    model.save_pretrained(folder / "model")
+    words = Tokenizer(models.WordLevel({f"w{at}": at for at in range(model.config.vocab_size)}, "w0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    stop = f"w{STOP}"
+    PreTrainedTokenizerFast(tokenizer_object=words, eos_token=stop, pad_token=stop).save_pretrained(folder / "model")
+    rng = random.Random(0)
+    prompts = (" ".join(f"w{rng.randrange(2000, 9000)}" for _ in range(work.prompt_tokens)) for _ in range(512))
+    (folder / "prompts.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+    (folder / "reward.py").write_text(REWARD)
+    recipe = {
+        "model": {"name": "model", "dtype": "bfloat16"},
+        "data": {"train": "prompts.jsonl"},
+        "rewards": ["reward.py:noise"],
+        "output": "run",
+        "rollout": {"prompts": work.prompts, "group": work.group, "max_new_tokens": work.new_tokens},
+        "generator": {"backend": "vllm" if work.on_gpu else "torch"},
+        "checkpoint": {"every": 1000},
+    }
+    (folder / "recipe.yaml").write_text(json.dumps(recipe))

@@ -1,0 +1,91 @@
+"""What only a GPU has: sleep, CUDA IPC, compiled layers, and a limit on memory. Whole runs, through the command."""
+
+import os
+
+import pytest
+import torch
+
+from benchmarks.workload import WORK, prepare
+from gpu.trainers.fsdp import FsdpTrainer
+from tests.support.needs import require_module
+from tests.support.parts import made_up_groups, plan_for
+from tests.support.project import wait_for
+
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+
+LEARNING = ("steps=6", "optimizer.lr=3e-3", "generator.bucket_megabytes=0.05")
+
+
+@pytest.fixture
+def on_gpu(served):
+    require_module("vllm")
+    for name in ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS"):
+        served.env.pop(name)
+        served.env |= {name: os.environ[name]} if name in os.environ else {}
+    return served
+
+
+def errors(project):
+    return [line["logprob_error"] for line in project.learning() if line["step"]]
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("llama", ["model.dtype=bfloat16", "rollout.temperature=0.6"]),
+        ("qwen3", ["model.dtype=float32", "generator.wake=combined", "algorithm.kl=0.1"]),
+        ("moe", ["model.dtype=bfloat16"]),
+        ("moe", ["model.dtype=bfloat16", "generator.vllm.moe_backend=auto"]),
+        ("llama", ["model.dtype=bfloat16", "generator.backend=torch"]),
+    ],
+)
+def test_the_generator_follows_the_trainer_through_sleep_and_refit(on_gpu, tiny, kind, settings):
+    # Long and repeated, so that a prefix cache that outlived its weights would be used.
+    on_gpu.write_rows("train.jsonl", [{"prompt": "Tell me all about it. " * 12}])
+    on_gpu.command("run", "recipe.yaml", f"model.name={tiny(kind)}", *LEARNING, *settings)
+    assert max(errors(on_gpu)) < (1.01 if "model.dtype=float32" in settings else 1.1)
+    assert not on_gpu.events("fault")
+
+
+@pytest.mark.parametrize("role", ["trainer", "generator"])
+def test_a_killed_worker_is_replaced_on_the_same_gpu(on_gpu, role):
+    flow = on_gpu.start("run", "recipe.yaml", "model.dtype=bfloat16", "steps=40")
+    wait_for(lambda: on_gpu.step() >= 3, 600)
+    os.kill(on_gpu.worker(role).pid, 9)
+    assert flow.wait() == 0, on_gpu.output
+    assert on_gpu.events("fault")
+    assert max(errors(on_gpu)) < 1.1
+
+
+def test_a_model_of_one_and_a_half_billion_parameters_trains_in_24_gb(on_gpu):
+    prepare(WORK["gpu"], on_gpu.path)
+    ballast = torch.empty(max(torch.cuda.mem_get_info()[0] - 24 * 10**9, 0), dtype=torch.uint8, device="cuda")
+    try:
+        assert "trainer.optimizer_offload" in on_gpu.command("check", "recipe.yaml", status=2)
+        small = [
+            "trainer.optimizer_offload=true",
+            "trainer.activation_checkpointing=true",
+            "trainer.microbatch_tokens=8192",
+        ]
+        on_gpu.command("run", "recipe.yaml", "steps=3", *small)
+    finally:
+        del ballast
+        torch.cuda.empty_cache()
+    assert [line["microbatch_tokens"] for line in on_gpu.learning()] == [8192] * 3
+    assert max(errors(on_gpu)) < 1.1
+    assert not on_gpu.events("fault")
+
+
+def test_compiled_layers_give_the_eager_gradient_and_other_shapes_compile_nothing(tiny):
+    def trainer(compiled):
+        return FsdpTrainer(
+            tiny(), plan_for(tiny(), "model.dtype=bfloat16", f"trainer.compile={compiled}", device="cuda")
+        )
+
+    compiled, eager = trainer("true"), trainer("false")
+    for each in (compiled, eager):
+        each.accumulate(made_up_groups())
+    for name, gradient in eager.optimizer.gradients().items():
+        assert (compiled.optimizer.gradients()[name] - gradient).norm() < 0.1 * gradient.norm()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        compiled.accumulate(made_up_groups()[:2])

@@ -1,0 +1,59 @@
+"""`grpoflow up` as a user has it: a real server, its UI and a worker."""
+
+import json
+import re
+import signal
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+
+from tests.support.project import wait_for
+
+
+class Deployed:
+    def __init__(self, project, url):
+        self.project, self.url = project, url
+        self.api = httpx.Client(base_url=f"{url}/api", trust_env=False, timeout=60)
+
+    def prefect(self, *arguments):
+        command = [Path(self.project.program).with_name("prefect"), *arguments]
+        env = self.project.env | {"PREFECT_API_URL": f"{self.url}/api", "COLUMNS": "200"}
+        return subprocess.run(
+            command, cwd=self.project.path, env=env, capture_output=True, text=True, check=True
+        ).stdout
+
+    def run(self, deployment, **parameters):
+        pairs = [part for name, value in parameters.items() for part in ("-p", f"{name}={json.dumps(value)}")]
+        return re.search(r"UUID: (\S+)", self.prefect("deployment", "run", deployment, *pairs))[1]
+
+    def state(self, run_id):
+        return self.api.get(f"/flow_runs/{run_id}").json()["state"]
+
+    def ended(self, run_id, seconds=300):
+        def final():
+            state = self.state(run_id)
+            return state["type"] in ("COMPLETED", "FAILED", "CRASHED", "CANCELLED") and state
+
+        return wait_for(final, seconds, pause=0.5)
+
+    def set_state(self, run_id, kind, name):
+        self.api.post(f"/flow_runs/{run_id}/set_state", json={"state": {"type": kind, "name": name}}).raise_for_status()
+
+    def of_run(self, what, run_id):
+        return self.api.post(f"/{what}/filter", json={"flow_runs": {"id": {"any_": [run_id]}}}).json()
+
+
+@contextmanager
+def up(project):
+    project.env["PREFECT_HOME"] = str(project.path / ".prefect")
+    process = project.start("up", "--port", "0")
+    try:
+        wait_for(lambda: "Ctrl-C" in project.output or process.poll() is not None)
+        assert process.poll() is None, project.output
+        yield Deployed(project, re.search(r"The UI is at (\S+)\.", project.output)[1])
+    finally:
+        process.send_signal(signal.SIGINT)
+        process.wait(90)
+        project.require_no_processes()
