@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from checkpoints.files import whole_folder, write_whole
-from checkpoints.inputs import Inputs, Survey
+from checkpoints.inputs import Inputs
 from checkpoints.run import Run
 from checkpoints.run_folder import RunFolder, RunRecord
 from checkpoints.store import Manifest, is_checkpoint, read_manifest, verify_checkpoint
@@ -56,16 +56,17 @@ def refuse_conflicts(inputs: Inputs, folder: RunFolder, earlier: RunRecord | Non
         )
 
 
-def resume(inputs: Inputs, folder: RunFolder, earlier: RunRecord | None, survey: Callable[[], Survey]) -> Run:
-    """The caller holds the folder's lock, and has called `refuse_conflicts`."""
+def reconcile(run: Run) -> None:
+    """Brings the folder in line with the recipe. The caller holds its lock, and has called `refuse_conflicts`."""
+    inputs, folder, earlier = run.inputs, run.folder, run.record
+    changed = _changes(inputs, earlier)
+    if earlier.state == "completed" and not changed:
+        return
+    is_new = not folder.record_file.exists()
     current = {"model": inputs.model, "fingerprints": inputs.fingerprints, "recipe": inputs.recipe}
-    run = Run(inputs, folder, earlier or RunRecord.model_validate(current), survey)
-    changed = _changes(inputs, earlier) if earlier else {}
-    if earlier and earlier.state == "completed" and not changed:
-        return run
     run.update(state="running", cause=None, failed_worker=None, workers=[], versions=library_versions(), **current)
     write_whole(folder.recipe_file, dump_recipe(inputs.recipe.model_dump()))
-    if earlier:
+    if not is_new:
         folder.note("resumed", f"Resumed after step {earlier.step}.", step=earlier.step)
     for key, (old, new) in changed.items():
         folder.note("changed", f"`{key}` changed from {old} to {new}.", step=run.record.step, key=key, old=old, new=new)
@@ -73,7 +74,6 @@ def resume(inputs: Inputs, folder: RunFolder, earlier: RunRecord | None, survey:
     if inputs.recipe.branch_from and not run.record.step:
         _branch(run)
     run.prune_checkpoints()
-    return run
 
 
 def _has_begun(folder: RunFolder, record: RunRecord) -> bool:

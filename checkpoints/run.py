@@ -23,8 +23,11 @@ from grpo.seeding import problem_position, sampling_seed
 class Run:
     """A plain class, because Prefect walks through every field of a dataclass each time a task gets one."""
 
-    def __init__(self, inputs: Inputs, folder: RunFolder, record: RunRecord, survey: Callable[[], Survey]) -> None:
-        self.inputs, self.recipe, self.folder, self.record = inputs, inputs.recipe, folder, record
+    def __init__(
+        self, inputs: Inputs, folder: RunFolder, earlier: RunRecord | None, survey: Callable[[], Survey]
+    ) -> None:
+        self.inputs, self.recipe, self.folder = inputs, inputs.recipe, folder
+        self.record = earlier or RunRecord(model=inputs.model, fingerprints=inputs.fingerprints, recipe=inputs.recipe)
         self.metrics = folder.metrics.read()
         self.stage = "open"
         self.step: int | None = None

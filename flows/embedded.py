@@ -12,7 +12,7 @@ from typing import Self, TypeVar
 
 import prefect
 from prefect.exceptions import TerminationSignal
-from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+from prefect.settings import PREFECT_API_URL, PREFECT_LOCAL_STORAGE_PATH, get_current_settings, temporary_settings
 
 from checkpoints.files import whole_file
 from flows.prefect_server import PrefectServer, without_proxy
@@ -78,7 +78,8 @@ class PrefectSession:
         if not self._empty_database.exists():
             self._keep_empty_database()
         os.environ.update(without_proxy(os.environ))
-        with temporary_settings({PREFECT_API_URL: self._server.api_url}):
+        # Prefect stores the exception of every failed task, and would leave those in the user's home.
+        with temporary_settings({PREFECT_API_URL: self._server.api_url, PREFECT_LOCAL_STORAGE_PATH: self._scratch}):
             try:
                 yield
             finally:

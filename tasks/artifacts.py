@@ -95,6 +95,6 @@ def link_to(publication: Publication) -> None:
 
 
 def _as_text(text: str) -> str:
-    """The UI reads Markdown and HTML in artifacts. Character references show as the characters, and do nothing."""
+    """The UI reads Markdown and HTML in artifacts. Behind a backslash, punctuation is only shown."""
     shortened = text if len(text) <= _CHARACTERS else text[:_CHARACTERS] + "…"
-    return re.sub(r"[!-/:-@\[-`{-~]", lambda found: f"&#{ord(found[0])};", " ".join(shortened.split()))
+    return re.sub(r"[!-/:-@\[-`{-~]", r"\\\g<0>", " ".join(shortened.split()))

@@ -5,13 +5,14 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from checkpoints.resume import resume
+from checkpoints.inputs import Inputs
+from checkpoints.resume import reconcile
 from checkpoints.run import Run
-from checkpoints.run_folder import RunFolder
+from checkpoints.run_folder import RunFolder, RunRecord
 from gpu.preflight import preflight, survey
 from grpo.errors import LastingFault, RetriesSpent, StorageFailed
 from grpo.recipe import Recipe
-from tasks.stage import retryable
+from tasks.stage import retryable, stage
 
 
 @contextmanager
@@ -19,8 +20,10 @@ def open_run(recipe: Recipe, workdir: Path) -> Iterator[Run]:
     folder = RunFolder(Path(recipe.output))
     folder.require_usable()
     with folder.locked():
-        run: Run = retryable(prepare, recipe.recovery)(recipe, workdir)
+        inputs, earlier = retryable(check, recipe.recovery)(recipe, workdir)
+        run = Run(inputs, folder, earlier, partial(survey, inputs))
         try:
+            resume(run)
             yield run
         except Exception as error:
             cause = f"{_place(run)} failed: {error}"
@@ -32,9 +35,13 @@ def open_run(recipe: Recipe, workdir: Path) -> Iterator[Run]:
         run.complete()
 
 
-def prepare(recipe: Recipe, workdir: Path) -> Run:
-    inputs, earlier = preflight(recipe, workdir)
-    return resume(inputs, RunFolder(Path(recipe.output)), earlier, partial(survey, inputs))
+def check(recipe: Recipe, workdir: Path) -> tuple[Inputs, RunRecord | None]:
+    return preflight(recipe, workdir)
+
+
+@stage
+def resume(run: Run) -> None:
+    reconcile(run)
 
 
 def _place(run: Run) -> str:

@@ -32,7 +32,9 @@ def victim(project, flow, who):
         return psutil.Process(flow.pid)
     with suppress(psutil.Error, StopIteration):
         if who in RAY:
-            return next(p for p in project.processes() if any(word.endswith(RAY[who]) for word in p.cmdline()[:4]))
+            return next(
+                p for p in project.processes() if any(word.endswith(RAY[who]) for word in (p.info["cmdline"] or [])[:4])
+            )
         pid = project.worker(who).pid
         return next(process for process in project.processes() if process.pid == pid)
     return None

@@ -81,7 +81,7 @@ class Project:
     def processes(self):
         """All that this project's commands have started, however far they have detached."""
         found = []
-        for process in psutil.process_iter():
+        for process in psutil.process_iter(["cmdline"]):
             with suppress(psutil.Error):
                 if process.environ().get("TEST_PROJECT") == self._mark:
                     found.append(process)

@@ -1,0 +1,165 @@
+"""The deployments on a real server and worker, and the UI in a real browser."""
+
+import os
+import re
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from checkpoints.run_folder import RunFolder
+from tests.support.deployed import up
+from tests.support.needs import require_program
+from tests.support.project import REWARD, Project, wait_for
+
+pytestmark = pytest.mark.slow
+
+FAILS_AT_STEP_3 = """
+import json, pathlib
+
+def letters(completion, **row):
+    if json.loads(next(pathlib.Path().glob("runs/*/run.json")).read_text())["step"] == 2 and row["n"] < 100:
+        return len(completion) / row["weight"]
+    return sum(c.isalpha() for c in completion) / 8
+"""
+HOLDS_AT_STEP_3 = """
+import json, pathlib, time
+
+def letters(completion, n):
+    while n < 100 and json.loads(pathlib.Path("held/run.json").read_text())["step"] == 2:
+        pathlib.Path("holding").touch()
+        time.sleep(0.1)
+    return len(completion)
+"""
+
+
+@pytest.fixture(scope="module")
+def deployed(tmp_path_factory, tiny):
+    project = Project(tmp_path_factory.mktemp("deployed"), tiny())
+    project.recipe.write_text(project.recipe.read_text().replace("output: run\n", ""))
+    project.add_modules_named_like_ours()
+    with up(project) as running:
+        yield running
+
+
+@pytest.fixture
+def page(deployed):
+    with sync_playwright() as playwright:
+        # Nothing but the server under test can be looked up or reached.
+        arguments = ["--no-sandbox", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
+        browser = playwright.chromium.launch(executable_path=require_program("chromium"), args=arguments)
+        page = browser.new_page(viewport={"width": 1400, "height": 1000})
+        page.set_default_timeout(60_000)
+        expect.set_options(timeout=60_000)
+        yield page
+        browser.close()
+
+
+def task_names(deployed, run_id):
+    """Once the server has recorded the run's last task."""
+    wait_for(lambda: any(task["name"] == "publish" for task in deployed.of_run("task_runs", run_id)), pause=0.5)
+    return [task["name"] for task in deployed.of_run("task_runs", run_id)]
+
+
+def click_retry(deployed, page, run_id):
+    page.goto(f"{deployed.url}/runs/flow-run/{run_id}")
+    page.get_by_role("button", name="Retry").click()
+    page.locator(".p-modal").get_by_role("button", name="Retry").click()
+    wait_for(lambda: deployed.state(run_id)["type"] not in ("FAILED", "CRASHED", "CANCELLED"))
+
+
+def test_a_failed_reward_is_shown_in_the_ui_and_retry_completes_the_run(deployed, page):
+    project, markup = deployed.project, "![x](/fetched) <img src=/fetched> **bold** &amp;"
+    project.write_reward(FAILS_AT_STEP_3)
+    project.write_rows("train.jsonl", [{"prompt": f"{markup} {n}", "n": n} for n in range(5)])
+    run_id = deployed.run("grpo/train", recipe="recipe.yaml")
+    assert "`score` at step 3 failed" in deployed.ended(run_id)["message"]
+
+    folder = RunFolder(project.path / "runs" / f"recipe-{run_id[-12:]}")
+    sampled_in = folder.rollouts.read(3).stamp.seconds["generate"]
+
+    def failed_tasks():
+        return [task for task in deployed.of_run("task_runs", run_id) if task["state_type"] == "FAILED"]
+
+    (failed,) = wait_for(failed_tasks, pause=0.5)
+    page.goto(f"{deployed.url}/runs/task-run/{failed['id']}")
+    for shown in ("score step 3", "Failed", re.compile(r"train\.jsonl, row \d"), 'len(completion) / row["weight"]'):
+        expect(page.locator("body")).to_contain_text(shown)
+    if screenshot := os.environ.get("SCREENSHOT"):
+        page.goto(f"{deployed.url}/runs/flow-run/{run_id}")
+        page.get_by_text("Task Runs", exact=True).click()
+        page.wait_for_timeout(6000)
+        page.screenshot(path=screenshot)
+
+    project.write_reward(REWARD)
+    click_retry(deployed, page, run_id)
+    assert deployed.ended(run_id)["type"] == "COMPLETED"
+    assert list(folder.path.parent.iterdir()) == [folder.path]
+    assert [line["step"] for line in folder.metrics.read()] == [0, 1, 2, 3, 4]
+    # The entry is the one from before the click: nothing generated it again.
+    assert folder.rollouts.read(3).stamp.seconds["generate"] == sampled_in
+    assert task_names(deployed, run_id).count("generate step 2") == 1
+
+    artifacts = [artifact for artifact in deployed.of_run("artifacts", run_id) if artifact["type"]]
+    by_type = {artifact["type"]: artifact for artifact in artifacts}
+    assert sorted(artifact["type"] for artifact in artifacts) == ["image", "markdown", "progress", "table"]
+    assert (by_type["progress"]["data"], folder.model.as_uri() in by_type["markdown"]["data"]) == (100, True)
+    page.goto(f"{deployed.url}/artifacts/artifact/{by_type['table']['id']}")
+    expect(page.locator("table")).to_contain_text(markup)
+    assert page.locator("table img").count() == 0
+    page.goto(f"{deployed.url}/artifacts/artifact/{by_type['image']['id']}")
+    expect(page.locator('img[src^="data:image/svg"]').first).to_have_js_property("naturalWidth", 640)
+
+
+def test_a_failed_publication_is_retried_without_a_cluster_and_the_publish_deployment_works(deployed, page):
+    project, blocker = deployed.project, deployed.project.path / "out" / "theirs.txt"
+    # The destination is free when the run checks it, and taken by the time that it publishes.
+    project.write_reward(
+        f"import os\n{REWARD}".replace(
+            "    return", f"    os.makedirs('out', exist_ok=True); open('{blocker}', 'w').close()\n    return"
+        )
+    )
+    run_id = deployed.run("grpo/train", recipe="recipe.yaml", overrides=["output=sent", "publish.to=out", "steps=1"])
+    assert re.search(r"`publish` failed: .*theirs\.txt", deployed.ended(run_id)["message"])
+    blocker.unlink()
+    click_retry(deployed, page, run_id)
+    assert deployed.ended(run_id)["type"] == "COMPLETED"
+    assert task_names(deployed, run_id).count("reserve") == 1
+    assert len(list((project.path / "sent" / "logs").glob("trainer-*"))) == 1
+
+    run_id = deployed.run("publish/checkpoint", path="sent", to="copy/model", checkpoint=1)
+    assert deployed.ended(run_id)["type"] == "COMPLETED"
+    assert (
+        project.weights("copy") == project.weights("sent") == (project.path / "out" / "model.safetensors").read_bytes()
+    )
+
+
+def test_cancel_releases_everything_and_a_vanished_run_turns_crashed(deployed):
+    project, folder = deployed.project, RunFolder(deployed.project.path / "held")
+    project.write_reward(HOLDS_AT_STEP_3)
+
+    def start():
+        (project.path / "holding").unlink(missing_ok=True)
+        run_id = deployed.run("grpo/train", recipe="recipe.yaml", overrides=["output=held"])
+        wait_for((project.path / "holding").exists)
+        return run_id
+
+    def running(name):
+        return [process for process in project.processes() if name in " ".join(process.info["cmdline"] or ())]
+
+    run_id = start()
+    deployed.set_state(run_id, "CANCELLING", "Cancelling")
+    assert deployed.ended(run_id)["type"] == "CANCELLED"
+    wait_for(lambda: not running("ray::") and folder.require_record().state == "cancelled", 30)
+
+    run_id = start()
+    (flow,) = running("prefect.engine")
+    # As if their machine were gone: the flow dies, and the worker cannot report it.
+    worker = flow.parent()
+    worker.suspend()
+    try:
+        flow.kill()
+        wait_for(lambda: not running("ray::"), 20)
+        state = deployed.ended(run_id)
+    finally:
+        worker.resume()
+    assert (state["type"], "No heartbeat" in state["message"]) == ("CRASHED", True)
