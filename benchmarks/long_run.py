@@ -1,4 +1,4 @@
-"""Memory, step time and the cost of orchestration over a long run of a tiny model: python -m benchmarks.long_run [STEPS].
+"""Memory, step time and orchestration's cost over a long run of a tiny model: python -m benchmarks.long_run [STEPS].
 
 It uses the configured Prefect server, such as that of `grpoflow up`, or else an embedded one.
 """
@@ -37,9 +37,7 @@ def main(steps):
         whole = fmean(line["time/step"] for line in part)
         stages = fmean(sum(line.get(f"time/{stage}", 0) for stage in STAGES) for line in part)
         held = memory[max(step for step in memory if step <= part[-1]["step"])]
-        print(
-            f"to step {part[-1]['step']}: {whole:.3f} s a step, {whole - stages:.3f} s of it outside the stages; MB: {held}"
-        )
+        print(f"to step {part[-1]['step']}: {whole:.3f} s a step, {whole - stages:.3f} s outside stages; MB: {held}")
 
 
 if __name__ == "__main__":

@@ -26,9 +26,8 @@ def time_grpoflow(folder, steps, env):
         for stage in ("step", "generate", "score", "train", "refit")
     }
     length = fmean(len(completion.ids) for group in groups for completion in group.completions)
-    print(
-        f"grpoflow: {', '.join(f'{k} {v:.2f} s' for k, v in seconds.items())}; {len(groups[0].prompt_ids)} + {length:.1f} tokens"
-    )
+    split = ", ".join(f"{stage} {value:.2f} s" for stage, value in seconds.items())
+    print(f"grpoflow: {split}; {len(groups[0].prompt_ids)} + {length:.1f} tokens")
     return seconds["step"]
 
 

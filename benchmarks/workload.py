@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Config
 
 # Unused in SmolLM2's training, so neither it nor a random model is likely to end a completion early.
@@ -43,7 +43,7 @@ WORK = {
 
 
 def prepare(work: Work, folder: Path) -> None:
-    """Writes model/, prompts.jsonl, reward.py and recipe.yaml. Each word is one token, so lengths are exact."""
+    """Writes model/, prompts.jsonl, reward.py and recipe.yaml. Each digit is one token, so lengths are exact."""
     torch.manual_seed(0)
     if work.pretrained:
         model = AutoModelForCausalLM.from_pretrained(work.pretrained, dtype=torch.bfloat16)
@@ -52,12 +52,12 @@ def prepare(work: Work, folder: Path) -> None:
     for config in (model.config, model.generation_config):
         config.eos_token_id = config.pad_token_id = STOP
     model.save_pretrained(folder / "model")
-    words = Tokenizer(models.WordLevel({f"w{at}": at for at in range(model.config.vocab_size)}, "w0"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    stop = f"w{STOP}"
-    PreTrainedTokenizerFast(tokenizer_object=words, eos_token=stop, pad_token=stop).save_pretrained(folder / "model")
+    # BPE without merges, because transformers builds Qwen's tokenizer from the vocabulary whatever the file says.
+    names = {at: f"w{at}" for at in range(model.config.vocab_size)} | {2000 + digit: str(digit) for digit in range(10)}
+    digits, stop = Tokenizer(models.BPE({name: at for at, name in names.items()}, [])), names[STOP]
+    PreTrainedTokenizerFast(tokenizer_object=digits, eos_token=stop, pad_token=stop).save_pretrained(folder / "model")
     rng = random.Random(0)
-    prompts = (" ".join(f"w{rng.randrange(2000, 9000)}" for _ in range(work.prompt_tokens)) for _ in range(512))
+    prompts = ("".join(rng.choices("0123456789", k=work.prompt_tokens)) for _ in range(512))
     (folder / "prompts.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
     (folder / "reward.py").write_text(REWARD)
     recipe = {

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -56,21 +57,25 @@ def fetch_model(name: str, revision: str | None = None, *, weights: bool = True)
         raise BadInput(f"`model.name`: {error}") from None
 
 
-def companion_files(folder: Path) -> list[Path]:
-    return sorted({file for pattern in COMPANIONS for file in folder.glob(pattern) if file.is_file()})
+def companion_files(folder: Path) -> dict[str, Path]:
+    """By their names within the folder."""
+    files = sorted({file for pattern in COMPANIONS for file in folder.glob(pattern) if file.is_file()})
+    return {str(file.relative_to(folder)): file for file in files}
 
 
-def copy_companions(folder: Path, target: Path) -> None:
-    for file in companion_files(folder):
-        copy = target / file.relative_to(folder)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, copy)
+def copy_files(files: Mapping[str, Path], target: Path) -> None:
+    for name, file in files.items():
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, target / name)
 
 
 def _download(name: str, revision: str | None, weights: bool) -> Path:
     import httpx
     from huggingface_hub import snapshot_download
 
+    from grpo.hub_client import limit_hub_waits
+
+    limit_hub_waits()
     patterns = [*COMPANIONS, *(["model*.safetensors", INDEX] if weights else [])]
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
@@ -93,7 +98,7 @@ def _require_config(folder: Path, name: str) -> None:
 def _fingerprint(folder: Path) -> str:
     """Covers config, tokenizer and the middle of every tensor. Reading all weights would take minutes."""
     digest = hashlib.sha256()
-    for file in companion_files(folder):
+    for file in companion_files(folder).values():
         digest.update(file.read_bytes())
     for name, tensor in sorted(stored_tensors(folder).items()):
         start = max(tensor.start, (tensor.start + tensor.end - _SAMPLED_BYTES) // 2)

@@ -28,7 +28,8 @@ def refuse_conflicts(inputs: Inputs, folder: RunFolder, earlier: RunRecord | Non
         "model.name": (earlier.model.fingerprint, inputs.model.fingerprint),
         **{key: (earlier.fingerprints[key], inputs.fingerprints[key]) for key in ("data.train", "data.eval")},
         "seed": (earlier.recipe.seed, recipe.seed),
-        "branch_from": (earlier.recipe.branch_from, recipe.branch_from),
+        # RUN/checkpoints/step-N, wherever that has been moved to.
+        "branch_from": tuple(Path(r.branch_from or "").parts[-3:] for r in (earlier.recipe, recipe)),
     }
     for key, (before, now) in identity.items():
         if before != now:

@@ -50,7 +50,8 @@ class Run:
         """Step 0 is the first evaluation. The last step is not over until its checkpoint is committed."""
         last = self.recipe.steps
         first = self.metrics[-1]["step"] + 1 if self.metrics else 0 if self.inputs.eval else 1
-        if self.record.state != "completed" and last not in self.folder.checkpoints.steps():
+        lacks_evaluation = self.evaluates_at(last) and "eval/reward" not in self.metrics_of(last)
+        if self.record.state != "completed" and (lacks_evaluation or last not in self.folder.checkpoints.steps()):
             first = min(first, last)
         return range(first, last + 1)
 
@@ -117,17 +118,18 @@ class Run:
         self._step_began = time.monotonic()
 
     def finish_step(self, step: int) -> None:
-        if self.metrics and self.metrics[-1]["step"] >= step:
-            return
         line = self.metrics_of(step)
-        if step:
-            elapsed = time.monotonic() - self._step_began - line.get("time/evaluate", 0)
-            # After a resume, some of the stages ran in the process before.
-            line["time/step"] = max(
-                elapsed, sum(line.get(f"time/{s}", 0) for s in ("generate", "score", "train", "refit"))
-            )
-        self.folder.metrics.append(line)
-        self.metrics.append(line)
+        if not self.metrics or self.metrics[-1]["step"] < step:
+            if step:
+                elapsed = time.monotonic() - self._step_began - line.get("time/evaluate", 0)
+                # After a resume, some of the stages ran in the process before.
+                stages = sum(line.get(f"time/{stage}", 0) for stage in ("generate", "score", "train", "refit"))
+                line["time/step"] = max(elapsed, stages)
+            self.folder.metrics.append(line)
+            self.metrics.append(line)
+        elif self._measured.keys() - line.keys():  # `steps` was lowered to it, and the last step is evaluated.
+            self.metrics[-1] = line | {key: value for key, value in self._measured.items() if key not in line}
+            self.folder.metrics.replace(self.metrics)
         self._measured = {}
         self.start_clock()
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from checkpoints.base_model import copy_companions
+from checkpoints.base_model import companion_files, copy_files
 from checkpoints.files import record_files, writing_to
 from checkpoints.publishing.export import export
 from checkpoints.publishing.own_checkpoint import from_checkpoint
@@ -29,7 +29,7 @@ def write_checkpoint(snapshot: Snapshot, scratch: Path, draft: Manifest) -> Mani
     manifest = draft.model_copy(update={"source_dtypes": dtypes})
     with writing_to(scratch.parent):
         scratch.mkdir(parents=True)
-        copy_companions(draft.model.folder, scratch / "base")
+        copy_files(companion_files(draft.model.folder), scratch / "base")
         write_dcp(snapshot.weights, scratch / "weights")
         write_dcp(snapshot.optimizer, scratch / "optimizer")
         if draft.recipe.checkpoint.consolidated:

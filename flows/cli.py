@@ -12,7 +12,7 @@ from types import FrameType
 
 from flows.terminal import say
 from gpu.environment import NO_TELEMETRY
-from grpo.errors import BadInput, LastingFault
+from grpo.errors import BadInput, LastingFault, Unavailable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     signal.signal(signal.SIGTERM, _interrupt)
     try:
         importlib.import_module(f"flows.commands.{arguments.pop('command')}").main(**arguments)
-    except LastingFault as fault:
+    except (LastingFault, Unavailable) as fault:
         say(f"grpoflow: {fault}", *getattr(fault, "__notes__", ()), file=sys.stderr)
         return 2 if isinstance(fault, BadInput) else 1
     except KeyboardInterrupt:
@@ -69,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--checkpoint", help="of a run: last, best or a step (default: as its recipe says)")
     sub.add_argument("--dtype", choices=["source", "bfloat16", "float16", "float32"], default="source")
     sub.add_argument("--shard-megabytes", type=float, metavar="MB", help="size of a safetensors file (default: 4000)")
-    sub.add_argument("--public", action="store_true", help="make a new Hub repository public")
+    sub.add_argument("--public", action="store_true", help="allow a public Hub repository, and make a new one public")
 
     sub = command("up", "Start a local Prefect server with its UI and a worker, and apply the deployments.")
     sub.add_argument("--port", type=int, default=4200, help="default: 4200; 0 takes any free one")

@@ -28,7 +28,7 @@ def publish(
         to: A folder, or hf://OWNER/NAME.
         checkpoint: Which of a run's checkpoints: last, best or a step.
         dtype: What the tensors are stored as. The default is as in the base model.
-        private: Whether a new Hub repository is private.
+        private: Make a new Hub repository private, and refuse a public one.
         shard_megabytes: The size of a safetensors file.
     """
     workdir = working_folder()

@@ -3,21 +3,16 @@
 import itertools
 import os
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from checkpoints.run import Run
 from checkpoints.run_folder import Role, WorkerRecord
 from gpu.cluster.actor import BUILD, WorkerRaised
-from gpu.cluster.local import ClusterLost, LocalCluster, WorkerLost
-
-Limit = Literal["start", "generate", "score", "train", "refit", "checkpoint"]
-
-_FIRST_CALL_SECONDS = 7200.0
-_LEAST_SECONDS = 600.0
-_SLOWDOWN = 20
+from gpu.cluster.local import ClusterLost, LocalCluster, OutOfTime, WorkerLost
+from gpu.time_limits import Limit, TimeLimits
+from grpo.errors import RetriesSpent
 
 
 @dataclass(eq=False)
@@ -47,7 +42,7 @@ class Crew:
         self.scorers = [Post(("scorer",), rank) for rank in range(plan.scorers)]
         self.processes: dict[Post, Process] = {}
         self._cluster: LocalCluster | None = None
-        self._slowest: dict[tuple[str, str], float] = {}
+        self._limits = TimeLimits(self._settings.timeouts)
 
     def fill(self) -> None:
         """Gives every post a process. On a GPU the models load later, one after the other."""
@@ -59,7 +54,7 @@ class Crew:
         run, plan = self._run, self._run.plan
         names = {post: self._next_name(post) for post in vacant}
         share = 0.0 if plan.device == "cpu" else 1.0 if plan.shares_weights else 0.5
-        with self._dropping_what_fails():
+        try:
             if self._cluster is None:
                 self._cluster = LocalCluster(
                     int(share > 0), run.folder.logs / "ray.log", self._settings.silence_seconds
@@ -68,6 +63,9 @@ class Crew:
             # Ray would give a worker one thread.
             threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(plan.hardware.cores))}
             places = self._cluster.spawn(gpus, run.folder.logs, run.inputs.workdir, threads)
+        except ClusterLost:
+            self.release()
+            raise
         for post, name in names.items():
             host, pid = places[name]
             records = [
@@ -77,12 +75,7 @@ class Crew:
         self._record_workers()
         scorer = ("grpo.rewards.scoring:Scorer", run.inputs.rewards)
         model = ("gpu.model_worker:ModelWorker", run.inputs.model.folder, plan, self._cluster.scratch)
-        try:
-            self.call_each("start", BUILD, {post: scorer if post in self.scorers else model for post in vacant})
-        except Exception:
-            for post in vacant:
-                self.drop(post)
-            raise
+        self.call_each("start", BUILD, {post: scorer if post in self.scorers else model for post in vacant})
 
     def call(self, limit: Limit, post: Post, method: str, *arguments: Any) -> Any:
         return self.call_each(limit, method, {post: arguments})[0]
@@ -91,20 +84,30 @@ class Crew:
         assert self._cluster
         calls = {self.processes[post].name: (method, given) for post, given in arguments.items()}
         began, kind = time.monotonic(), (method, self._run.stage)
-        with self._dropping_what_fails():
-            results = self._cluster.call(calls, self._seconds(limit, kind))
-        for post, result in zip(arguments, results, strict=True):
-            if isinstance(result, Exception):
-                # It may have stopped halfway through changing its weights.
-                name = self._blame(post)
-                raise WorkerLost(name, f"raised {result}") if isinstance(result, WorkerRaised) else result
-        self._slowest[kind] = max(self._slowest.get(kind, 0), time.monotonic() - began)
+        try:
+            results = self._cluster.call(calls, self._limits.seconds(limit, kind))
+            for name, result in zip(calls, results, strict=True):
+                if isinstance(result, Exception):
+                    self._blame(name)
+                    raise WorkerLost(name, f"raised {result}") if isinstance(result, WorkerRaised) else result
+        except ClusterLost:
+            self.release()
+            raise
+        except Exception as fault:
+            if isinstance(fault, WorkerLost):
+                self._blame(fault.worker)
+            # All of them: what hit one may have hit the others, and each may have stopped halfway through its work.
+            for post in arguments:
+                self.drop(post)
+            if isinstance(fault, OutOfTime) and self._limits.overran_again(kind):
+                advice = f"So did the one before. If it is only slow, raise `recovery.timeouts.{limit}`."
+                raise RetriesSpent(f"{fault} {advice}") from None
+            raise
+        self._limits.finished(kind, time.monotonic() - began)
         return results
 
     def drop(self, post: Post) -> None:
         process = self.processes.pop(post, None)
-        # A call that ran out of time then gets the generous limit of a first one.
-        self._slowest.clear()
         if process and self._cluster:
             try:
                 self._cluster.stop(process.name, process.records[0].pid)
@@ -114,30 +117,12 @@ class Crew:
     def release(self) -> None:
         cluster, self._cluster = self._cluster, None
         self.processes.clear()
-        self._slowest.clear()
         if cluster:
             cluster.close()
 
-    @contextmanager
-    def _dropping_what_fails(self) -> Iterator[None]:
-        try:
-            yield
-        except ClusterLost:
-            self.release()
-            raise
-        except WorkerLost as lost:
-            self._blame(next(post for post, process in self.processes.items() if process.name == lost.worker))
-            raise
-
-    def _blame(self, post: Post) -> str:
-        process = self.processes[post]
+    def _blame(self, name: str) -> None:
+        process = next(process for process in self.processes.values() if process.name == name)
         self._run.first_failed_worker = self._run.first_failed_worker or process.records[0]
-        self.drop(post)
-        return process.name
-
-    def _seconds(self, limit: Limit, kind: tuple[str, str]) -> float:
-        usual = max(_LEAST_SECONDS, _SLOWDOWN * self._slowest[kind]) if kind in self._slowest else _FIRST_CALL_SECONDS
-        return getattr(self._settings.timeouts, limit) or usual
 
     def _next_name(self, post: Post) -> str:
         names = (f"{post.roles[0]}-{post.rank}-attempt-{attempt}" for attempt in itertools.count(1))

@@ -1,7 +1,7 @@
 """A process that holds the trainer, the generator, or both. It knows which version each of them has."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -47,16 +47,16 @@ class ModelWorker:
 
     def start_generator(self) -> None:
         self._tokenizer = Tokenizer(self._folder)
-        self._generator = self._new_generator()
-        self._sampling = 0
         trained = TensorNames(empty_model(self._folder), SafetensorsFolder(self._folder).described).trained
+        self._generator = self._new_generator(trained)
+        self._sampling = 0
         self._receiver = Receiver(self._generator, trained)
 
-    def _new_generator(self) -> Generator:
+    def _new_generator(self, trained: Collection[str]) -> Generator:
         if self._plan.generator == "vllm":
             from gpu.generators.vllm_generator import VllmGenerator
 
-            return VllmGenerator(self._folder, self._plan)
+            return VllmGenerator(self._folder, self._plan, trained)
         model = self._trainer.model if self._plan.shares_weights else load_model(self._folder, self._plan)
         return TorchGenerator(model, self._folder, self._plan.recipe.generator.max_batch)
 

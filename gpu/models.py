@@ -11,6 +11,8 @@ from grpo.plan import Architecture, Plan
 
 def load_model(folder: Path, plan: Plan) -> PreTrainedModel:
     """In evaluation mode for good, which is what keeps dropout and router noise off."""
+    # cuDNN's attention builds a plan for each new shape, and decoding has one at every token.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     model = AutoModelForCausalLM.from_pretrained(
         folder, dtype=getattr(torch, plan.dtype), trust_remote_code=False, use_safetensors=True
     )

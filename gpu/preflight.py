@@ -25,8 +25,10 @@ def preflight(recipe: Recipe, workdir: Path, *, weights: bool = True) -> tuple[I
     earlier = folder.read_record()
     inputs = read_inputs(recipe, workdir, earlier, weights=weights)
     refuse_conflicts(inputs, folder, earlier)
-    if earlier is None or earlier.step != recipe.steps:
-        require_space(survey(inputs).plan, folder)
+    has_finished = earlier is not None and earlier.state == "completed" and earlier.step == recipe.steps
+    if not has_finished:
+        if recipe.steps not in folder.checkpoints.steps():
+            require_space(survey(inputs).plan, folder)
         _require_destinations(recipe, folder)
     return inputs, earlier
 
@@ -68,4 +70,4 @@ def _require_destinations(recipe: Recipe, folder: RunFolder) -> None:
         raise BadInput(f"`publish.to` overlaps with the run folder, which gets the model anyway, in {folder.model}.")
     if recipe.publish.enabled:
         for place in filter(None, (str(folder.model), to)):
-            destination(place).require_ready()
+            destination(place, private=recipe.publish.private).require_ready()

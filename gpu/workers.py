@@ -85,9 +85,10 @@ class Workers:
 
     def begin_save(self, step: int) -> None:
         """Returns once the state is in host memory. `commit_save` makes it a checkpoint."""
-        if step in self._run.folder.checkpoints.steps() or self._saving() == step:
+        if not self._is_saved_or_saving(step):
+            self._bring_trainer_to(step)
+        if self._is_saved_or_saving(step):  # Perhaps only now, by the replay.
             return
-        self._bring_trainer_to(step)
         self.commit_save(wait=True)
         crew, scratch = self._crew, scratch_beside(self._run.folder.checkpoints.path(step))
         self._save = _Save(step, scratch, crew.processes[crew.trainer])
@@ -105,6 +106,9 @@ class Workers:
     def release(self) -> None:
         self._crew.release()
         self._saving()
+
+    def _is_saved_or_saving(self, step: int) -> bool:
+        return step in self._run.folder.checkpoints.steps() or self._saving() == step
 
     def _saving(self) -> int | None:
         """The step that is being saved. What a lost trainer had begun is cleared away, and its replay saves again."""

@@ -31,6 +31,9 @@ def _download(source: str) -> Path:
     import httpx
     from huggingface_hub import hf_hub_download
 
+    from grpo.hub_client import limit_hub_waits
+
+    limit_hub_waits()
     parts = source.removeprefix(_HUB_PREFIX).split("/", 2)
     if not source.startswith(_HUB_PREFIX) or len(parts) < 3:
         raise BadInput(f"Write a data file on the Hub as {_HUB_PREFIX}OWNER/NAME/FILE, and not {source}.")

@@ -32,6 +32,10 @@ class Damaged(LastingFault):
     """A checkpoint, journal entry or model folder is not whole."""
 
 
+class Unavailable(Exception):
+    """A service that the user asked for does not answer just now."""
+
+
 class RetriesSpent(LastingFault):
     """A fault of the passing kind that did not pass."""
 

@@ -9,9 +9,10 @@ from grpo.errors import BadInput
 from grpo.recipe import ComputeDtype, Generator, Recipe
 
 GB = 10**9
-# CUDA contexts of both processes, vLLM's graphs and the activations of its forward pass.
-_GPU_OVERHEAD = 2 * GB
-_ENGINE_WORKSPACE = 3 * GB
+_GPU_OVERHEAD = 2 * GB  # The CUDA contexts of trainer and generator.
+_ENGINE_WORKSPACE = 3 * GB  # The activations of vLLM's forward pass.
+_ENGINE_MARGIN = 2 * GB  # Beyond vLLM's share: its CUDA graphs, and a bucket that grows to the largest tensor.
+_MEMORY_ARGUMENTS = ("gpu_memory_utilization", "kv_cache_memory_bytes")
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,8 @@ def make_plan(recipe: Recipe, hardware: Hardware, architecture: Architecture, lo
     if hardware.gpu:
         spare = _spare_gpu_bytes(recipe, hardware.gpu, architecture, dtype)
         if generator == "vllm":
-            engine_share = _engine_bytes(recipe, architecture, dtype, longest, spare) / hardware.gpu.total_bytes
+            total = hardware.gpu.total_bytes
+            engine_share = _engine_bytes(recipe, architecture, dtype, longest, spare, total) / total
     return Plan(
         recipe=recipe,
         hardware=hardware,
@@ -149,16 +151,31 @@ def _spare_gpu_bytes(recipe: Recipe, gpu: Gpu, architecture: Architecture, dtype
     return gpu.free_bytes - resident
 
 
-def _engine_bytes(recipe: Recipe, architecture: Architecture, dtype: ComputeDtype, longest: int, spare: int) -> int:
+def _engine_bytes(
+    recipe: Recipe, architecture: Architecture, dtype: ComputeDtype, longest: int, spare: int, total: int
+) -> float:
     fixed = architecture.parameters * _value_bytes(dtype) + _ENGINE_WORKSPACE
     one_sequence = longest * architecture.cache_values_per_token * _value_bytes(dtype)
-    spare -= int(recipe.generator.bucket_megabytes * 10**6)
-    if fixed + one_sequence > spare:
+    spare -= int(recipe.generator.bucket_megabytes * 10**6) + _ENGINE_MARGIN
+    chosen = recipe.generator.vllm
+    needed = fixed + (_number(chosen.get("kv_cache_memory_bytes")) or one_sequence)
+    if share := _number(chosen.get("gpu_memory_utilization")):
+        needed = max(needed, share * total)
+    if needed > spare:
+        asked = [f"`generator.vllm.{key}`" for key in _MEMORY_ARGUMENTS if key in chosen]
         raise BadInput(
-            f"vLLM needs {(fixed + one_sequence) / GB:.1f} GB, and the trainer leaves {spare / GB:.1f} GB of the GPU. "
-            + _advice(recipe)
+            f"vLLM needs {needed / GB:.1f} GB, and the trainer leaves {spare / GB:.1f} GB of the GPU. "
+            + (f"Lower or remove {' and '.join(asked)}." if asked else _advice(recipe))
         )
-    return min(fixed + one_sequence * recipe.generator.max_batch, spare)
+    if share:
+        return share * total
+    # Recurrent layers keep a state for each sequence, of a size that only vLLM knows.
+    return spare if architecture.why_no_trees else min(fixed + one_sequence * recipe.generator.max_batch, spare)
+
+
+def _number(value: object) -> float:
+    """vLLM's own check refuses the rest."""
+    return value if isinstance(value, int | float) else 0
 
 
 def _advice(recipe: Recipe) -> str:

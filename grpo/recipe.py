@@ -180,11 +180,11 @@ class Publish(Settings):
     shard_megabytes: Positive = 4000
     """The size of a safetensors file. Publication needs about this much memory."""
     private: bool = True
-    """Whether a new Hub repository is private."""
+    """A new Hub repository is private, and a public one is refused."""
 
 
 class Timeouts(Settings):
-    """Seconds for one call to a worker. Unset: two hours at first, then 20 times the slowest so far or 10 minutes."""
+    """Seconds for one call to a worker. `gpu.time_limits` has the defaults."""
 
     start: Positive | None = None
     """Seconds to load a worker's model or checkpoint."""

@@ -19,6 +19,7 @@ from checkpoints.run_folder import Publication
 from tasks.reward_curve import reward_curve
 
 _REFRESH_SECONDS = 15
+_LARGEST_SHARE = 0.02
 _SAMPLES = 8
 _CHARACTERS = 600
 
@@ -27,7 +28,7 @@ class Display:
     """Each artifact is made once and then updated, so a long run or a retry does not pile them up."""
 
     def __init__(self, run: Run) -> None:
-        self._run, self._refreshed = run, 0.0
+        self._run, self._due = run, 0.0
         self._ids: dict[str, UUID] | None = None
 
     def __enter__(self) -> Self:
@@ -39,20 +40,22 @@ class Display:
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         if error is None or isinstance(error, Exception):
-            self._refreshed = 0.0
+            self._due = 0.0
             self.refresh()
         if error is None:
             for publication in self._run.record.publications:
                 link_to(publication)
 
     def refresh(self) -> None:
-        if self._refreshed and time.monotonic() - self._refreshed < _REFRESH_SECONDS:
+        began = time.monotonic()
+        if began < self._due:
             return
         try:
             self._draw()
         except Exception as error:  # A picture is no reason to stop training.
             get_run_logger().warning("The artifacts were not updated: %r", error)
-        self._refreshed = time.monotonic()
+        # Less often when the server is slow or down, so that this never takes more than a small share of the time.
+        self._due = began + max(_REFRESH_SECONDS, (time.monotonic() - began) / _LARGEST_SHARE)
 
     def _draw(self) -> None:
         run = self._run

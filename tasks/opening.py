@@ -26,7 +26,7 @@ def open_run(recipe: Recipe, workdir: Path) -> Iterator[Run]:
             resume(run)
             yield run
         except Exception as error:
-            cause = f"{_place(run)} failed: {error}"
+            cause = "\n".join([f"{_place(run)} failed: {error}", *getattr(error, "__notes__", ())])
             _record_stop(run, state="failed", cause=cause, failed_worker=run.first_failed_worker)
             raise (type(error) if isinstance(error, LastingFault) else RetriesSpent)(cause) from error
         except BaseException:

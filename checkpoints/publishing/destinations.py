@@ -19,7 +19,7 @@ class Destination(Protocol):
         """Has `export` fill a scratch folder. If it raises, the destination is untouched."""
 
 
-def destination(to: str, *, private: bool = True) -> Destination:
+def destination(to: str, *, private: bool) -> Destination:
     if to.startswith("hf://"):
         from checkpoints.publishing.hub import HubRepository
 
@@ -54,7 +54,8 @@ class Folder:
         return Publication(step=step, to=str(self._path), url=self._path.as_uri())
 
     def _foreign_files(self) -> list[str]:
-        present = {str(file.relative_to(self._path)): file for file in self._path.rglob("*") if not file.is_dir()}
+        leaves = (path for path in self._path.rglob("*") if path.is_symlink() or not any(path.glob("*")))
+        present = {str(path.relative_to(self._path)): path for path in leaves}
         receipt = read_receipt(self._path)
         if receipt is None:
             return list(present)

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from checkpoints.base_model import copy_companions
+from checkpoints.base_model import copy_files
 from checkpoints.publishing.gate import require_loadable
 from checkpoints.publishing.receipt import write_receipt
 from checkpoints.safetensors_index import INDEX, SINGLE_FILE
@@ -24,8 +24,8 @@ class Publishable:
     """The tensors to publish, each with the base model's dtype."""
     sources: Sequence[TensorSource]
     """Each tensor comes from the first that has it."""
-    companions: Sequence[Path]
-    """Folders with config and tokenizer. A later one's files win."""
+    companions: dict[str, Path]
+    """Config and tokenizer files, by the names that they get."""
     card: str
     step: int | None = None
     remarks: list[str] = field(default_factory=list)
@@ -34,8 +34,7 @@ class Publishable:
 def export(model: Publishable, folder: Path, settings: Publish) -> None:
     """Raises `Damaged` if the result does not pass the gate, so `folder` should be a scratch folder."""
     folder.mkdir(exist_ok=True)
-    for companions in model.companions:
-        copy_companions(companions, folder)
+    copy_files(model.companions, folder)
     dtypes = model.dtypes
     if settings.dtype != "source":
         wanted = getattr(torch, settings.dtype)

@@ -14,14 +14,11 @@ from huggingface_hub.errors import HfHubHTTPError, LocalTokenNotFoundError, Offl
 from checkpoints.base_model import COMPANIONS
 from checkpoints.files import writing_to
 from checkpoints.run_folder import Publication
-from grpo.errors import BadInput
+from grpo.errors import BadInput, Unavailable
+from grpo.hub_client import limit_hub_waits
 
 # Left from an earlier model, these would be loaded in place of the new one's files, or beside them.
 _SUPERSEDED = ("model*.safetensors", "model.safetensors.index.json", *(p for p in COMPANIONS if not p.isupper()))
-
-
-class HubUnavailable(Exception):
-    """A passing fault."""
 
 
 class HubRepository:
@@ -34,6 +31,9 @@ class HubRepository:
         owner = self._repo.partition("/")[0]
         with self._talking():
             account = self._api.whoami()
+            is_public = self._api.repo_exists(self._repo) and self._api.repo_info(self._repo).private is False
+        if is_public and self._private:
+            raise BadInput(f"{self._to} is public. To publish there, pass --public or set `publish.private=false`.")
         token = account.get("auth", {}).get("accessToken", {})
         writable = [org["name"] for org in account.get("orgs", []) if org.get("roleInOrg") != "read"]
         if owner.lower() not in (name.lower() for name in (account["name"], *writable)):
@@ -60,7 +60,7 @@ class HubRepository:
                 stale = set(self._api.list_repo_files(self._repo)) - files.keys()
                 operations: list[CommitOperation] = [
                     *(CommitOperationAdd(path, file) for path, file in files.items()),
-                    *(CommitOperationDelete(path) for path in stale if any(fnmatch(path, p) for p in _SUPERSEDED)),
+                    *(CommitOperationDelete(path) for path in stale if _is_superseded(path)),
                 ]
                 # `upload_folder` may split its work into several commits, and show half a model between them.
                 message = "Publish the model" + (f" of step {step}" if step else "")
@@ -69,6 +69,7 @@ class HubRepository:
 
     @contextmanager
     def _talking(self) -> Iterator[None]:
+        limit_hub_waits()
         try:
             yield
         except LocalTokenNotFoundError:
@@ -82,8 +83,13 @@ class HubRepository:
             status = error.response.status_code
             answer = f"{status} {error.server_message or error.response.reason_phrase}"
             if status >= 500 or status in (408, 409, 412, 429):
-                raise HubUnavailable(f"The Hub answered {answer}.") from None
+                raise Unavailable(f"The Hub answered {answer}.") from None
             advice = " The token is not valid, or may not write there." if status in (401, 403) else ""
             raise BadInput(f"{self._to}: the Hub answered {answer}.{advice}") from None
         except httpx.TransportError as error:
-            raise HubUnavailable(f"The Hub cannot be reached: {type(error).__name__}: {error}") from None
+            raise Unavailable(f"The Hub cannot be reached: {type(error).__name__}: {error}") from None
+
+
+def _is_superseded(path: str) -> bool:
+    # In `fnmatch`, a star also matches slashes.
+    return any(fnmatch(path, pattern) and path.count("/") == pattern.count("/") for pattern in _SUPERSEDED)

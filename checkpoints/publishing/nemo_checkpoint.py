@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 from ruamel.yaml import YAML, YAMLError
 
-from checkpoints.base_model import fetch_model
+from checkpoints.base_model import companion_files, fetch_model
 from checkpoints.publishing.card import converted_card
 from checkpoints.publishing.export import Publishable
 from checkpoints.publishing.gate import require_loadable
@@ -16,6 +17,7 @@ from checkpoints.tensor_names import TensorNames, empty_model
 from grpo.errors import BadInput, Damaged
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_TOKENIZER, _GENERATION = "tokenizer_config.json", "generation_config.json"
 
 
 def nemo_policy_folder(path: Path) -> Path | None:
@@ -73,10 +75,25 @@ def _publishable(policy: Path, layout: str, folder: Path, remarks: list[str]) ->
         _require_still_tied(source, folder)
         del dtypes[_HEAD]
     card = converted_card(base if base and _is_hub_name(base) else None, "a NeMo RL checkpoint")
-    companions = [config_folder, policy / "tokenizer"]
-    return Publishable(
-        policy, dtypes, [source], companions, card, remarks=[*remarks, f"Read the {layout} in {folder}."]
-    )
+    companions, lacking = _companions(config_folder, policy / "tokenizer", base)
+    remarks = [*remarks, f"Read the {layout} in {folder}.", *lacking]
+    return Publishable(policy, dtypes, [source], companions, card, remarks=remarks)
+
+
+def _companions(config_folder: Path, tokenizer_folder: Path, base: str | None) -> tuple[dict[str, Path], list[str]]:
+    """Takes from the base model what the checkpoint lacks, and returns a warning for what neither has."""
+    files = companion_files(config_folder) | companion_files(tokenizer_folder)
+    of_base: dict[str, Path] = {}
+    if base and not {_TOKENIZER, _GENERATION} <= files.keys():
+        with suppress(BadInput):
+            of_base = companion_files(fetch_model(base, weights=False).folder)
+    # Two tokenizers' files must not mix.
+    files = {name: file for name, file in of_base.items() if name == _GENERATION or _TOKENIZER not in files} | files
+    return files, [
+        f"Warning: the model has no {name}. It is not in the checkpoint, nor to be had from its base model."
+        for name in (_TOKENIZER, _GENERATION)
+        if name not in files
+    ]
 
 
 def _require_still_tied(source: TensorSource, folder: Path) -> None:

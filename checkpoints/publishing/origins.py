@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from checkpoints.base_model import companion_files
 from checkpoints.files import verify_files
 from checkpoints.publishing.card import converted_card
 from checkpoints.publishing.export import Publishable
@@ -51,7 +52,10 @@ def from_run(run: RunFolder, checkpoint: str) -> Publishable:
         what = "evaluated checkpoint" if checkpoint == "best" else f"checkpoint `{checkpoint}`"
         raise BadInput(f"{run.path} has no {what}. It keeps these steps: {', '.join(map(str, kept)) or 'none'}.")
     folder = run.checkpoints.path(step)
-    model = from_checkpoint(folder, read_manifest(folder))
+    manifest, base = read_manifest(folder), run.require_record().model
+    if base.fingerprint == manifest.model.fingerprint:  # The run knows where it is now.
+        manifest.model = base
+    model = from_checkpoint(folder, manifest)
     return replace(model, remarks=[f"{error} It was passed over for step {step}." for error in damage])
 
 
@@ -64,4 +68,4 @@ def from_tree(folder: Path) -> Publishable:
     weights, readme = SafetensorsFolder(folder), folder / "README.md"
     card = readme.read_text(encoding="utf-8") if readme.exists() else converted_card(None, "a Hugging Face folder")
     dtypes = {name: tensor.dtype for name, tensor in weights.described.items()}
-    return Publishable(folder, dtypes, [weights], [folder], card, receipt.step if receipt else None)
+    return Publishable(folder, dtypes, [weights], companion_files(folder), card, receipt.step if receipt else None)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from checkpoints.base_model import fetch_model
+from checkpoints.base_model import companion_files, fetch_model
 from checkpoints.publishing.card import trained_card
 from checkpoints.publishing.export import Publishable
 from checkpoints.store import Manifest
@@ -19,4 +19,4 @@ def from_checkpoint(folder: Path, manifest: Manifest) -> Publishable:
             raise BadInput(f"{base.name} has changed since training, and {some_of(untrained)} must come from it.")
         sources.append(SafetensorsFolder(base.folder))
     dtypes = {name: SAFETENSORS_DTYPES[dtype] for name, dtype in manifest.source_dtypes.items()}
-    return Publishable(folder, dtypes, sources, [folder / "base"], trained_card(manifest), manifest.step)
+    return Publishable(folder, dtypes, sources, companion_files(folder / "base"), trained_card(manifest), manifest.step)

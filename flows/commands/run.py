@@ -1,3 +1,4 @@
+from contextlib import suppress
 from pathlib import Path
 
 from checkpoints.files import writing_to
@@ -8,7 +9,7 @@ from flows.embedded import PrefectSession
 from flows.progress import showing_progress
 from flows.terminal import noise_sent_to, say
 from gpu.preflight import preflight, survey
-from grpo.errors import RetriesSpent
+from grpo.errors import RetriesSpent, Unavailable
 from grpo.recipe_files import load_recipe
 
 
@@ -19,9 +20,9 @@ def main(recipe: str, overrides: list[str]) -> None:
         raise folder.in_use_error()
     say(f"Run folder: {folder.path}")
     with PrefectSession() as prefect:
-        inputs, earlier = preflight(settings, Path.cwd())
-        if earlier is None:
-            for line in skipped_prompts(inputs, survey(inputs)):
+        with suppress(Unavailable):  # The flow asks again, with retries.
+            inputs, earlier = preflight(settings, Path.cwd())
+            for line in [] if earlier else skipped_prompts(inputs, survey(inputs)):
                 say(line)
         with writing_to(folder.logs):
             folder.logs.mkdir(parents=True, exist_ok=True)

@@ -33,6 +33,10 @@ class WorkerLost(Exception):
         self.worker = worker
 
 
+class OutOfTime(WorkerLost):
+    """The worker is alive, and its call has not returned."""
+
+
 class LocalCluster:
     def __init__(self, gpus: int, log: Path, silence_seconds: float) -> None:
         usual = tempfile.gettempdir()
@@ -109,7 +113,7 @@ class LocalCluster:
                 else:
                     self._require_life(waiting)
                     if time.monotonic() > deadline:
-                        raise WorkerLost(waiting[0], f"did not finish within its time limit of {seconds:.0f} s.")
+                        raise OutOfTime(waiting[0], f"did not finish within its time limit of {seconds:.0f} s.")
         except (EOFError, OSError):
             raise ClusterLost(f"Ray has died. Its output is in {self._log}.") from None
         return [results[request] for request in workers]

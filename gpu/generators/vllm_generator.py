@@ -3,7 +3,7 @@
 import itertools
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,7 @@ from vllm import LLM, SamplingParams
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
-from checkpoints.safetensors_index import stored_tensors
+from checkpoints.tensor_files import SafetensorsFolder
 from gpu.generators.protocol import Request, Sample
 from gpu.generators.vllm_settings import engine_arguments
 from grpo.errors import RefitFailed, some_of
@@ -30,12 +30,15 @@ class _PortlessExecutor(UniProcExecutor):
 
 
 class VllmGenerator:
-    def __init__(self, model_folder: Path, plan: Plan) -> None:
+    def __init__(self, model_folder: Path, plan: Plan, trained: Collection[str]) -> None:
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        if plan.dtype == "float32":  # Triton's kernels would round their inputs to ten bits.
+            os.environ["TRITON_F32_DEFAULT"] = "ieee"
         arguments = engine_arguments(model_folder, plan)
         self._llm = LLM(**arguments, distributed_executor_backend=_PortlessExecutor)
         (self._model,) = self._llm.collective_rpc("get_model")
-        self._stored_names = stored_tensors(model_folder).keys()
+        self._files = SafetensorsFolder(model_folder)
+        self._untrained = sorted(self._files.described.keys() - set(trained))
         self._staged = plan.recipe.generator.wake == "staged"
         # Other MoE kernels keep the experts in a layout of their own, which vLLM can rebuild layer by layer.
         self._rebuilds_layers = plan.architecture.has_experts and arguments.get("moe_backend", "triton") != "triton"
@@ -91,6 +94,9 @@ class VllmGenerator:
 
     @torch.no_grad()
     def finish_refit(self) -> None:
+        # Sleep has discarded these too: a router's bias, say, which is no parameter for transformers.
+        if self._untrained:
+            self._model.load_weights((name, self._files.read(name)) for name in self._untrained)
         if self._rebuilds_layers:
             finalize_layerwise_reload(self._model, self._llm.model_config)
         values = self._first_values()
@@ -110,6 +116,6 @@ class VllmGenerator:
     def readable(self) -> dict[str, torch.Tensor]:
         found = {}
         for name, parameter in self._model.named_parameters():
-            for stored in self._stored_names & {name, name.partition(".")[2]}:
+            for stored in self._files.described.keys() & {name, name.partition(".")[2]}:
                 found[stored] = parameter.detach()
         return found

@@ -79,9 +79,10 @@ def _checked(name: str, value: Any) -> Any:
     fields = _fields(EngineArgs)
     if name not in fields:
         raise BadInput(f"`{key}` is no argument of the installed vLLM.{suggestion(name, fields)}")
-    if _is_plain(fields[name].type):  # vLLM checks only some, and would take the text "no" for true.
+    annotation: Any = fields[name].type
+    if _is_plain(annotation):  # vLLM checks only some, and would take the text "no" for true.
         try:
-            TypeAdapter(fields[name].type).validate_python(value, strict=True)
+            TypeAdapter(annotation).validate_python(value, strict=True)
         except ValidationError as error:
             raise BadInput(f"`{key}` {error.errors()[0]['msg'].removeprefix('Input ')}, and not {value!r}.") from None
     if name == "kernel_config" and isinstance(value, dict) and "moe_backend" in value:

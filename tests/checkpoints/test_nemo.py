@@ -55,7 +55,8 @@ def published(path, saved, to):
     expected = load_file(saved / "trained" / "model.safetensors")
     torch.testing.assert_close(load_file(to / "model.safetensors"), expected, atol=0, rtol=0)
     assert torch.equal(plain_model(to).lm_head.weight, expected["model.embed_tokens.weight"].float())
-    assert (to / "chat_template.jinja").exists()
+    for name in ("chat_template.jinja", "generation_config.json"):
+        assert (to / name).read_bytes() == (saved / "base" / name).read_bytes()
     assert str(saved) not in (to / "README.md").read_text()
     return " ".join(remarks)
 
@@ -73,6 +74,14 @@ def test_each_layout_publishes(saved, tmp_path, layout, read, inside):
     assert published(checkpoint(saved, tmp_path, layout) / inside, saved, tmp_path / "out").startswith(
         f"Read the {read}"
     )
+
+
+def test_a_missing_tokenizer_comes_from_the_base_model_or_is_warned_of(saved, tmp_path):
+    step = checkpoint(saved, tmp_path, "shards")
+    shutil.rmtree(step / "policy" / "tokenizer")
+    assert "Warning" not in published(step, saved, tmp_path / "out")
+    (step / "config.yaml").unlink()
+    assert "no tokenizer_config.json" in publish_path(step, str(tmp_path / "bare"), None, Publish()).remarks[1]
 
 
 def test_an_interrupted_consolidation_falls_back_to_its_shards(saved, tmp_path):

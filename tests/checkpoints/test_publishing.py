@@ -10,9 +10,9 @@ from checkpoints import files
 from checkpoints.publishing.delivery import publish_path
 from checkpoints.publishing.destinations import destination
 from checkpoints.publishing.gate import require_loadable
-from checkpoints.publishing.hub import HubUnavailable
 from checkpoints.safetensors_index import INDEX, stored_tensors
-from grpo.errors import BadInput, Damaged
+from grpo import hub_client
+from grpo.errors import BadInput, Damaged, Unavailable
 from grpo.recipe import Publish
 from tests.support.hub import TOKEN
 from tests.support.models import save_tiny_model
@@ -205,6 +205,10 @@ def test_a_folder_is_replaced_whole_and_only_if_it_is_ours(checkpoint, tiny, tmp
         assert (to / name).read_text() == "my own words"
     with pytest.raises(BadInput, match="not as grpoflow published them"):
         publish(checkpoint, tiny())
+    (tmp_path / "links").mkdir()
+    (tmp_path / "links" / "best").symlink_to(to)
+    with pytest.raises(BadInput, match="best"):
+        publish(checkpoint, tmp_path / "links")
 
 
 def test_the_hub_gets_one_private_commit_however_often_it_is_repeated(checkpoint, tmp_path, hub):
@@ -214,20 +218,28 @@ def test_the_hub_gets_one_private_commit_however_often_it_is_repeated(checkpoint
     assert publish(checkpoint, "hf://team/model").commit == first.commit == hub.head()
     assert (hub.commits, hub.private) == (["team/model"], {"team/model": True})
 
-    hub.files["team/model"]["notes.txt"] = b"theirs"
+    theirs = {"notes.txt", "models/v1/adapter.safetensors", "original/tokenizer.model"}
+    hub.files["team/model"] |= dict.fromkeys(theirs, b"theirs")
     publish(checkpoint, "hf://team/model", Publish())
-    assert {name for name in hub.files["team/model"] if name.startswith(("model", "notes"))} == {
+    assert {name for name in hub.files["team/model"] if "safetensors" in name} | theirs == {
         "model.safetensors",
-        "notes.txt",
+        *theirs,
     }
+    assert theirs < hub.files["team/model"].keys()
     publish(checkpoint, "hf://tester/open", Publish(private=False))
     assert hub.private["tester/open"] is False
+    with pytest.raises(BadInput, match="is public"):
+        publish(checkpoint, "hf://tester/open")
 
 
-@pytest.mark.parametrize("fault", [("whoami", 503), ("/commit/", 500), ("/commit/", "cut"), ("/commit/", "cut after")])
-def test_a_fault_of_the_hub_passes_and_the_retry_makes_no_second_commit(checkpoint, hub, fault):
+@pytest.mark.parametrize(
+    "fault",
+    [("whoami", 503), ("/commit/", "stall"), ("/commit/", 500), ("/commit/", "cut"), ("/commit/", "cut after")],
+)
+def test_a_fault_of_the_hub_passes_and_the_retry_makes_no_second_commit(checkpoint, hub, fault, monkeypatch):
+    monkeypatch.setattr(hub_client, "SILENCE_SECONDS", 3)
     hub.faults.append(fault)
-    with pytest.raises(HubUnavailable):
+    with pytest.raises(Unavailable):
         publish(checkpoint, "hf://team/model")
     assert publish(checkpoint, "hf://team/model").commit == hub.head()
     assert hub.commits == ["team/model"]
@@ -249,5 +261,5 @@ def test_credentials_are_checked_and_never_shown(hub, monkeypatch, to, token, ac
     monkeypatch.setenv("HF_TOKEN", token)
     hub.access = access
     with pytest.raises(BadInput, match=message) as refusal:
-        destination(to).require_ready()
+        destination(to, private=True).require_ready()
     assert TOKEN not in str(refusal.value)

@@ -60,7 +60,7 @@ def test_every_way_to_stop_a_run_releases_everything_and_leaves_it_resumable(ser
 
 def test_a_call_that_never_returns_is_ended_by_its_time_limit(served):
     served.write_reward("def letters(completion):\n    print('still thinking')\n    while True: pass")
-    shown = served.command("run", "recipe.yaml", "recovery={retries: 1, timeouts: {score: 1}}", status=1)
+    shown = served.command("run", "recipe.yaml", "recovery.timeouts.score=1", status=1)
     assert "scorer-0-attempt-2 did not finish within its time limit of 1 s" in shown
     assert re.search(r"first worker to fail was scorer 0 on .*attempt-1\.log:\n  still thinking", shown)
 
@@ -75,7 +75,7 @@ def test_two_runs_at_once_with_embedded_servers_and_the_users_own_modules_in_the
     )
     os.close(theirs)
     piped, screen = project.start("run", "recipe.yaml", "cluster.scorers=3"), b""
-    with suppress(OSError), open(ours, "rb", buffering=0) as terminal:
+    with suppress(OSError), os.fdopen(ours, "rb", buffering=0) as terminal:
         while chunk := terminal.read(4096):
             screen += chunk
     assert (piped.wait(), on_terminal.wait()) == (0, 0), project.output + screen.decode()

@@ -49,7 +49,7 @@ def _samples_properly(generator, plan, folder):
             assert c.truncated == (c.ids[-1] not in STOPS)
             assert not c.truncated or len(c.ids) == sampling.max_new_tokens
             expected = plain_logprobs(model, group.prompt_ids, c.ids, sampling.temperature).detach()
-            np.testing.assert_allclose(c.logprobs, expected, atol=1e-3 if plan.device == "cpu" else 2e-2)
+            np.testing.assert_allclose(c.logprobs, expected, atol=1e-3)
     assert len({ids[-1] for ids in token_ids(groups)} & set(STOPS)) > 1
     (greedy,) = generator.generate(0, LONG_PROMPTS[:1], Sampling(1, 1, 0.0))
     assert greedy.completions[0].ids[0] == model(torch.tensor(greedy.prompt_ids)[None].long()).logits[0, -1].argmax()
@@ -61,7 +61,7 @@ def _follows_the_trainer(trainer, generator, plan, folder):
         groups = scored(generator.generate(step - 1, LONG_PROMPTS, _sampling(plan)))
         if not plan.shares_weights:
             generator.sleep()
-        assert trainer.train(step, groups)["logprob_error"] < (1.001 if plan.device == "cpu" else 1.01)
+        assert trainer.train(step, groups)["logprob_error"] < 1.001
         first = groups[0].completions[0]
         from_base = (
             plain_logprobs(base, groups[0].prompt_ids, first.ids, plan.recipe.rollout.temperature).detach().numpy()

@@ -35,7 +35,7 @@ def errors(project):
         ("llama", ["model.dtype=bfloat16", "rollout.temperature=0.6"]),
         ("qwen3", ["model.dtype=float32", "generator.wake=combined", "algorithm.kl=0.1"]),
         ("moe", ["model.dtype=bfloat16"]),
-        ("moe", ["model.dtype=bfloat16", "generator.vllm.moe_backend=auto"]),
+        ("moe", ["model.dtype=bfloat16", "generator.vllm.moe_backend=flashinfer_cutlass"]),
         ("llama", ["model.dtype=bfloat16", "generator.backend=torch"]),
     ],
 )
@@ -43,7 +43,7 @@ def test_the_generator_follows_the_trainer_through_sleep_and_refit(on_gpu, tiny,
     # Long and repeated, so that a prefix cache that outlived its weights would be used.
     on_gpu.write_rows("train.jsonl", [{"prompt": "Tell me all about it. " * 12}])
     on_gpu.command("run", "recipe.yaml", f"model.name={tiny(kind)}", *LEARNING, *settings)
-    assert max(errors(on_gpu)) < (1.01 if "model.dtype=float32" in settings else 1.1)
+    assert max(errors(on_gpu)) < (1.001 if "model.dtype=float32" in settings else 1.1)
     assert not on_gpu.events("fault")
 
 

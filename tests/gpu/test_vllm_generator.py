@@ -44,8 +44,10 @@ def _plainly(function, *arguments):
         raise AssertionError(str(failure)) from None
     finally:
         from vllm.distributed import cleanup_dist_env_and_memory
+        from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
 
         cleanup_dist_env_and_memory()
+        _ROPE_DICT.clear()  # Engines in one process share these modules, and a failed refit leaves them unusable.
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +56,7 @@ def on_cpu(vllm_on_cpu):
         yield call
 
 
-CASES = [("llama", 0.6, "staged"), ("qwen3", 1.0, "combined"), ("moe", 1.0, "staged")]
+CASES = [("llama", 0.6, "staged"), ("qwen3", 1.0, "combined"), ("moe", 1.0, "staged"), ("router-bias", 1.0, "staged")]
 
 
 @pytest.mark.parametrize(("kind", "temperature", "wake"), CASES)
@@ -108,7 +110,7 @@ def test_on_a_gpu_the_engine_can_sleep_and_uses_triton_for_experts(tiny, on_cpu)
 def _sample_from(folder, prompt_ids):
     from gpu.generators.vllm_generator import VllmGenerator
 
-    generator = VllmGenerator(folder, plan_for(folder, "generator.backend=vllm", ENGINE_ON_CPU))
+    generator = VllmGenerator(folder, plan_for(folder, "generator.backend=vllm", ENGINE_ON_CPU), ())
     return generator.generate([Request(prompt_ids, 0)], Sampling(1, 8, 1.0), frozenset())[0][0]
 
 

@@ -139,6 +139,8 @@ def test_the_plan_follows_the_hardware():
     [
         (24, "seed=1", "Set `trainer.optimizer_offload=true`"),
         (80, "generator.colocated=false", "only on a CPU"),
+        (80, "generator.vllm.gpu_memory_utilization=0.9", "Lower or remove `generator.vllm.gpu_memory_utilization`"),
+        (80, "generator.vllm.kv_cache_memory_bytes=70000000000", "Lower or remove"),
         (0, "generator.wake=combined", "is for vLLM"),
         (0, "generator.vllm.enforce_eager=true", "is for vLLM"),
     ],

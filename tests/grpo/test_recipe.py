@@ -32,7 +32,8 @@ def test_scientific_notation_is_a_number(load):
 def test_paths_start_at_the_file_that_names_them_and_overrides_at_the_working_folder(load, tmp_path):
     (tmp_path / "base" / "weights").mkdir(parents=True)
     (tmp_path / "base" / "base.yaml").write_text(
-        "extends: quickstart\nmodel: {name: weights}\ndata: {train: a.jsonl}\nrewards: ['r.py:good', {name: 'r.py:fine'}]"
+        "extends: quickstart\nmodel: {name: weights}\ndata: {train: a.jsonl}\n"
+        "rewards: ['r.py:good', {name: 'r.py:fine'}]"
     )
     recipe = load(
         "extends: base/base.yaml\nrollout: {group: 5}", "data.eval=b.jsonl", "output=2026", "rollout={prompts: 3}"

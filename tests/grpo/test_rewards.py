@@ -62,8 +62,8 @@ def scorer(tmp_path):
 
 
 def test_functions_get_what_they_ask_for_and_scores_are_weighted(scorer, tmp_path):
-    (tmp_path / "helper_beside_it.py").write_text("BONUS = 10")
-    code = "import math, helper_beside_it\ndef mine(completion, level, absent=0): return math.ceil(level) + helper_beside_it.BONUS"
+    (tmp_path / "beside_it.py").write_text("BONUS = 10")
+    code = "import math, beside_it\ndef mine(completion, level, absent=0): return math.ceil(level) + beside_it.BONUS"
     first = Reward(name="number", args={"pick": "first"})
     assert scorer(code, first).score([(PROBLEM, "4 or 5")]) == [Score(27.0, {"mine": 13.0, "number": 1.0})]
 

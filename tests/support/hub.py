@@ -22,7 +22,7 @@ class Hub(ThreadingHTTPServer):
         self.files, self.private, self.commits, self.blobs = {}, {}, [], {}
         self.access = {"role": "write"}
         self.faults = []
-        """Pairs of a part of a path, and what its next request gets: a status, "cut" or "cut after"."""
+        """Pairs of a part of a path, and what its next request gets: a status, "stall", "cut" or "cut after"."""
 
     def head(self):
         return f"{len(self.commits):040x}"
@@ -40,11 +40,13 @@ class _Handler(BaseHTTPRequestHandler):
             hub.faults.remove(fault)
             if isinstance(fault[1], int):
                 return self._send(fault[1], {"error": "Out of order"})
-            if fault[1] == "cut":
+            if fault[1] == "stall":
+                self.rfile.read(1)  # Until the client gives up.
+            if fault[1] in ("cut", "stall"):
                 return None
-        if self.command != "PUT" and "/resolve/" not in path and "validate-yaml" not in path:
-            if self.headers.get("Authorization") != f"Bearer {TOKEN}":
-                return self._send(401, {"error": "Invalid credentials in Authorization header"})
+        is_open = self.command == "PUT" or "/resolve/" in path or "validate-yaml" in path
+        if not is_open and self.headers.get("Authorization") != f"Bearer {TOKEN}":
+            return self._send(401, {"error": "Invalid credentials in Authorization header"})
         answer = self._answer(hub, path, body)
         return None if fault else self._send(*answer)
 
@@ -104,7 +106,7 @@ class _Handler(BaseHTTPRequestHandler):
                     )
             hub.commits.append(repo)
             return 200, {"commitOid": hub.head(), "commitUrl": f"{hub.url}/{repo}/commit/{hub.head()}"}
-        return 200, {"id": repo, "sha": hub.head()}
+        return 200, {"id": repo, "sha": hub.head(), "private": hub.private[repo]}
 
     def _send(self, status, content, headers=()):
         content = content if isinstance(content, bytes) else json.dumps(content).encode()

@@ -39,8 +39,9 @@ class Inline:
 
     def _called(self, name, method):
         self.calls.append(method)
-        for wanted, number, action in self._faults:
+        for wanted, number, action in list(self._faults):
             if (wanted, number) == (method, self.count(method)):
+                self._faults.remove((wanted, number, action))
                 action(name)
 
 

@@ -49,6 +49,11 @@ KINDS = {
         "gemma2",
         _COMMON | {"sliding_window": 4, "final_logit_softcapping": 2.0, "attn_logit_softcapping": None},
     ),
+    # Its router's bias is a buffer for transformers, and a parameter for vLLM.
+    "router-bias": (
+        "glm4_moe",
+        _COMMON | {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    ),
     "recurrent": ("qwen3_next", _COMMON | _EXPERTS | _RECURRENT),
     "gpt2": (
         "gpt2",

@@ -25,4 +25,7 @@ def plugin_environment(folder):
     }
 
 
-ENGINE_ON_CPU = "generator.vllm={enforce_eager: true, block_size: 32, kv_cache_memory_bytes: 64000000, gpu_memory_utilization: 0.05}"
+ENGINE_ON_CPU = (
+    "generator.vllm={enforce_eager: true, block_size: 32, "
+    "kv_cache_memory_bytes: 64000000, gpu_memory_utilization: 0.05}"
+)
