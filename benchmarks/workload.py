@@ -36,7 +36,7 @@ class Work:
 
 
 WORK = {
-    "cpu": Work("HuggingFaceTB/SmolLM2-135M-Instruct", 4, 8, 96, 32, False, (4, 8, 32)),
+    "cpu": Work("HuggingFaceTB/SmolLM2-135M-Instruct", 4, 8, 96, 32, False, (4, 16)),
     "gpu": Work(None, 32, 8, 256, 512, True, (8, 16)),
     "gpu-long-prompts": Work(None, 32, 8, 2048, 256, True, (2, 4)),
 }

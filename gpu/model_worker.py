@@ -14,6 +14,7 @@ from checkpoints.tensor_names import TensorNames, empty_model
 from gpu.generators.protocol import Generator
 from gpu.generators.rollout import roll_out
 from gpu.generators.torch_generator import TorchGenerator
+from gpu.host_memory import keep_freed_memory
 from gpu.models import load_model
 from gpu.refit.relay import Offer, Slot
 from gpu.refit.transfer import Receiver, Sender
@@ -31,6 +32,7 @@ class ModelWorker:
         self._trained: int | None = None
         self._sampling: int | None = None
         if plan.device == "cpu":
+            keep_freed_memory()
             # Without this, the experts of a MoE model sum their gradients in another order in each process.
             torch.use_deterministic_algorithms(True)
             torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]

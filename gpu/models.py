@@ -1,6 +1,8 @@
 """Loads transformers models, and tells what kind each is."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -24,6 +26,16 @@ def load_model(folder: Path, plan: Plan) -> PreTrainedModel:
     return model
 
 
+@contextmanager
+def attention(model: PreTrainedModel, implementation: str) -> Iterator[None]:
+    """For the length of the block only, as trainer and generator may share the model. See `why_no_trees` first."""
+    usual, model.config._attn_implementation = model.config._attn_implementation, implementation
+    try:
+        yield
+    finally:
+        model.config._attn_implementation = usual
+
+
 def describe(model: PreTrainedModel, stored_as_float32: bool) -> Architecture:
     config = model.config.get_text_config()
     heads = getattr(config, "num_attention_heads", 0)
@@ -36,11 +48,11 @@ def describe(model: PreTrainedModel, stored_as_float32: bool) -> Architecture:
         cache_values_per_token=2 * config.num_hidden_layers * cached_heads * head_size,
         has_experts=any(re.search(r"\bexperts\b", name) for name, _ in model.named_parameters()),
         stored_as_float32=stored_as_float32,
-        why_no_trees=_why_no_trees(model),
+        why_no_trees=why_no_trees(model),
     )
 
 
-def _why_no_trees(model: PreTrainedModel) -> str | None:
+def why_no_trees(model: PreTrainedModel) -> str | None:
     config = model.config.get_text_config()
     kinds = set(getattr(config, "layer_types", None) or ())
     if model._is_stateful:

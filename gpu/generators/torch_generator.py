@@ -1,6 +1,7 @@
 """The `torch` backend: samples from any transformers model, through that model's own cache."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,9 @@ from transformers import PreTrainedModel
 
 from checkpoints.tensor_files import SafetensorsFolder, TensorsInMemory
 from checkpoints.tensor_names import TensorNames
+from gpu.generators import decode_attention
 from gpu.generators.protocol import Request, Sample
+from gpu.models import attention, why_no_trees
 from grpo.errors import UnsoundStep
 from grpo.rollouts import Sampling
 
@@ -24,8 +27,10 @@ class TorchGenerator:
         by_length = sorted(range(len(requests)), key=lambda at: len(requests[at].prompt_ids))
         size = self._max_batch // sampling.completions
         results: dict[int, list[Sample]] = {}
+        has_plain_attention = why_no_trees(self._model) is None
+        decoding = attention(self._model, decode_attention.IMPLEMENTATION) if has_plain_attention else nullcontext()
         # The trainer may have compiled these layers, and decoding has a new shape at every token.
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"), decoding:
             for start in range(0, len(requests), size):
                 batch = by_length[start : start + size]
                 results.update(

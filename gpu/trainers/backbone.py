@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from gpu.models import attention
 from gpu.trainers import tree_attention
 from grpo.errors import BadInput
 from grpo.packing import Tree, fill_microbatches, pack
@@ -45,13 +46,8 @@ class Backbone:
         if not self._as_trees:
             yield self._of_sequences(trees)
             return
-        config = self._model.config
-        # A generator may share this model, and needs the usual attention back.
-        usual, config._attn_implementation = config._attn_implementation, tree_attention.IMPLEMENTATION
-        try:
+        with attention(self._model, tree_attention.IMPLEMENTATION):
             yield self._of_trees(trees, budget)
-        finally:
-            config._attn_implementation = usual
 
     def _of_trees(self, trees: Sequence[Tree], budget: int) -> torch.Tensor:
         packed, length = pack(trees), sum(tree.tokens for tree in trees)

@@ -1,0 +1,12 @@
+"""glibc hands every large block back to the kernel, which must clear it again, page by page, for the next tensor."""
+
+import ctypes
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def keep_freed_memory() -> None:
+    """Makes this process reuse its memory, as torch does on a GPU."""
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_MAX, 0)
+    mallopt(_M_TRIM_THRESHOLD, -1)
