@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import signal
 import sys
@@ -18,6 +19,10 @@ from grpo.errors import BadInput, LastingFault, Unavailable
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = vars(_parser().parse_args(argv))
     os.environ.update(NO_TELEMETRY)
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model can write what the terminal's encoding cannot.
+        sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, _interrupt)
     try:
         importlib.import_module(f"flows.commands.{arguments.pop('command')}").main(**arguments)

@@ -59,6 +59,8 @@ def _columns(row: Row) -> Row:
     _check_nesting(row, 0)
     key = next((key for key in _PROMPT_COLUMNS if row.get(key) is not None), None)
     if key is None:
+        if null := row.keys() & _PROMPT_COLUMNS:
+            raise ValueError(f"`{min(null)}` is null.")
         raise ValueError(f"it has no `prompt` or `question`. Its columns are: {some_of(row, 10) or 'none'}.")
     prompt = row[key]
     if isinstance(prompt, str):

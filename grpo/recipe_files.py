@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from ruamel.yaml import YAML, YAMLError
 
 from grpo.errors import BadInput, suggestion
-from grpo.recipe import Recipe
+from grpo.recipe import Recipe, Settings
 from grpo.recipe_messages import explain
 
 BUILT_IN = Path(__file__).parent / "recipes"
@@ -23,6 +23,7 @@ MAX_EXTENDS = 20
 _PATH_KEYS = ("output", "branch_from", "data.train", "data.eval", "publish.to")
 # In an override these are taken as typed: `output=2026` names a folder.
 _TEXT_KEYS = (*_PATH_KEYS, "model.name", "model.revision")
+_SECTIONS = {key for key, field in Recipe.model_fields.items() if isinstance(field.default, Settings)}
 _NOT_A_PATH = ("hf://", "builtin:")
 
 Tree = dict[str, Any]
@@ -97,7 +98,10 @@ def _read(file: Path, children: tuple[Path, ...]) -> Tree:
     if not isinstance(tree, dict):
         raise BadInput(f"{file} must hold settings such as `model:`, `data:` and `rewards:`.")
     parent = tree.pop("extends", None)
-    tree = _anchored(tree, file.parent)
+    # A section whose every line is commented out reads as null.
+    tree = _anchored(
+        {key: value for key, value in tree.items() if value is not None or key not in _SECTIONS}, file.parent
+    )
     if parent is None:
         return tree
     if not isinstance(parent, str):

@@ -138,6 +138,16 @@ def test_a_right_answer_scores_one_in_a_worker(served):
     assert served.learning()[0]["reward/mean"] == 1
 
 
+def test_the_publish_command_rides_out_faults_of_the_hub_and_names_a_broken_model(served, tiny, hub):
+    served.env |= hub.env
+    hub.faults += [("whoami", 503), ("/commit/", "cut")]
+    shown = served.command("publish", tiny(), "--to", "hf://team/model", "--dtype", "bfloat16")
+    assert shown == f"Published the model to hf://team/model, commit {hub.head()}\n"
+    assert (hub.faults, hub.commits) == ([], ["team/model"])
+    (served.path / "config.json").write_bytes((tiny() / "config.json").read_bytes())
+    assert "has no weights" in served.command("publish", ".", "--to", "hf://team/other", status=1)
+
+
 def test_a_disk_that_fills_up_is_named_and_harms_nothing(served):
     served.write_reward(
         "import os, shutil\n"

@@ -55,6 +55,7 @@ def test_answers_become_text_and_gsm8k_gives_its_last_line(load):
         (b'["a"]', "no JSON object"),
         (b'{"text": "a"}', "no `prompt` or `question`. Its columns are: text"),
         (b'{"prompt": " "}', "is empty"),
+        (b'{"prompt": null}', "is null"),
         (b'{"prompt": [{"role": "user"}]}', "list of messages"),
         (b'{"prompt": [{"role": "assistant", "content": "a"}]}', "assistant's turn"),
         (b'{"prompt": "a", "prompt": "b"}', "stands twice"),

@@ -44,6 +44,10 @@ def test_paths_start_at_the_file_that_names_them_and_overrides_at_the_working_fo
     assert (recipe.rollout.prompts, recipe.rollout.group, recipe.rollout.max_new_tokens) == (3, 5, 10)
 
 
+def test_a_section_that_is_all_comments_changes_nothing(load):
+    assert load(MINIMAL + "trainer:\n  # compile: false\n") == load(MINIMAL)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_recipe_saved_on_windows_reads_the_same(load, encoding):
     assert load(MINIMAL.replace("\n", "\r\n").encode(encoding)) == load(MINIMAL)
