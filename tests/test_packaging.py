@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import sys
 from importlib.metadata import version
 
 import pytest
@@ -19,7 +20,7 @@ def test_the_wheel_and_a_git_url_install_and_run(project, tmp_path_factory):
     def uv(*arguments):
         subprocess.run([program, "--quiet", *arguments], cwd=folder, check=True)
 
-    uv("build", "--wheel", "--out-dir", folder, REPOSITORY)
+    uv("build", "--wheel", "--python", sys.executable, "--out-dir", folder, REPOSITORY)
     uv("venv", "--python", "3.11")
     # The same torch, whose gigabytes of CUDA libraries are then in uv's cache already.
     uv("pip", "install", next(folder.glob("*.whl")), f"torch=={version('torch').partition('+')[0]}")
