@@ -70,18 +70,13 @@ def copy_files(files: Mapping[str, Path], target: Path) -> None:
 
 
 def _download(name: str, revision: str | None, weights: bool) -> Path:
-    import httpx
     from huggingface_hub import snapshot_download
 
-    from grpo.hub_client import limit_hub_waits
+    from grpo.hub_client import downloading
 
-    limit_hub_waits()
     patterns = [*COMPANIONS, *(["model*.safetensors", INDEX] if weights else [])]
-    try:
+    with downloading(f"`model.name`: {name} is no folder here, and cannot be fetched from the Hub"):
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
-    except (OSError, ValueError, httpx.HTTPError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise BadInput(f"`model.name`: {name} is no folder here, and cannot be fetched from the Hub: {cause}") from None
 
 
 def _require_config(folder: Path, name: str) -> None:

@@ -28,19 +28,15 @@ def read_rows(source: str) -> Iterator[tuple[int, Row]]:
 
 
 def _download(source: str) -> Path:
-    import httpx
     from huggingface_hub import hf_hub_download
 
-    from grpo.hub_client import limit_hub_waits
+    from grpo.hub_client import downloading
 
-    limit_hub_waits()
     parts = source.removeprefix(_HUB_PREFIX).split("/", 2)
     if not source.startswith(_HUB_PREFIX) or len(parts) < 3:
         raise BadInput(f"Write a data file on the Hub as {_HUB_PREFIX}OWNER/NAME/FILE, and not {source}.")
-    try:
+    with downloading(f"{source} cannot be fetched"):
         return Path(hf_hub_download("/".join(parts[:2]), parts[2], repo_type="dataset"))
-    except (OSError, ValueError, httpx.HTTPError) as error:
-        raise BadInput(f"{source} cannot be fetched: {str(error).strip().splitlines()[0]}") from None
 
 
 def _parquet_rows(file: Path) -> Iterator[tuple[int, Row]]:
