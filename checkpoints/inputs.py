@@ -5,10 +5,12 @@ from pathlib import Path
 
 from checkpoints.base_model import SourceModel, fetch_model
 from checkpoints.run_folder import RunRecord
-from grpo.plan import Plan
-from grpo.problems import DataSet, load_data
+from grpo.data.lengths import Examined
+from grpo.data.splits import Splits, load_splits
+from grpo.plan import Plan, prompt_limit
 from grpo.recipe import Recipe
 from grpo.rewards.code import RewardCode
+from grpo.rollouts import Score
 
 
 @dataclass(frozen=True)
@@ -16,17 +18,25 @@ class Inputs:
     recipe: Recipe
     workdir: Path
     model: SourceModel
-    train: DataSet
-    eval: DataSet | None
+    data: Splits
     rewards: RewardCode
+    is_rehearsal: bool = False
+    """For `grpoflow check`, which fetches no weights, and tries the rewards."""
 
     @property
     def fingerprints(self) -> dict[str, str | None]:
         return {
-            "data.train": self.train.fingerprint,
-            "data.eval": self.eval.fingerprint if self.eval else None,
+            "data.train": self.data.train.fingerprint,
+            "data.eval": self.data.eval.fingerprint if self.data.eval else None,
             "rewards": self.rewards.fingerprint,
         }
+
+
+@dataclass(frozen=True)
+class Trial:
+    origin: str
+    reply: str
+    score: Score
 
 
 @dataclass(frozen=True)
@@ -34,16 +44,35 @@ class Survey:
     """What only the libraries can tell about the inputs."""
 
     plan: Plan
-    too_long: dict[str, list[int]]
-    """The indices of the prompts to skip, for `train` and `eval`."""
+    examined: dict[str, Examined]
+    """For `train`, and for `eval` if there is one."""
     first_prompt: str
+    trials: list[Trial]
 
 
-def read_inputs(recipe: Recipe, workdir: Path, earlier: RunRecord | None, *, weights: bool = True) -> Inputs:
-    rewards = RewardCode.read(recipe.rewards)
-    train = load_data(recipe.data.train)
-    held_out = load_data(recipe.data.eval) if recipe.data.eval else None
+def read_inputs(recipe: Recipe, workdir: Path, earlier: RunRecord | None, *, is_rehearsal: bool = False) -> Inputs:
+    rewards = RewardCode.read(recipe.rewards, workdir)
+    pinned = earlier.data_commits if earlier and earlier.recipe.data.revision == recipe.data.revision else {}
+    data = load_splits(recipe.data, recipe.evaluate.prompts, pinned)
     name, revision = recipe.model.name, recipe.model.revision
     if earlier and (earlier.recipe.model.name, earlier.recipe.model.revision) == (name, revision):
         revision = earlier.model.commit
-    return Inputs(recipe, workdir, fetch_model(name, revision, weights=weights), train, held_out, rewards)
+    return Inputs(recipe, workdir, fetch_model(name, revision, weights=not is_rehearsal), data, rewards, is_rehearsal)
+
+
+def data_warnings(inputs: Inputs, survey: Survey) -> list[str]:
+    limit, warnings = prompt_limit(inputs.recipe, survey.plan.architecture), []
+    for split, examined in survey.examined.items():
+        data = getattr(inputs.data, split)
+        if examined.too_long:
+            among = f" among the {examined.count:,} that were examined" if examined.count < len(data) else ""
+            warnings.append(
+                f"Skipping {len(examined.too_long):,} prompt(s) of more than {limit:,} tokens{among}, "
+                f"the first in {data[examined.too_long[0]].origin}."
+            )
+    if inputs.data.eval and (leaked := inputs.data.leaked()):
+        warnings.append(
+            f"{len(leaked):,} of the {len(inputs.data.eval):,} evaluation prompts also stand in the training set, "
+            f"the first in {inputs.data.eval[leaked[0]].origin}."
+        )
+    return warnings

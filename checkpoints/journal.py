@@ -1,7 +1,8 @@
 """The journal: each step's completions and rewards as one Parquet file, so that none is paid for twice."""
 
 import json
-from dataclasses import asdict, dataclass, field
+import time
+from dataclasses import asdict, dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import pyarrow.parquet as pq
 from checkpoints.files import whole_file
 from checkpoints.versions import FORMAT, require_known_format
 from grpo.errors import Damaged
+from grpo.metrics import part_labels
 from grpo.rollouts import Completion, Group, GroupId, Score
 
 _STAMP_KEY = b"grpoflow"
@@ -25,8 +27,13 @@ class Stamp:
     settings: str
     """`Plan.fingerprint` at the time."""
     rewards: str | None = None
-    """The fingerprint of the reward code. None until the entry is scored."""
+    """The fingerprint of the reward code. None until a round is scored."""
+    scored: int = 0
+    """How many of the groups it has scored. Dynamic sampling adds others after them."""
     seconds: dict[str, float] = field(default_factory=dict)
+
+    def having_spent(self, stage: str, began: float) -> "Stamp":
+        return replace(self, seconds=self.seconds | {stage: self.seconds.get(stage, 0) + time.monotonic() - began})
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,7 @@ class Entry:
 class Journal:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._latest: tuple[tuple[object, ...], Entry] | None = None
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:06d}.parquet"
@@ -50,11 +58,14 @@ class Journal:
         table = _to_table(entry.groups).replace_schema_metadata({_STAMP_KEY: stamp})
         with whole_file(self.path(step)) as scratch, scratch.open("wb") as stream:
             pq.write_table(table, stream, write_page_checksum=True)
+        self._latest = _identity(self.path(step)), entry
 
     def read(self, step: int) -> Entry | None:
         path = self.path(step)
         if not path.exists():
             return None
+        if self._latest and self._latest[0] == _identity(path):  # Each stage of a step asks for it.
+            return self._latest[1]
         # Read apart from parsing, so that a hiccup of the storage is not taken for damage.
         content = pa.BufferReader(path.read_bytes())
         try:
@@ -66,6 +77,11 @@ class Journal:
             raise Damaged(f"{path} is damaged: {error}") from None
 
 
+def _identity(path: Path) -> tuple[object, ...]:
+    status = path.stat()
+    return path, status.st_ino, status.st_size, status.st_ctime_ns
+
+
 def _to_table(groups: list[Group]) -> pa.Table:
     owners = [group for group in groups for _ in group.completions]
     completions = [completion for group in groups for completion in group.completions]
@@ -75,6 +91,7 @@ def _to_table(groups: list[Group]) -> pa.Table:
         "slot": pa.array([group.id.slot for group in owners], pa.int32()),
         "problem": pa.array([group.problem_index for group in owners], pa.int64()),
         "prompt": pa.array([group.prompt for group in owners], pa.large_string()),
+        "answer": pa.array([group.answer for group in owners], pa.large_string()),
         "completion": pa.array([c.text for c in completions], pa.large_string()),
         "reward": pa.array([c.score.total for c in completions], pa.float64()),
         "truncated": pa.array([c.truncated for c in completions], pa.bool_()),
@@ -83,8 +100,8 @@ def _to_table(groups: list[Group]) -> pa.Table:
         "logprobs": pa.array([c.logprobs for c in completions], pa.list_(pa.float32())),
         "loss_mask": pa.array([c.loss_mask for c in completions], pa.list_(pa.bool_())),
     }
-    for label in completions[0].score.parts:
-        columns[_PART + label] = pa.array([c.score.parts[label] for c in completions], pa.float64())
+    for label in part_labels(groups):
+        columns[_PART + label] = pa.array([c.score.parts.get(label) for c in completions], pa.float64())
     return pa.table(columns)
 
 
@@ -109,7 +126,8 @@ def _to_groups(table: pa.Table) -> list[Group]:
     for group_id, members in groupby(range(len(rows)), lambda at: GroupId(*(rows[at][key] for key in GroupId._fields))):
         first, *others = members
         completions = tuple(map(completion, (first, *others)))
+        row = rows[first]
         groups.append(
-            Group(group_id, rows[first]["problem"], rows[first]["prompt"], array("prompt_ids", first), completions)
+            Group(group_id, row["problem"], row["prompt"], array("prompt_ids", first), completions, row["answer"])
         )
     return groups

@@ -16,16 +16,21 @@ class JsonLines:
         self.path = path
 
     def read(self) -> list[Line]:
-        """Leaves out a last line without its newline, which a writer is still at or died over."""
-        if not self.path.exists():
-            return []
+        return self.read_from(0)[0] if self.path.exists() else []
+
+    def read_from(self, position: int) -> tuple[list[Line], int]:
+        """With the position after them. A last line without its newline is left out: a writer is at it, or died."""
         lines = []
-        for number, text in enumerate(self.path.read_bytes().split(b"\n")[:-1], 1):
-            try:
-                lines += [json.loads(text)] if text.strip() else []
-            except ValueError:
-                raise Damaged(f"{self.path}, line {number} is not JSON. Mend or delete that line.") from None
-        return lines
+        with self.path.open("rb") as stream:
+            stream.seek(position)
+            for number, text in enumerate(stream, 1):
+                if text.endswith(b"\n"):
+                    position += len(text)
+                    try:
+                        lines += [json.loads(text)] if text.strip() else []
+                    except ValueError:
+                        raise Damaged(f"{self.path}, line {number} is not JSON. Mend or delete that line.") from None
+        return lines, position
 
     def append(self, line: Line) -> None:
         with writing_to(self.path), self.path.open("a+b") as stream:

@@ -14,7 +14,10 @@ from grpo.errors import BadInput, Damaged, some_of
 from grpo.recipe_files import differences, dump_recipe
 
 # These say where something is, and fingerprints tell whether it is still the same thing.
-_LOCATIONS = ("output", "model.name", "model.revision", "data.train", "data.eval", "rewards", "branch_from")
+_LOCATIONS = (
+    *("output", "model.name", "model.revision", "rewards", "branch_from"),
+    *(f"data.{key}" for key in ("train", "eval", "subset", "train_split", "eval_split", "revision")),
+)
 
 
 def refuse_conflicts(inputs: Inputs, folder: RunFolder, earlier: RunRecord | None) -> None:
@@ -26,6 +29,7 @@ def refuse_conflicts(inputs: Inputs, folder: RunFolder, earlier: RunRecord | Non
         return
     identity = {
         "model.name": (earlier.model.fingerprint, inputs.model.fingerprint),
+        "data.holdout": (earlier.recipe.data.holdout, recipe.data.holdout),
         **{key: (earlier.fingerprints[key], inputs.fingerprints[key]) for key in ("data.train", "data.eval")},
         "seed": (earlier.recipe.seed, recipe.seed),
         # RUN/checkpoints/step-N, wherever that has been moved to.
@@ -65,6 +69,7 @@ def reconcile(run: Run) -> None:
         return
     is_new = not folder.record_file.exists()
     current = {"model": inputs.model, "fingerprints": inputs.fingerprints, "recipe": inputs.recipe}
+    current["data_commits"] = inputs.data.commits
     run.update(state="running", cause=None, failed_worker=None, workers=[], versions=library_versions(), **current)
     write_whole(folder.recipe_file, dump_recipe(inputs.recipe.model_dump()))
     if not is_new:

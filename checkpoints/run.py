@@ -6,18 +6,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from checkpoints.inputs import Inputs, Survey
 from checkpoints.journal import Entry, Journal
 from checkpoints.lines import Line
 from checkpoints.run_folder import RunFolder, RunRecord, WorkerRecord, evaluation_rewards
 from checkpoints.store import Manifest, steps_to_keep
 from checkpoints.versions import library_versions
+from grpo.batch import wants_another_round
 from grpo.errors import Damaged
 from grpo.plan import Plan
-from grpo.rollouts import Assignment, GroupId
-from grpo.seeding import problem_position, sampling_seed
+from grpo.rollouts import Assignment, Group, GroupId
+from grpo.seeding import Walk, evaluation_seed, sampling_seed
 
 
 class Run:
@@ -49,7 +48,7 @@ class Run:
     def remaining_steps(self) -> range:
         """Step 0 is the first evaluation. The last step is not over until its checkpoint is committed."""
         last = self.recipe.steps
-        first = self.metrics[-1]["step"] + 1 if self.metrics else 0 if self.inputs.eval else 1
+        first = self.metrics[-1]["step"] + 1 if self.metrics else 0 if self.recipe.data.has_eval else 1
         lacks_evaluation = self.evaluates_at(last) and "eval/reward" not in self.metrics_of(last)
         if self.record.state != "completed" and (lacks_evaluation or last not in self.folder.checkpoints.steps()):
             first = min(first, last)
@@ -59,48 +58,55 @@ class Run:
         return step > 0 and step not in self.recipe.skip_steps
 
     def needs_rollouts(self, step: int) -> bool:
-        return self.trains_at(step) and step > self.record.step and not self.is_scored(self.rollouts(step))
+        if not self.trains_at(step) or step <= self.record.step:
+            return False
+        entry = self.rollouts(step)
+        return entry is None or bool(self.unscored(entry)) or wants_another_round(entry.groups, self.recipe)
 
     def checkpoints_at(self, step: int) -> bool:
         return step > 0 and (step % self.recipe.checkpoint.every == 0 or step == self.recipe.steps)
 
     def evaluates_at(self, step: int) -> bool:
-        return self.inputs.eval is not None and (step % self.recipe.evaluate.every == 0 or step == self.recipe.steps)
+        return self.recipe.data.has_eval and (step % self.recipe.evaluate.every == 0 or step == self.recipe.steps)
 
-    def assignments(self, step: int) -> list[Assignment]:
-        seed, prompts, usable = self.recipe.seed, self.recipe.rollout.prompts, self._usable_for_training
-        ids = [GroupId(step, 0, slot) for slot in range(prompts)]
-        indices = [int(usable[problem_position(seed, group, prompts, len(usable))]) for group in ids]
-        problems = self.inputs.train.problems
-        return [Assignment(g, at, problems[at], sampling_seed(seed, g)) for g, at in zip(ids, indices, strict=True)]
+    def assignments(self, step: int, round: int) -> list[Assignment]:
+        ids = [GroupId(step, round, slot) for slot in range(self.recipe.rollout.prompts)]
+        return [
+            Assignment(group, at, self.inputs.data.train[at], sampling_seed(self.recipe.seed, group))
+            for group, at in zip(ids, map(self._walk.problem_index, ids), strict=True)
+        ]
 
     def evaluation_assignments(self, step: int) -> list[Assignment]:
-        assert self.inputs.eval
-        skipped = set(self.survey.too_long["eval"])
-        problems = enumerate(self.inputs.eval.problems)
-        return [Assignment(GroupId(step, 0, at), at, problem, 0) for at, problem in problems if at not in skipped]
+        assert self.inputs.data.eval
+        skipped = set(self.survey.examined["eval"].too_long)
+        return [
+            Assignment(GroupId(step, 0, at), at, problem, evaluation_seed(self.recipe.seed, at))
+            for at, problem in enumerate(self.inputs.data.eval)
+            if at not in skipped
+        ]
 
     @cached_property
-    def _usable_for_training(self) -> np.ndarray:
-        return np.delete(np.arange(len(self.inputs.train.problems)), self.survey.too_long["train"])
+    def _walk(self) -> Walk:
+        skipped = self.survey.examined["train"].too_long
+        return Walk(self.recipe.seed, self.recipe.rollout.prompts, len(self.inputs.data.train), skipped)
 
     def rollouts(self, step: int) -> Entry | None:
-        return self._entry(self.folder.rollouts, step)
+        return self._entry(self.folder.rollouts, step, self.plan.fingerprint)
 
     def evaluation(self, step: int) -> Entry | None:
-        return self._entry(self.folder.evaluations, step)
+        return self._entry(self.folder.evaluations, step, self.plan.evaluation_fingerprint)
 
-    def is_scored(self, entry: Entry | None) -> bool:
-        return entry is not None and entry.stamp.rewards == self.inputs.rewards.fingerprint
+    def unscored(self, entry: Entry) -> list[Group]:
+        return entry.groups[entry.stamp.scored if entry.stamp.rewards == self.inputs.rewards.fingerprint else 0 :]
 
-    def _entry(self, journal: Journal, step: int) -> Entry | None:
+    def _entry(self, journal: Journal, step: int, settings: str) -> Entry | None:
         """Sets aside an entry that is damaged or comes from other settings."""
         try:
             entry = journal.read(step)
         except Damaged as damage:
             self.folder.set_aside(journal.path(step), damage)
             return None
-        if entry and entry.stamp.settings != self.plan.fingerprint:
+        if entry and entry.stamp.settings != settings:
             self.folder.set_aside(journal.path(step), "Sampling or training settings have changed.")
             return None
         return entry
@@ -117,14 +123,16 @@ class Run:
     def start_clock(self) -> None:
         self._step_began = time.monotonic()
 
-    def finish_step(self, step: int) -> None:
-        line = self.metrics_of(step)
-        if not self.metrics or self.metrics[-1]["step"] < step:
+    def finish_step(self, step: int) -> bool:
+        """Returns whether the step's line is new."""
+        line, is_new = self.metrics_of(step), not self.metrics or self.metrics[-1]["step"] < step
+        if is_new:
             if step:
                 elapsed = time.monotonic() - self._step_began - line.get("time/evaluate", 0)
                 # After a resume, some of the stages ran in the process before.
                 stages = sum(line.get(f"time/{stage}", 0) for stage in ("generate", "score", "train", "refit"))
                 line["time/step"] = max(elapsed, stages)
+                line["time/tokens_per_second"] = line.get("tokens", 0) / line["time/step"]
             self.folder.metrics.append(line)
             self.metrics.append(line)
         elif self._measured.keys() - line.keys():  # `steps` was lowered to it, and the last step is evaluated.
@@ -132,6 +140,7 @@ class Run:
             self.folder.metrics.replace(self.metrics)
         self._measured = {}
         self.start_clock()
+        return is_new
 
     def metrics_of(self, step: int) -> Line:
         finished = next((line for line in reversed(self.metrics) if line["step"] == step), None)

@@ -60,6 +60,8 @@ class RunRecord(BaseModel):
     model: SourceModel
     fingerprints: dict[str, str | None]
     """Of the data sets and the reward code."""
+    data_commits: dict[str, str] = {}
+    """Of the data sets on the Hub."""
     recipe: Recipe
     step_metrics: Line = {}
     """Those of `step`, which reach metrics.jsonl only after its refit and evaluation."""
@@ -75,6 +77,8 @@ class RunFolder:
         self.recipe_file = path / "recipe.yaml"
         self.logs = path / "logs"
         self.model = path / "model"
+        self.report = path / "report.html"
+        self.score_log = path / "scores-under-way.jsonl"
         self.metrics = JsonLines(path / "metrics.jsonl")
         self.events = JsonLines(path / "events.jsonl")
         self.rollouts = Journal(path / "rollouts")

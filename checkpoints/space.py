@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from checkpoints.run_folder import RunFolder
 from grpo.errors import BadInput
-from grpo.plan import GB, Plan
+from grpo.memory import GB
+from grpo.plan import Plan
 
 _STATE_BYTES = 12  # An fp32 weight and its two moments.
 _JOURNAL_BYTES_A_TOKEN = 12
@@ -35,7 +36,7 @@ def require_space(plan: Plan, folder: RunFolder) -> Space:
     saves = -(-recipe.steps // recipe.checkpoint.every)
     least = min(saves, recipe.checkpoint.keep + 1)
     milestones = recipe.steps // recipe.checkpoint.keep_every if recipe.checkpoint.keep_every else 0
-    most = min(saves, least + milestones + bool(recipe.data.eval))
+    most = min(saves, least + milestones + recipe.data.has_eval)
     tokens = recipe.steps * recipe.rollout.prompts * recipe.rollout.group * recipe.rollout.max_new_tokens
     held = sum(file.stat().st_size for file in folder.checkpoints.folder.rglob("*") if file.is_file())
     available = shutil.disk_usage(existing).free + held

@@ -51,13 +51,15 @@ def _parser() -> argparse.ArgumentParser:
 
     for sub in (
         command("run", "Train. The same command again resumes."),
-        command("check", "Validate a recipe and print its plan. It loads no weights and starts no server."),
+        command(
+            "check", "Validate a recipe, try its rewards and print its plan. It loads no weights and starts no server."
+        ),
     ):
         sub.add_argument("recipe", metavar="RECIPE", help="a YAML file, or a built-in name: quickstart, gsm8k")
         sub.add_argument("overrides", metavar="OVERRIDE", nargs="*", help="dotted.key=value")
 
-    sub = command("status", "Show where a run stands, and why it stopped.")
-    sub.add_argument("run", metavar="RUN", type=Path, help="a run folder")
+    sub = command("status", "Show where a run stands and why it stopped, or compare several.")
+    sub.add_argument("runs", metavar="RUN", type=Path, nargs="+", help="a run folder")
 
     sub = command("samples", "Show a step's prompts, completions and rewards.")
     sub.add_argument("run", metavar="RUN", type=Path, help="a run folder")

@@ -2,6 +2,7 @@
 
 import statistics
 import threading
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TextIO
@@ -11,8 +12,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 
 from checkpoints.lines import JsonLines, Line
 from checkpoints.run_folder import RunFolder, evaluation_rewards
-from flows.terminal import duration, printable
+from flows.terminal import printable
 from grpo.errors import LastingFault
+from grpo.units import duration
 
 _POLL_SECONDS = 0.5
 _RECENT_STEPS = 10
@@ -66,7 +68,7 @@ class _Watcher:
     def _show(self, new: list[Line]) -> None:
         for step, reward in evaluation_rewards(new).items():
             self._bar.console.print(f"step {step}/{self._steps}  held-out reward {reward:.3f}")
-        trained = [line for line in self._metrics.lines[-_RECENT_STEPS:] if line.get("reward/mean") is not None]
+        trained = [line for line in self._metrics.recent if line.get("reward/mean") is not None]
         if not trained:
             self._bar.update(self._task, description="first step")
             return
@@ -77,20 +79,23 @@ class _Watcher:
             self._bar.console.print(f"step {self._step()}/{self._steps}  {text}")
 
     def _step(self) -> int:
-        return int(self._metrics.lines[-1]["step"]) if self._metrics.lines else 0
+        return int(self._metrics.recent[-1]["step"]) if self._metrics.recent else 0
 
 
 class _Tail:
     def __init__(self, file: JsonLines) -> None:
-        self._file, self._size = file, self._current_size(file)
-        self.lines = file.read()
+        self._file, self._inode, self._position = file, 0, 0
+        self.recent: deque[Line] = deque(maxlen=_RECENT_STEPS)
+        self.new_lines()
 
     def new_lines(self) -> list[Line]:
-        if self._size == (size := self._current_size(self._file)):
+        if not self._file.path.exists():
             return []
-        self._size, known, self.lines = size, len(self.lines), self._file.read()
-        return self.lines[known:]
-
-    @staticmethod
-    def _current_size(file: JsonLines) -> int:
-        return file.path.stat().st_size if file.path.exists() else 0
+        known, self._inode = self._inode, self._file.path.stat().st_ino
+        is_rewritten = known not in (0, self._inode)  # The run has gone back, and its lines are not news.
+        if is_rewritten:
+            self._position = 0
+            self.recent.clear()
+        lines, self._position = self._file.read_from(self._position)
+        self.recent.extend(lines)
+        return [] if is_rewritten else lines

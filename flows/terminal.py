@@ -6,7 +6,10 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
+
+if TYPE_CHECKING:
+    from grpo.rollouts import Score
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -24,21 +27,16 @@ def table(rows: list[tuple[str, str]]) -> list[str]:
     return [name.ljust(width) + text.replace("\n", "\n" + " " * width) for name, text in rows]
 
 
-def size(count: float) -> str:
-    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
-        if count >= scale:
-            return f"{count / scale:.1f} {unit}"
-    return f"{count / 1e3:.0f} kB"
+def columns(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)]
+    return ["".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
-def duration(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    return (
-        f"{minutes // 60} h {minutes % 60} min"
-        if minutes >= 60
-        else f"{minutes} min {seconds} s"
-        if minutes
-        else f"{seconds} s"
+def scores(score: "Score") -> str:
+    """The total, and its parts if it has several."""
+    parts = ", ".join(f"{label} {'none' if value is None else f'{value:.3g}'}" for label, value in score.parts.items())
+    return ("no score" if score.total is None else f"{score.total:.3g}") + (
+        f" ({parts})" if len(score.parts) > 1 else ""
     )
 
 

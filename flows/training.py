@@ -9,7 +9,7 @@ from checkpoints.run import Run
 from checkpoints.run_folder import evaluation_rewards
 from flows.deployment_context import output_suffix, working_folder
 from grpo.recipe_files import load_recipe
-from tasks.artifacts import Display
+from tasks.display import Display
 from tasks.opening import open_run
 from tasks.publication import publish
 from tasks.reservation import reserved_workers

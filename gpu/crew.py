@@ -39,7 +39,7 @@ class Crew:
         self._run, self._settings, plan = run, run.recipe.recovery, run.plan
         self.trainer = Post(("trainer", "generator") if plan.shares_weights else ("trainer",))
         self.generator = self.trainer if plan.shares_weights else Post(("generator",))
-        self.scorers = [Post(("scorer",), rank) for rank in range(plan.scorers)]
+        self.scorer = Post(("scorer",))
         self.processes: dict[Post, Process] = {}
         self._cluster: LocalCluster | None = None
         self._limits = TimeLimits(self._settings.timeouts)
@@ -47,7 +47,7 @@ class Crew:
     def fill(self) -> None:
         """Gives every post a process. On a GPU the models load later, one after the other."""
         vacant = [
-            post for post in dict.fromkeys([self.trainer, self.generator, *self.scorers]) if post not in self.processes
+            post for post in dict.fromkeys([self.trainer, self.generator, self.scorer]) if post not in self.processes
         ]
         if not vacant:
             return
@@ -59,7 +59,7 @@ class Crew:
                 self._cluster = LocalCluster(
                     int(share > 0), run.folder.logs / "ray.log", self._settings.silence_seconds
                 )
-            gpus = {name: 0.0 if post in self.scorers else share for post, name in names.items()}
+            gpus = {name: 0.0 if post == self.scorer else share for post, name in names.items()}
             # Ray would give a worker one thread.
             threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(plan.hardware.cores))}
             places = self._cluster.spawn(gpus, run.folder.logs, run.inputs.workdir, threads)
@@ -73,9 +73,9 @@ class Crew:
             ]
             self.processes[post] = Process(name, records)
         self._record_workers()
-        scorer = ("grpo.rewards.scoring:Scorer", run.inputs.rewards)
+        scorer = ("gpu.scorers.scorer:Scorer", run.inputs.rewards, plan.scorers)
         model = ("gpu.model_worker:ModelWorker", run.inputs.model.folder, plan, self._cluster.scratch)
-        self.call_each("start", BUILD, {post: scorer if post in self.scorers else model for post in vacant})
+        self.call_each("start", BUILD, {post: scorer if post == self.scorer else model for post in vacant})
 
     def call(self, limit: Limit, post: Post, method: str, *arguments: Any) -> Any:
         return self.call_each(limit, method, {post: arguments})[0]

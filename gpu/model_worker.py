@@ -48,7 +48,7 @@ class ModelWorker:
         self._trainer.discard()
 
     def start_generator(self) -> None:
-        self._tokenizer = Tokenizer(self._folder)
+        self._tokenizer = Tokenizer(self._folder, self._plan.recipe.data)
         trained = TensorNames(empty_model(self._folder), SafetensorsFolder(self._folder).described).trained
         self._generator = self._new_generator(trained)
         self._sampling = 0

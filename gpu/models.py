@@ -8,7 +8,8 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from grpo.plan import Architecture, Plan
+from grpo.architecture import Architecture
+from grpo.plan import Plan
 
 
 def load_model(folder: Path, plan: Plan) -> PreTrainedModel:
@@ -28,7 +29,7 @@ def load_model(folder: Path, plan: Plan) -> PreTrainedModel:
 
 @contextmanager
 def attention(model: PreTrainedModel, implementation: str) -> Iterator[None]:
-    """For the length of the block only, as trainer and generator may share the model. See `why_no_trees` first."""
+    """For the length of the block only, as trainer and generator may share the model. See `unusual_attention` first."""
     usual, model.config._attn_implementation = model.config._attn_implementation, implementation
     try:
         yield
@@ -41,18 +42,24 @@ def describe(model: PreTrainedModel, stored_as_float32: bool) -> Architecture:
     heads = getattr(config, "num_attention_heads", 0)
     head_size = getattr(config, "head_dim", None) or (config.hidden_size // heads if heads else 0)
     cached_heads = getattr(config, "num_key_value_heads", None) or heads
+    mlp_width = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+    expert_width = getattr(config, "moe_intermediate_size", None) or mlp_width
     return Architecture(
         name=type(model).__name__,
         parameters=sum(parameter.numel() for parameter in model.parameters()),
         context=getattr(config, "max_position_embeddings", None),
+        layers=config.num_hidden_layers,
+        width=config.hidden_size,
+        mlp_width=expert_width * experts if (experts := getattr(config, "num_experts_per_tok", 0)) else mlp_width,
+        vocabulary=config.vocab_size,
         cache_values_per_token=2 * config.num_hidden_layers * cached_heads * head_size,
         has_experts=any(re.search(r"\bexperts\b", name) for name, _ in model.named_parameters()),
         stored_as_float32=stored_as_float32,
-        why_no_trees=why_no_trees(model),
+        unusual_attention=unusual_attention(model),
     )
 
 
-def why_no_trees(model: PreTrainedModel) -> str | None:
+def unusual_attention(model: PreTrainedModel) -> str | None:
     config = model.config.get_text_config()
     kinds = set(getattr(config, "layer_types", None) or ())
     if model._is_stateful:

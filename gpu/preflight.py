@@ -1,6 +1,6 @@
 """Everything that can be refused before a worker is reserved. It changes nothing in the run folder."""
 
-import functools
+import importlib.util
 import pickle
 import subprocess
 import tempfile
@@ -16,17 +16,19 @@ from grpo.errors import BadInput, LastingFault
 from grpo.recipe import Recipe
 
 _PROBE_SECONDS = 1800
+_LATEST: dict[str, Survey] = {}
 
 
-def preflight(recipe: Recipe, workdir: Path, *, weights: bool = True) -> tuple[Inputs, RunRecord | None]:
+def preflight(recipe: Recipe, workdir: Path, *, is_rehearsal: bool = False) -> tuple[Inputs, RunRecord | None]:
     """Returns the inputs, and the record of the run that the recipe's folder already holds."""
     folder = RunFolder(Path(recipe.output))
     folder.require_usable()
     earlier = folder.read_record()
-    inputs = read_inputs(recipe, workdir, earlier, weights=weights)
+    inputs = read_inputs(recipe, workdir, earlier, is_rehearsal=is_rehearsal)
     refuse_conflicts(inputs, folder, earlier)
     has_finished = earlier is not None and earlier.state == "completed" and earlier.step == recipe.steps
     if not has_finished:
+        _require_trackers(recipe)
         if recipe.steps not in folder.checkpoints.steps():
             require_space(survey(inputs).plan, folder)
         _require_destinations(recipe, folder)
@@ -35,20 +37,25 @@ def preflight(recipe: Recipe, workdir: Path, *, weights: bool = True) -> tuple[I
 
 def survey(inputs: Inputs) -> Survey:
     """Runs `gpu.probe`, which keeps torch, CUDA, vLLM and the user's code out of this process."""
-    return _probe(pickle.dumps(inputs), inputs.workdir)
+    # The command line asks before it starts the flow, and then the flow does.
+    key = repr((inputs.recipe, inputs.workdir, inputs.model, inputs.fingerprints, inputs.is_rehearsal))
+    if key not in _LATEST:
+        found = _probe(inputs)
+        _LATEST.clear()
+        _LATEST[key] = found
+    return _LATEST[key]
 
 
-@functools.lru_cache(maxsize=1)  # The command line asks before it starts the flow, and then the flow does.
-def _probe(inputs: bytes, workdir: Path) -> Survey:
+def _probe(inputs: Inputs) -> Survey:
     with tempfile.TemporaryDirectory(prefix="grpoflow-probe-") as scratch:
         request, answer, log = (Path(scratch, name) for name in ("request", "answer", "log"))
-        request.write_bytes(inputs)
+        request.write_bytes(pickle.dumps(inputs))
         with log.open("wb") as output:
             command = [*python_module("gpu.probe"), str(request), str(answer)]
             subprocess.run(
                 command,
                 env=child_environment(),
-                cwd=workdir,
+                cwd=inputs.workdir,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -62,6 +69,12 @@ def _probe(inputs: bytes, workdir: Path) -> Survey:
     if isinstance(result, LastingFault):
         raise result
     return result
+
+
+def _require_trackers(recipe: Recipe) -> None:
+    for name in set(recipe.track.chosen) - {"tensorboard"}:
+        if importlib.util.find_spec(name) is None:
+            raise BadInput(f"`track.{name}` needs {name}, which is not installed. Install grpoflow[{name}].")
 
 
 def _require_destinations(recipe: Recipe, folder: RunFolder) -> None:

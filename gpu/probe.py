@@ -4,48 +4,93 @@ import importlib.util
 import os
 import pickle
 import sys
+from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 
-from checkpoints.inputs import Inputs, Survey
+from checkpoints.inputs import Inputs, Survey, Trial
 from checkpoints.safetensors_index import INDEX, SINGLE_FILE
 from checkpoints.tensor_files import SafetensorsFolder
 from checkpoints.tensor_names import TensorNames, empty_model
 from gpu.models import describe
-from grpo.errors import BadInput, Damaged, LastingFault
-from grpo.plan import Architecture, Gpu, Hardware, make_plan, prompt_limit
-from grpo.prompt_lengths import measure_prompts
-from grpo.rewards.scoring import Scorer
+from gpu.scorers.pool import RunnerLost
+from gpu.scorers.scorer import Scorer, ToScore
+from grpo.architecture import Architecture
+from grpo.data.lengths import Examined, Gauge, examine
+from grpo.errors import BadInput, Damaged, LastingFault, RewardFailed
+from grpo.plan import Gpu, Hardware, make_plan, prompt_limit
+from grpo.problems import Problem
+from grpo.rewards.arguments import Occasion, Reply
+from grpo.seeding import problem_order
 from grpo.tokenizer import Tokenizer
+
+_TRIED_ROWS = 3
+_WRONG_REPLY = "I do not know."
 
 
 def survey(inputs: Inputs) -> Survey:
     recipe, folder = inputs.recipe, inputs.model.folder
-    architecture = read_architecture(folder)
-    try:
-        tokenizer = Tokenizer(folder)
-    except Exception as error:  # transformers has no one class for files that it cannot use.
-        raise BadInput(f"`model.name`: the tokenizer of {inputs.model.name} cannot be loaded: {error}") from None
-    limit, scorer = prompt_limit(recipe, architecture), Scorer(inputs.rewards)
-    too_long, longest = {}, 0
-    for split, data in (("train", inputs.train), ("eval", inputs.eval)):
-        problems = data.problems if data else []
-        scorer.check(problems)
-        too_long[split], longest_here = measure_prompts(problems, tokenizer, limit)
-        longest = max(longest, longest_here)
-        if problems and len(too_long[split]) == len(problems):
-            raise BadInput(f"`data.{split}`: every prompt is longer than the {limit} tokens that there is room for.")
-    first = inputs.train.problems[0]
+    architecture, tokenizer = read_architecture(folder), _tokenizer(inputs)
+    first = inputs.data.train[0]
     if not len(tokenizer.encode(first)):
         raise BadInput(f"`model.name`: {inputs.model.name} has no tokenizer files.")
-    plan = make_plan(recipe, find_hardware(), architecture, longest)
+    try:
+        with closing(Scorer(inputs.rewards, 1)) as scorer:
+            examined = _examine_prompts(inputs, Gauge(tokenizer, prompt_limit(recipe, architecture)), scorer)
+            trials = _try_rewards(inputs, scorer, tokenizer) if inputs.is_rehearsal else []
+    except (RunnerLost, RewardFailed) as error:
+        raise BadInput(str(error)) from None
+    plan = make_plan(recipe, find_hardware(), architecture, max(found.longest for found in examined.values()))
     if plan.generator == "vllm":
         from gpu.generators.vllm_settings import require_accepted
 
         require_accepted(folder, plan)
-    return Survey(plan, too_long, tokenizer.render(first))
+    return Survey(plan, examined, tokenizer.render(first), trials)
+
+
+def _tokenizer(inputs: Inputs) -> Tokenizer:
+    try:
+        return Tokenizer(inputs.model.folder, inputs.recipe.data)
+    except BadInput:
+        raise
+    except Exception as error:  # transformers has no one class for files that it cannot use.
+        raise BadInput(f"`model.name`: the tokenizer of {inputs.model.name} cannot be loaded: {error}") from None
+
+
+def _examine_prompts(inputs: Inputs, gauge: Gauge, scorer: Scorer) -> dict[str, Examined]:
+    def check(problem: Problem) -> None:
+        for caller in scorer.callers:
+            caller.check(problem)
+
+    recipe, train, held_out = inputs.recipe, inputs.data.train, inputs.data.eval
+    orders = (problem_order(recipe.seed, at, 0, len(train)) for at in range(recipe.algorithm.method.rounds))
+    found = {"train": examine(train, orders, recipe.steps * recipe.rollout.prompts, gauge, check)}
+    if held_out:
+        found["eval"] = examine(held_out, [np.arange(len(held_out))], len(held_out), gauge, check)
+    for split, examined in found.items():
+        if len(examined.too_long) == examined.count:
+            raise BadInput(
+                f"`data.{split}`: every prompt is longer than the {gauge.limit} tokens that there is room for."
+            )
+    return found
+
+
+def _try_rewards(inputs: Inputs, scorer: Scorer, tokenizer: Tokenizer) -> list[Trial]:
+    """On the reference answer and on a wrong one, as there is no model yet to write a reply."""
+    recipe, groups = inputs.recipe, []
+    for index in range(min(_TRIED_ROWS, len(inputs.data.train))):
+        problem = inputs.data.train[index]
+        texts = [problem.answer if isinstance(problem.answer, str) and problem.answer else "42", _WRONG_REPLY]
+        groups.append(ToScore(str(index), problem, [Reply(t, tokenizer.encode_reply(t), False) for t in texts]))
+    scored = scorer.score(groups, Occasion(1, recipe.steps, recipe.rollout.max_new_tokens))
+    return [
+        Trial(group.problem.origin, reply.text, score)
+        for group, scores in zip(groups, scored.scores, strict=True)
+        for reply, score in zip(group.replies, scores, strict=True)
+    ]
 
 
 def read_architecture(folder: Path) -> Architecture:

@@ -14,9 +14,11 @@ from checkpoints.files import scratch_beside
 from checkpoints.run import Run
 from gpu.crew import Crew, Process
 from gpu.refit.relay import relay_refit
+from gpu.scorers.scorer import Scored, ToScore
+from grpo.batch import training_batch
 from grpo.errors import Damaged, UnsoundStep
-from grpo.problems import Problem
-from grpo.rollouts import Assignment, Group, Sampling, Score
+from grpo.rewards.arguments import Occasion
+from grpo.rollouts import Assignment, Group, Sampling
 
 
 @dataclass(frozen=True)
@@ -54,13 +56,12 @@ class Workers:
         )
         return groups
 
-    def score(self, attempts: list[tuple[Problem, str]]) -> list[Score]:
+    def score(self, groups: Sequence[ToScore], occasion: Occasion) -> Scored:
         self._crew.fill()
-        scorers = self._crew.scorers
-        shares = self._crew.call_each(
-            "score", "score", {post: (attempts[post.rank :: len(scorers)],) for post in scorers}
+        scored: Scored = self._crew.call(
+            "score", self._crew.scorer, "score", groups, occasion, self._run.folder.score_log
         )
-        return [shares[at % len(scorers)][at // len(scorers)] for at in range(len(attempts))]
+        return scored
 
     def train(self, step: int) -> dict[str, float]:
         self._bring_trainer_to(step - 1)
@@ -139,8 +140,9 @@ class Workers:
         if crew.generator != crew.trainer and generator.version is not None:
             generator.version = None
             crew.call("refit", crew.generator, "sleep")
+        batch = training_batch(entry.groups, run.recipe) if entry else []
         try:
-            metrics: dict[str, float] = crew.call("train", crew.trainer, "train", step, entry.groups if entry else [])
+            metrics: dict[str, float] = crew.call("train", crew.trainer, "train", step, batch)
         except UnsoundStep as fault:
             run.rewind(step - 1, fault)
             raise

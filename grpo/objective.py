@@ -7,7 +7,7 @@ import numpy as np
 
 from grpo.advantages import advantages
 from grpo.packing import Tree
-from grpo.recipe import Algorithm
+from grpo.recipe import Recipe
 from grpo.rollouts import Completion, Group
 
 
@@ -18,23 +18,25 @@ class Objective:
     advantages: dict[Completion, float]
     weights: dict[Completion, np.ndarray]
     divisor: float
-    """The weight of all scored tokens, those left out of `trees` included."""
+    """What the summed loss is divided by. Like `tokens`, it counts the completions left out of `trees` too."""
+    tokens: int
 
 
-def objective_of(groups: Sequence[Group], algorithm: Algorithm) -> Objective:
-    trees, signal, weights, divisor = [], {}, {}, 0.0
+def objective_of(groups: Sequence[Group], recipe: Recipe) -> Objective:
+    algorithm, method = recipe.algorithm, recipe.algorithm.method
+    trees, signal, weights, divisor, all_tokens = [], {}, {}, 0.0, 0
     for group in groups:
-        for completion, advantage in zip(
-            group.completions, advantages([c.score.total for c in group.completions]), strict=True
-        ):
+        found = advantages(group.rewards(), method, group.batch_deviation)
+        for completion, advantage in zip(group.completions, found, strict=True):
             tokens = int(completion.loss_mask.sum())
-            if advantage is None or not tokens:
+            if advantage is None or not tokens or (algorithm.mask_truncated and completion.truncated):
                 continue
-            share = 1 if algorithm.aggregation == "sequence" else tokens
-            divisor += share
+            divisor += {"sequence": 1, "token": tokens, "constant": recipe.rollout.max_new_tokens}[method.aggregation]
+            all_tokens += tokens
             if advantage or algorithm.kl:
                 signal[completion] = advantage
-                weights[completion] = completion.loss_mask * np.float32(share / tokens)
+                weight = 1 / tokens if method.aggregation == "sequence" else 1
+                weights[completion] = completion.loss_mask * np.float32(weight)
         if branches := tuple(completion for completion in group.completions if completion in signal):
             trees.append(Tree(group.prompt_ids, branches))
-    return Objective(trees, signal, weights, divisor)
+    return Objective(trees, signal, weights, divisor, all_tokens)

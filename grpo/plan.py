@@ -2,16 +2,24 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Literal
 
+from grpo.architecture import Architecture
 from grpo.errors import BadInput
+from grpo.memory import GB, settings_that_fit, training_memory, value_bytes
 from grpo.recipe import ComputeDtype, Generator, Recipe
 
-GB = 10**9
-_GPU_OVERHEAD = 2 * GB  # The CUDA contexts of trainer and generator.
 _ENGINE_WORKSPACE = 3 * GB  # The activations of vLLM's forward pass.
 _ENGINE_MARGIN = 2 * GB  # Beyond vLLM's share: its CUDA graphs, and a bucket that grows to the largest tensor.
+_PROMPT_SETTINGS = {
+    "prompt_column",
+    "answer_column",
+    "template",
+    "system_prompt",
+    "chat_template",
+    "chat_template_args",
+}
 _MEMORY_ARGUMENTS = ("gpu_memory_utilization", "kv_cache_memory_bytes")
 
 
@@ -28,18 +36,6 @@ class Hardware:
     gpu: Gpu | None
     has_bfloat16: bool
     has_vllm: bool
-
-
-@dataclass(frozen=True)
-class Architecture:
-    name: str
-    parameters: int
-    context: int | None
-    cache_values_per_token: int
-    has_experts: bool
-    stored_as_float32: bool
-    why_no_trees: str | None
-    """What in the model keeps completions from sharing their prompt, if anything does."""
 
 
 @dataclass(frozen=True)
@@ -66,27 +62,35 @@ class Plan:
     @property
     def compiles_layers(self) -> bool:
         """Routing gives an expert another shape in every pass, and so do unpacked sequences."""
-        fixed_shapes = not self.architecture.has_experts and self.architecture.why_no_trees is None
+        fixed_shapes = not self.architecture.has_experts and self.architecture.unusual_attention is None
         return self.device == "cuda" and self.recipe.trainer.compile and fixed_shapes
 
     @property
     def fingerprint(self) -> str:
         """Of the settings that decide what a step samples and learns. The others change only how fast."""
-        recipe = self.recipe
-        settings = recipe.model_dump(include={"rollout", "algorithm", "optimizer"})
-        del settings["algorithm"]["max_logprob_gap"]
+        recipe, method = self.recipe, asdict(self.recipe.algorithm.method)
+        settings = recipe.model_dump(include={"rollout", "optimizer"})
+        algorithm = recipe.algorithm.model_dump(exclude={"name", "max_logprob_gap"}) | method
+        data = recipe.data.model_dump(include=_PROMPT_SETTINGS)
         horizon = None if recipe.optimizer.schedule == "constant" else recipe.steps
-        described = [settings, self.dtype, horizon, recipe.data.max_prompt_tokens]
-        return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:16]
+        return _digest([settings, algorithm, data, self.dtype, horizon, prompt_limit(recipe, self.architecture)])
+
+    @property
+    def evaluation_fingerprint(self) -> str:
+        return _digest([self.fingerprint, self.recipe.evaluate.model_dump(exclude={"every"})])
+
+
+def _digest(described: object) -> str:
+    return hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
 def prompt_limit(recipe: Recipe, architecture: Architecture) -> int:
-    wanted, context, new = recipe.data.max_prompt_tokens, architecture.context, recipe.rollout.max_new_tokens
+    wanted, context, new = recipe.data.max_prompt_tokens, architecture.context, recipe.longest_completion
     if context is None:
         return wanted or 2**31
     if new + (wanted or 1) > context:
         raise BadInput(
-            f"`rollout.max_new_tokens` ({new}) and {f'`data.max_prompt_tokens` ({wanted})' if wanted else 'a prompt'} "
+            f"`max_new_tokens` ({new}) and {f'`data.max_prompt_tokens` ({wanted})' if wanted else 'a prompt'} "
             f"do not fit in the model's context of {context} tokens."
         )
     return wanted or context - new
@@ -97,10 +101,10 @@ def make_plan(recipe: Recipe, hardware: Hardware, architecture: Architecture, lo
     native: ComputeDtype = "bfloat16" if hardware.has_bfloat16 else "float32"
     dtype = native if recipe.model.dtype == "auto" else recipe.model.dtype
     shares_weights = generator == "torch" and recipe.generator.colocated
-    longest = longest_prompt + recipe.rollout.max_new_tokens
+    longest = longest_prompt + recipe.longest_completion
     engine_share = None
     if hardware.gpu:
-        spare = _spare_gpu_bytes(recipe, hardware.gpu, architecture, dtype)
+        spare = _spare_gpu_bytes(recipe, hardware.gpu, architecture, dtype, longest)
         if generator == "vllm":
             total = hardware.gpu.total_bytes
             engine_share = _engine_bytes(recipe, architecture, dtype, longest, spare, total) / total
@@ -111,7 +115,7 @@ def make_plan(recipe: Recipe, hardware: Hardware, architecture: Architecture, lo
         dtype=dtype,
         generator=generator,
         refit="shared weights" if shares_weights else "CUDA IPC" if hardware.gpu else "shared memory",
-        scorers=recipe.cluster.scorers or min(max(hardware.cores // 4, 1), 8),
+        scorers=recipe.cluster.scorers or min(hardware.cores, 16),
         longest_sequence=longest,
         engine_memory_share=engine_share,
     )
@@ -132,30 +136,24 @@ def _generator(settings: Generator, hardware: Hardware) -> Literal["torch", "vll
     return backend
 
 
-def _value_bytes(dtype: ComputeDtype) -> int:
-    return 2 if dtype == "bfloat16" else 4
-
-
-def _spare_gpu_bytes(recipe: Recipe, gpu: Gpu, architecture: Architecture, dtype: ComputeDtype) -> int:
+def _spare_gpu_bytes(recipe: Recipe, gpu: Gpu, architecture: Architecture, dtype: ComputeDtype, longest: int) -> int:
     """What the trainer leaves free between its steps. Raises if its own steps cannot fit."""
-    per_parameter = _value_bytes(dtype) * (2 if recipe.algorithm.kl else 1)
-    if not recipe.trainer.optimizer_offload:
-        per_parameter += 12 if dtype == "bfloat16" else 8
-    resident = architecture.parameters * per_parameter + _GPU_OVERHEAD
-    with_gradient = resident + architecture.parameters * 4
-    if with_gradient > gpu.free_bytes:
+    memory = training_memory(recipe, architecture, dtype, longest)
+    if memory.resident + memory.gradient > gpu.free_bytes:
+        fitting = settings_that_fit(recipe, architecture, dtype, longest, gpu.free_bytes)
         raise BadInput(
-            f"Training needs {with_gradient / GB:.1f} GB before any activations, and the {gpu.name} has "
-            f"{gpu.free_bytes / GB:.1f} GB free. {_advice(recipe)}"
+            f"Training needs {(memory.resident + memory.gradient) / GB:.1f} GB before any activations, and the "
+            f"{gpu.name} has {gpu.free_bytes / GB:.1f} GB free. "
+            + (f"Set `{' '.join(fitting)}`." if fitting else _advice(recipe))
         )
-    return gpu.free_bytes - resident
+    return gpu.free_bytes - memory.resident
 
 
 def _engine_bytes(
     recipe: Recipe, architecture: Architecture, dtype: ComputeDtype, longest: int, spare: int, total: int
 ) -> float:
-    fixed = architecture.parameters * _value_bytes(dtype) + _ENGINE_WORKSPACE
-    one_sequence = longest * architecture.cache_values_per_token * _value_bytes(dtype)
+    fixed = architecture.parameters * value_bytes(dtype) + _ENGINE_WORKSPACE
+    one_sequence = longest * architecture.cache_values_per_token * value_bytes(dtype)
     spare -= int(recipe.generator.bucket_megabytes * 10**6) + _ENGINE_MARGIN
     chosen = recipe.generator.vllm
     needed = fixed + (_number(chosen.get("kv_cache_memory_bytes")) or one_sequence)
@@ -170,7 +168,7 @@ def _engine_bytes(
     if share:
         return share * total
     # Recurrent layers keep a state for each sequence, of a size that only vLLM knows.
-    return spare if architecture.why_no_trees else min(fixed + one_sequence * recipe.generator.max_batch, spare)
+    return spare if architecture.unusual_attention else min(fixed + one_sequence * recipe.generator.max_batch, spare)
 
 
 def _number(value: object) -> float:

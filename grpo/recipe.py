@@ -1,21 +1,16 @@
-"""Every setting of a run. The descriptions here are the reference in docs/recipe.md."""
+"""A recipe: every setting of a run."""
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-Count = Annotated[int, Field(ge=1)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
-Text = Annotated[str, Field(min_length=1)]
+from grpo.algorithm import Algorithm
+from grpo.data.settings import Data, Evaluate
+from grpo.rewards.settings import Reward
+from grpo.settings import Count, NonNegative, Positive, Settings, Text, TopP, refuse_clashes
+
 ComputeDtype = Literal["bfloat16", "float32"]
 PublishDtype = Literal["source", "bfloat16", "float16", "float32"]
-
-
-class Settings(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", strict=True, frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
-    )
 
 
 class Model(Settings):
@@ -27,33 +22,6 @@ class Model(Settings):
     """What the passes compute in. `auto` is bfloat16 where the hardware has it. Master weights are always fp32."""
 
 
-class Data(Settings):
-    train: Text
-    """A JSONL or Parquet file, `hf://datasets/OWNER/NAME/FILE`, or `builtin:ages/train`."""
-    eval: Text | None = None
-    """Held-out prompts, given in the same way."""
-    max_prompt_tokens: Count | None = None
-    """Longer prompts are counted and skipped. Unset, it is what the model's context leaves for the prompt."""
-
-
-class Reward(Settings):
-    name: Text
-    """`exact`, `number`, `math`, or `file.py:function`. A bare string in `rewards` is this name."""
-    weight: float = 1.0
-    """Its factor in the sum of rewards."""
-    args: dict[str, Any] = {}
-    """Further keyword arguments of the function."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str) else value
-
-    @property
-    def label(self) -> str:
-        return self.name.rpartition(":")[2]
-
-
 class Rollout(Settings):
     prompts: Annotated[int, Field(ge=1, le=1_000_000)] = 32
     """Prompts a step."""
@@ -63,21 +31,10 @@ class Rollout(Settings):
     """A completion is cut off here."""
     temperature: Annotated[float, Field(ge=0.01)] = 1.0
     """Applied by generator and trainer alike. The model's own generation config is not used."""
-
-
-class Algorithm(Settings):
-    name: Literal["grpo"] = "grpo"
-    """The algorithm."""
-    kl: NonNegative = 0.0
-    """Weight of the KL penalty towards the base model. Above 0, a second copy of the model is loaded."""
-    updates: Count = 1
-    """Optimizer updates a step, each on its share of the groups."""
-    clip: Annotated[float, Field(gt=0, lt=1)] = 0.2
-    """How far a token's probability ratio may move from 1. The ratio is 1 in a step's first update."""
-    aggregation: Literal["sequence", "token"] = "sequence"
-    """Whether every completion or every token weighs the same in the loss."""
-    max_logprob_gap: Positive | None = None
-    """Stop if trainer and generator differ by more, in nats a token. Unset: 0.01 in float32 and 0.15 in bfloat16."""
+    top_p: TopP = 1.0
+    """Sample from the likeliest tokens that together have this probability. The trainer applies it too."""
+    top_k: Annotated[int, Field(ge=2)] | None = None
+    """Sample from this many of the likeliest tokens, before `top_p`. The trainer applies it too."""
 
 
 class Optimizer(Settings):
@@ -141,7 +98,7 @@ class Cluster(Settings):
     kind: Literal["local"] = "local"
     """Starts Ray on this machine."""
     scorers: Annotated[int, Field(ge=1, le=1024)] | None = None
-    """Processes that run the rewards. Unset: one for every four cores, and at most eight."""
+    """Processes that run the plain reward functions. Unset: one for each core, and at most 16."""
 
 
 class Checkpoint(Settings):
@@ -163,11 +120,6 @@ class Checkpoint(Settings):
         return self
 
 
-class Evaluate(Settings):
-    every: Count = 10
-    """Steps between greedy evaluations on `data.eval`. There is also one before the first step and after the last."""
-
-
 class Publish(Settings):
     enabled: bool = True
     """`false` ends the run with its last checkpoint, and writes no `model/`."""
@@ -181,6 +133,31 @@ class Publish(Settings):
     """The size of a safetensors file. Publication needs about this much memory."""
     private: bool = True
     """A new Hub repository is private, and a public one is refused."""
+
+
+class WeightsAndBiases(Settings):
+    project: Text
+    """Log to this Weights & Biases project. It needs the extra `wandb`."""
+    entity: Text | None = None
+    """The project's team or user."""
+
+
+class Mlflow(Settings):
+    uri: Text
+    """Log to this MLflow tracking server. It needs the extra `mlflow`."""
+    experiment: Text = "grpoflow"
+    """The experiment, which is made if it is not there."""
+
+
+class Track(Settings):
+    tensorboard: bool = False
+    """Write TensorBoard events to `tensorboard/` in the run folder."""
+    wandb: WeightsAndBiases | None = None
+    mlflow: Mlflow | None = None
+
+    @property
+    def chosen(self) -> list[str]:
+        return [name for name, setting in self if setting]
 
 
 class Timeouts(Settings):
@@ -233,34 +210,44 @@ class Recipe(Settings):
     checkpoint: Checkpoint = Checkpoint()
     evaluate: Evaluate = Evaluate()
     publish: Publish = Publish()
+    track: Track = Track()
     recovery: Recovery = Recovery()
+
+    @property
+    def longest_completion(self) -> int:
+        return max(self.rollout.max_new_tokens, self.evaluate.max_new_tokens or 0)
 
     @field_validator("rewards")
     @classmethod
     def _each_has_its_own_metric(cls, rewards: list[Reward]) -> list[Reward]:
-        labels = ["mean"]
+        labels = ["mean", "std"]
         for reward in rewards:
             if reward.label in labels:
-                raise ValueError(f"two metrics would be called reward/{reward.label}; give each function its own name")
+                raise ValueError(f"two metrics would be called reward/{reward.label}; set `metric` on one")
             labels.append(reward.label)
         return rewards
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
-        publish = self.publish
+        publish, has_eval = self.publish, self.data.has_eval
         clashes = {
             "`algorithm.updates` is above `rollout.prompts`, and each update needs a group": (
                 self.algorithm.updates > self.rollout.prompts
             ),
             "`skip_steps` names a step past `steps`": any(step > self.steps for step in self.skip_steps),
             "`generator.max_batch` is below `rollout.group`": self.generator.max_batch < self.rollout.group,
-            "`publish.checkpoint: best` needs `data.eval`": publish.checkpoint == "best" and not self.data.eval,
+            "`generator.max_batch` is below `evaluate.samples`": self.generator.max_batch < self.evaluate.samples,
+            "`algorithm.spread_of` is none of the rewards' names": (
+                self.algorithm.spread_of not in (None, *(reward.label for reward in self.rewards))
+            ),
+            "`evaluate` has settings, but there is no `data.eval` or `data.holdout`": (
+                not has_eval and self.evaluate != Evaluate(every=self.evaluate.every)
+            ),
+            "`publish.checkpoint: best` needs `data.eval`": publish.checkpoint == "best" and not has_eval,
             "`publish.to` is set, but `publish.enabled` is false": bool(publish.to) and not publish.enabled,
             "`checkpoint.drop_after_publish` needs `publish.enabled`": (
                 self.checkpoint.drop_after_publish and not publish.enabled
             ),
         }
-        for message, found in clashes.items():
-            if found:
-                raise ValueError(message)
+        refuse_clashes(clashes)
         return self

@@ -10,9 +10,11 @@ from typing import Any
 from pydantic import ValidationError
 from ruamel.yaml import YAML, YAMLError
 
+from grpo.data.sources import HUB, is_hub_name
 from grpo.errors import BadInput, suggestion
-from grpo.recipe import Recipe, Settings
+from grpo.recipe import Recipe
 from grpo.recipe_messages import explain
+from grpo.settings import Settings
 
 BUILT_IN = Path(__file__).parent / "recipes"
 MAX_BYTES = 256_000
@@ -22,7 +24,9 @@ MAX_EXTENDS = 20
 
 _PATH_KEYS = ("output", "branch_from", "data.train", "data.eval", "publish.to")
 # In an override these are taken as typed: `output=2026` names a folder.
-_TEXT_KEYS = (*_PATH_KEYS, "model.name", "model.revision")
+_DATA_TEXTS = ("subset", "train_split", "eval_split", "revision", "prompt_column", "answer_column")
+_PROSE_KEYS = ("data.template", "data.system_prompt")
+_TEXT_KEYS = (*_PATH_KEYS, *_PROSE_KEYS, "model.name", "model.revision", *(f"data.{key}" for key in _DATA_TEXTS))
 _SECTIONS = {key for key, field in Recipe.model_fields.items() if isinstance(field.default, Settings)}
 _NOT_A_PATH = ("hf://", "builtin:")
 
@@ -60,14 +64,14 @@ def dump_recipe(settings: Tree) -> str:
 
 def differences(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:
     """Old and new value by dotted key."""
-    before, after = dict(_leaves(old.model_dump())), dict(_leaves(new.model_dump()))
+    before, after = dict(leaves(old.model_dump())), dict(leaves(new.model_dump()))
     return {key: (before.get(key), after.get(key)) for key in before | after if before.get(key) != after.get(key)}
 
 
-def _leaves(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def leaves(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in tree.items():
         if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{key}.")
+            yield from leaves(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
 
@@ -157,7 +161,8 @@ def _anchored(tree: Tree, folder: Path) -> Tree:
         section, _, key = dotted.rpartition(".")
         holder = tree.get(section) if section else tree
         if isinstance(holder, dict) and _is_text(holder.get(key)) and not holder[key].startswith(_NOT_A_PATH):
-            holder[key] = _absolute(holder[key], folder)
+            on_hub = section == "data" and is_hub_name(holder[key], folder)
+            holder[key] = HUB + holder[key] if on_hub else _absolute(holder[key], folder)
     model = tree.get("model")
     if isinstance(model, dict) and _is_text(model.get("name")):
         path = _absolute(model["name"], folder)

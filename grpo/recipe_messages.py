@@ -20,6 +20,21 @@ _OTHER_TRAINERS = {
     "max_completion_length": "max_new_tokens",
     "output_dir": "output",
     "gradient_checkpointing": "activation_checkpointing",
+    "beta": "kl",
+    "kl_loss_coef": "kl",
+    "epsilon": "clip",
+    "epsilon_high": "clip_high",
+    "clip_ratio": "clip",
+    "clip_ratio_high": "clip_high",
+    "scale_rewards": "scale",
+    "loss_agg_mode": "aggregation",
+    "max_prompt_length": "max_prompt_tokens",
+    "max_response_length": "max_new_tokens",
+    "chat_template_kwargs": "chat_template_args",
+    "prompt_key": "prompt_column",
+    "reward_funcs": "rewards",
+    "split": "train_split",
+    "config": "subset",
 }
 
 

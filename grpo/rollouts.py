@@ -20,6 +20,8 @@ class Sampling:
     max_new_tokens: int
     temperature: float
     """0 is greedy."""
+    top_p: float = 1.0
+    top_k: int | None = None
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,9 @@ class Assignment:
 @dataclass(frozen=True)
 class Score:
     total: float | None
-    """None if no reward gave a score. The completion then takes no part in training."""
+    """None if no reward gave a score, or one failed. The completion then takes no part in training."""
     parts: dict[str, float | None] = field(default_factory=dict)
+    """Each function's score by its label, and what else it reported as `label/name`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,12 +62,13 @@ class Group:
     prompt: str
     prompt_ids: np.ndarray
     completions: tuple[Completion, ...]
+    answer: str | None = None
+    """The reference answer, for people who read the journal."""
+    batch_deviation: float | None = None
+    """The standard deviation of the whole step's rewards. The group carries it to whichever worker trains it."""
 
+    def rewards(self, label: str | None = None) -> list[float | None]:
+        return [c.score.total if label is None else c.score.parts.get(label) for c in self.completions]
 
-def reward_means(groups: list[Group]) -> dict[str, float | None]:
-    """`mean` for the total, and one entry a reward function. Missing scores are left out."""
-    scores = [completion.score for group in groups for completion in group.completions]
-    columns = {"mean": [score.total for score in scores]}
-    columns |= {label: [score.parts.get(label) for score in scores] for label in scores[0].parts}
-    given = {label: [value for value in values if value is not None] for label, values in columns.items()}
-    return {label: sum(values) / len(values) if values else None for label, values in given.items()}
+    def has_spread(self, label: str | None = None) -> bool:
+        return len(set(self.rewards(label)) - {None}) > 1

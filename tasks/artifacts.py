@@ -3,9 +3,7 @@
 import base64
 import json
 import re
-import time
-from types import TracebackType
-from typing import Any, Self
+from typing import Any
 from uuid import UUID
 
 from prefect import get_client, get_run_logger
@@ -14,55 +12,27 @@ from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterFlowRunId
 from prefect.runtime import flow_run
 
+from checkpoints.report.charts import REWARDS, chart
 from checkpoints.run import Run
 from checkpoints.run_folder import Publication
-from tasks.reward_curve import reward_curve
 
-_REFRESH_SECONDS = 15
-_LARGEST_SHARE = 0.02
 _SAMPLES = 8
 _CHARACTERS = 600
 
 
-class Display:
-    """Each artifact is made once and then updated, so a long run or a retry does not pile them up."""
+class Artifacts:
+    """Each is made once and then updated, so a long run or a retry does not pile them up."""
 
     def __init__(self, run: Run) -> None:
-        self._run, self._due = run, 0.0
+        self._run = run
         self._ids: dict[str, UUID] | None = None
 
-    def __enter__(self) -> Self:
-        get_run_logger().info("The run folder is %s", self._run.folder.path)
-        self.refresh()
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        if error is None or isinstance(error, Exception):
-            self._due = 0.0
-            self.refresh()
-        if error is None:
-            for publication in self._run.record.publications:
-                link_to(publication)
-
-    def refresh(self) -> None:
-        began = time.monotonic()
-        if began < self._due:
-            return
-        try:
-            self._draw()
-        except Exception as error:  # A picture is no reason to stop training.
-            get_run_logger().warning("The artifacts were not updated: %r", error)
-        # Less often when the server is slow or down, so that this never takes more than a small share of the time.
-        self._due = began + max(_REFRESH_SECONDS, (time.monotonic() - began) / _LARGEST_SHARE)
-
-    def _draw(self) -> None:
+    def draw(self) -> None:
         run = self._run
         step, steps = run.record.step, run.recipe.steps
         self._show("progress", 100 * step / steps, f"Step {step} of {steps}")
-        if step:
-            image = base64.b64encode(reward_curve(run.metrics).encode()).decode()
+        if curve := chart(run.metrics, REWARDS, 640, 320):
+            image = base64.b64encode(curve.encode()).decode()
             self._show("image", f"data:image/svg+xml;base64,{image}", "Reward by step")
         if entry := run.folder.rollouts.read(step):
             rows = [

@@ -5,14 +5,15 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from checkpoints.inputs import Inputs
+from checkpoints.inputs import Inputs, data_warnings
 from checkpoints.resume import reconcile
 from checkpoints.run import Run
 from checkpoints.run_folder import RunFolder, RunRecord
 from gpu.preflight import preflight, survey
 from grpo.errors import LastingFault, RetriesSpent, StorageFailed
 from grpo.recipe import Recipe
-from tasks.stage import retryable, stage
+from tasks.display import update_report
+from tasks.stage import retryable, stage, warn
 
 
 @contextmanager
@@ -32,7 +33,10 @@ def open_run(recipe: Recipe, workdir: Path) -> Iterator[Run]:
         except BaseException:
             _record_stop(run, state="cancelled", cause=f"{_place(run)} was interrupted.")
             raise
-        run.complete()
+        else:
+            run.complete()
+        finally:
+            update_report(run)
 
 
 def check(recipe: Recipe, workdir: Path) -> tuple[Inputs, RunRecord | None]:
@@ -41,7 +45,10 @@ def check(recipe: Recipe, workdir: Path) -> tuple[Inputs, RunRecord | None]:
 
 @stage
 def resume(run: Run) -> None:
+    is_new = not run.folder.record_file.exists()
     reconcile(run)
+    for warning in data_warnings(run.inputs, run.survey) if is_new else ():
+        warn(run, warning)
 
 
 def _place(run: Run) -> str:

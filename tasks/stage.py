@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from prefect import Task
+from prefect import Task, get_run_logger
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State, TaskRun
 
@@ -53,6 +53,12 @@ def stage(function: Callable[Concatenate[Run, Arguments], Result]) -> Callable[C
         return result
 
     return run_as_task
+
+
+def warn(run: Run, message: str) -> None:
+    """It shows in the Prefect UI, the terminal, `grpoflow status` and the report."""
+    get_run_logger().warning("%s", message)
+    run.folder.note("warning", message, step=run.step)
 
 
 def _is_passing(_task: Task[..., Any], _run: TaskRun, state: State[Any]) -> bool:

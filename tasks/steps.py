@@ -5,23 +5,32 @@ from dataclasses import replace
 
 from checkpoints.journal import Entry, Journal, Stamp
 from checkpoints.run import Run
+from gpu.scorers.scorer import ToScore
 from gpu.workers import Workers
-from grpo.problems import DataSet
-from grpo.rollouts import Assignment, Sampling, reward_means
-from tasks.stage import stage
+from grpo.batch import rounds_in
+from grpo.data.data_set import DataSet
+from grpo.metrics import reward_means, rollout_metrics, stall_warning
+from grpo.rewards.arguments import Occasion, Reply
+from grpo.rollouts import Sampling
+from tasks.stage import stage, warn
 
 
 @stage
 def generate(run: Run, workers: Workers, step: int) -> None:
-    if run.rollouts(step) is None:
-        settings = run.recipe.rollout
-        sampling = Sampling(settings.group, settings.max_new_tokens, settings.temperature)
-        run.folder.rollouts.write(step, _generated(run, workers, step - 1, run.assignments(step), sampling))
+    """Adds a round to the step's entry, unless the last one is still to be scored."""
+    entry = run.rollouts(step) or Entry([], Stamp(step - 1, run.plan.fingerprint))
+    if run.unscored(entry):
+        return
+    began, settings = time.monotonic(), run.recipe.rollout
+    sampling = Sampling(settings.group, settings.max_new_tokens, settings.temperature, settings.top_p, settings.top_k)
+    groups = workers.generate(entry.stamp.version, run.assignments(step, rounds_in(entry.groups)), sampling)
+    run.folder.rollouts.write(step, Entry(entry.groups + groups, entry.stamp.having_spent("generate", began)))
 
 
 @stage
 def score(run: Run, workers: Workers, step: int) -> None:
-    _score(run, workers, run.folder.rollouts, step, run.inputs.train)
+    occasion = Occasion(step, run.recipe.steps, run.recipe.rollout.max_new_tokens)
+    _score(run, workers, run.folder.rollouts, run.inputs.data.train, occasion)
 
 
 @stage
@@ -31,7 +40,7 @@ def train(run: Run, workers: Workers, step: int) -> None:
     began = time.monotonic()
     metrics: dict[str, object] = {**workers.train(step)}
     if entry := run.rollouts(step):
-        metrics |= {f"reward/{label}": mean for label, mean in reward_means(entry.groups).items()}
+        metrics |= rollout_metrics(entry.groups)
         metrics |= {f"time/{name}": seconds for name, seconds in entry.stamp.seconds.items()}
     else:
         metrics["skipped"] = True
@@ -55,12 +64,16 @@ def refit(run: Run, workers: Workers, step: int) -> None:
 
 @stage
 def evaluate(run: Run, workers: Workers, step: int) -> None:
-    assert run.inputs.eval
-    began = time.monotonic()
+    assert run.inputs.data.eval
+    began, settings = time.monotonic(), run.recipe.evaluate
+    limit = settings.max_new_tokens or run.recipe.rollout.max_new_tokens
     if run.evaluation(step) is None:
-        greedy = Sampling(1, run.recipe.rollout.max_new_tokens, 0.0)
-        run.folder.evaluations.write(step, _generated(run, workers, step, run.evaluation_assignments(step), greedy))
-    means = reward_means(_score(run, workers, run.folder.evaluations, step, run.inputs.eval).groups)
+        sampling = Sampling(settings.samples, limit, settings.temperature, settings.top_p, settings.top_k)
+        groups = workers.generate(step, run.evaluation_assignments(step), sampling)
+        stamp = Stamp(step, run.plan.evaluation_fingerprint).having_spent("generate", began)
+        run.folder.evaluations.write(step, Entry(groups, stamp))
+    entry = _score(run, workers, run.folder.evaluations, run.inputs.data.eval, Occasion(step, run.recipe.steps, limit))
+    means = reward_means(entry.groups)
     run.measure({"eval/reward" + ("" if label == "mean" else f"/{label}"): mean for label, mean in means.items()})
     run.measure({"time/evaluate": time.monotonic() - began})
 
@@ -68,32 +81,41 @@ def evaluate(run: Run, workers: Workers, step: int) -> None:
 @stage
 def commit(run: Run, workers: Workers, step: int) -> None:
     """Writes the step's metrics, and commits the checkpoint under way if it is written. The last step waits for it."""
-    run.finish_step(step)
+    if run.finish_step(step) and (warning := stall_warning(run.metrics)):
+        warn(run, warning)
     is_last = step == run.recipe.steps
     if is_last:
         workers.begin_save(step)  # In case its trainer has died since.
     workers.commit_save(wait=is_last)
 
 
-def _generated(run: Run, workers: Workers, version: int, assignments: list[Assignment], sampling: Sampling) -> Entry:
-    began = time.monotonic()
-    groups = workers.generate(version, assignments, sampling)
-    return Entry(groups, Stamp(version, run.plan.fingerprint, seconds={"generate": time.monotonic() - began}))
-
-
-def _score(run: Run, workers: Workers, journal: Journal, step: int, data: DataSet) -> Entry:
-    entry = journal.read(step)
+def _score(run: Run, workers: Workers, journal: Journal, data: DataSet, occasion: Occasion) -> Entry:
+    entry = journal.read(occasion.step)
     assert entry
-    if run.is_scored(entry):
+    pending, began = run.unscored(entry), time.monotonic()
+    if not pending:
         return entry
-    began = time.monotonic()
-    scores = iter(
-        workers.score([(data.problems[g.problem_index], c.text) for g in entry.groups for c in g.completions])
+    scored = workers.score(
+        [
+            ToScore(
+                f"{journal.folder.name} {group.id} {group.problem_index}",
+                data[group.problem_index],
+                [Reply(c.text, c.ids, c.truncated) for c in group.completions],
+            )
+            for group in pending
+        ],
+        occasion,
     )
-    groups = [
-        replace(g, completions=tuple(replace(c, score=next(scores)) for c in g.completions)) for g in entry.groups
+    groups = entry.groups[: -len(pending)] + [
+        replace(group, completions=tuple(replace(c, score=s) for c, s in zip(group.completions, scores, strict=True)))
+        for group, scores in zip(pending, scored.scores, strict=True)
     ]
-    seconds = entry.stamp.seconds | {"score": time.monotonic() - began}
-    scored = Entry(groups, replace(entry.stamp, rewards=run.inputs.rewards.fingerprint, seconds=seconds))
-    journal.write(step, scored)
-    return scored
+    stamp = replace(
+        entry.stamp.having_spent("score", began), rewards=run.inputs.rewards.fingerprint, scored=len(groups)
+    )
+    entry = Entry(groups, stamp)
+    journal.write(occasion.step, entry)
+    run.folder.score_log.unlink(missing_ok=True)
+    for warning in scored.warnings:
+        warn(run, warning)
+    return entry

@@ -4,8 +4,6 @@ import json
 import re
 from typing import Literal, get_args, get_origin
 
-from pydantic import BaseModel
-
 from grpo.recipe_files import load_recipe
 from grpo.recipe_messages import recipe_fields
 from tests.support.needs import REPOSITORY
@@ -22,7 +20,7 @@ def choices(annotation):
 def recipe_page():
     rows = ["| Key | Default | Meaning |", "|---|---|---|"]
     for key, field in recipe_fields():
-        if key == "rewards" or (isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel)):
+        if any(other.startswith(f"{key}.") for other, _ in recipe_fields()):
             continue
         assert field.description, key
         default = "" if field.is_required() else f"`{json.dumps(field.default).strip(chr(34))}`"

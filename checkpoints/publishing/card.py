@@ -10,12 +10,12 @@ def trained_card(manifest: Manifest) -> str:
     recipe, model = manifest.recipe, manifest.model
     base = model.name if model.commit else None
     settings = {"rewards": [{"name": reward.label, "weight": reward.weight} for reward in recipe.rewards]}
-    text = f"{_opening(base)}, trained with GRPO by grpoflow up to step {manifest.step}.\n"
+    text = f"{_opening(base)}, trained with {recipe.algorithm.name.upper()} by grpoflow up to step {manifest.step}.\n"
     if model.commit:
         text += f"The base model was at commit `{model.commit}`, and its licence applies.\n"
     if manifest.evaluations:
         rows = "".join(f"| {step} | {reward:.4g} |\n" for step, reward in sorted(manifest.evaluations.items()))
-        text += f"\n## Evaluation\n\nGreedy replies to held-out prompts.\n\n| Step | Mean reward |\n|---|---|\n{rows}"
+        text += f"\n## Evaluation\n\nOn held-out prompts.\n\n| Step | Mean reward |\n|---|---|\n{rows}"
     return f"{text}\n## Recipe\n\n```yaml\n{dump_recipe(settings | recipe.model_dump(include=_SHOWN))}```\n"
 
 

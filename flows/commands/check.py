@@ -1,66 +1,80 @@
 from pathlib import Path
 
-from checkpoints.inputs import Inputs, Survey
+from checkpoints.inputs import Inputs, Survey, Trial, data_warnings
 from checkpoints.run_folder import RunFolder
 from checkpoints.space import require_space
-from flows.terminal import say, size, table
+from flows.terminal import say, scores, table
 from gpu.preflight import preflight, survey
-from grpo.plan import Plan, prompt_limit
+from grpo.memory import GB, settings_that_fit, training_memory
+from grpo.plan import Plan
+from grpo.recipe import Recipe
 from grpo.recipe_files import load_recipe
+from grpo.units import size
 
-_SHOWN_CHARACTERS = 1000
+_SHOWN_CHARACTERS = 2000
+_SHOWN_OF_A_REPLY = 40
+_USUAL_CARDS = (80, 40, 24)
 
 
 def main(recipe: str, overrides: list[str]) -> None:
     settings = load_recipe(recipe, overrides)
-    inputs, earlier = preflight(settings, Path.cwd(), weights=False)
+    inputs, earlier = preflight(settings, Path.cwd(), is_rehearsal=True)
     found = survey(inputs)
-    plan, rollout = found.plan, settings.rollout
-    usable = len(inputs.train.problems) - len(found.too_long["train"])
-    held_out = f"{len(inputs.eval.problems):,} held out" if inputs.eval else "none held out, so no evaluation"
-    gpu, parameters = plan.hardware.gpu, plan.architecture.parameters
+    plan, gpu, parameters = found.plan, found.plan.hardware.gpu, found.plan.architecture.parameters
     space = require_space(plan, RunFolder(Path(settings.output)))
     rows = [
         ("Model", f"{settings.model.name}: {plan.architecture.name}, {_count(parameters)} parameters"),
-        ("Data", f"{usable:,} prompts, {held_out}"),
-        ("Rewards", ", ".join(r.label + (f" x {r.weight:g}" if r.weight != 1 else "") for r in settings.rewards)),
-        ("Steps", f"{settings.steps:,}, which is {settings.steps * rollout.prompts / usable:.3g} epochs"),
-        (
-            "Each step",
-            f"{rollout.prompts} prompts x {rollout.group} = {rollout.prompts * rollout.group:,} completions of up to "
-            f"{rollout.max_new_tokens:,} tokens, {settings.algorithm.updates} update(s)",
-        ),
+        *_amounts(inputs, found),
+        ("Algorithm", _algorithm(settings)),
         (
             "Hardware",
             (f"{gpu.name} with {size(gpu.free_bytes)} free, " if gpu else "no GPU, ") + f"{plan.hardware.cores} cores",
         ),
         ("Trainer", _trainer(plan)),
         ("Generator", _generator(plan)),
-        ("Scorers", f"{plan.scorers} process(es)"),
+        ("GPU memory", _memory(plan)),
         ("Disk space", f"up to {size(space.peak)} ({size(space.checkpoint)} a checkpoint), of {size(space.available)}"),
         (
             "Run folder",
             settings.output + (f", which holds a {earlier.state} run at step {earlier.step}" if earlier else ""),
         ),
-        ("First prompt", found.first_prompt[:_SHOWN_CHARACTERS].rstrip()),
+        ("Rewards", ", ".join(r.label + (f" x {r.weight:g}" if r.weight != 1 else "") for r in settings.rewards)),
+        ("Tried on", "\n".join(map(_trial, found.trials))),
+        ("First prompt", _ends(found.first_prompt, _SHOWN_CHARACTERS).rstrip()),
     ]
-    say(*table(rows), *skipped_prompts(inputs, found))
+    say(*table(rows), *data_warnings(inputs, found))
     if space.peak > space.available:
         say("Warning: the disk may fill up before the run ends.")
 
 
-def skipped_prompts(inputs: Inputs, found: Survey) -> list[str]:
-    limit = prompt_limit(inputs.recipe, found.plan.architecture)
+def _amounts(inputs: Inputs, found: Survey) -> list[tuple[str, str]]:
+    recipe, rollout, rounds = inputs.recipe, inputs.recipe.rollout, inputs.recipe.algorithm.method.rounds
+    usable = len(inputs.data.train) - len(found.examined["train"].too_long)
+    held_out = f"{len(inputs.data.eval):,} held out" if inputs.data.eval else "none held out, so no evaluation"
     return [
-        f"Skipping {len(indices):,} prompt(s) of more than {limit:,} tokens, "
-        f"the first in {data.problems[indices[0]].origin}."
-        for data, indices in ((inputs.train, found.too_long["train"]), (inputs.eval, found.too_long["eval"]))
-        if data and indices
+        ("Data", f"{usable:,} prompts, {held_out}"),
+        ("Steps", f"{recipe.steps:,}, which is {recipe.steps * rollout.prompts / usable:.3g} epochs"),
+        (
+            "Each step",
+            f"{rollout.prompts} prompts x {rollout.group} = {rollout.prompts * rollout.group:,} completions of up to "
+            f"{rollout.max_new_tokens:,} tokens, {recipe.algorithm.updates} update(s)"
+            + (f"\ndynamic sampling generates up to {rounds} times as many" if rounds > 1 else ""),
+        ),
     ]
 
 
+def _algorithm(recipe: Recipe) -> str:
+    algorithm, method = recipe.algorithm, recipe.algorithm.method
+    bounds = f"{'' if method.clipping == 'weight' else f'{1 - method.clip:g} '}to {1 + method.clip_high:g}"
+    idle = "\nwith one update a step the ratio is always 1, so nothing is clipped" if algorithm.updates == 1 else ""
+    return (
+        f"{algorithm.name}: baseline {method.baseline}, scale {method.scale}, aggregation {method.aggregation}, "
+        f"{method.ratio} ratio clipped {bounds}, kl {algorithm.kl:g}{idle}"
+    )
+
+
 def _trainer(plan: Plan) -> str:
-    settings, obstacle = plan.recipe.trainer, plan.architecture.why_no_trees
+    settings, obstacle = plan.recipe.trainer, plan.architecture.unusual_attention
     layout = f"plain sequences, not trees, as {obstacle}" if obstacle else "groups packed as trees"
     compiled = ", compiled layers" if plan.compiles_layers else ""
     return f"{settings.backend} in {plan.dtype}, {settings.microbatch_tokens:,} tokens a pass, {layout}{compiled}"
@@ -71,6 +85,38 @@ def _generator(plan: Plan) -> str:
         return f"{plan.generator}, on the trainer's own weights, so a refit moves nothing"
     share = f", {plan.engine_memory_share:.0%} of the GPU while awake" if plan.engine_memory_share else ""
     return f"{plan.generator}, in its own process, refit through {plan.refit}{share}"
+
+
+def _memory(plan: Plan) -> str:
+    """Without a GPU here, for the cards that the recipe may be meant for."""
+    gpu = plan.hardware.gpu
+    dtype = plan.dtype if gpu or plan.recipe.model.dtype != "auto" else "bfloat16"
+    facts = plan.recipe, plan.architecture, dtype, plan.longest_sequence
+    memory = training_memory(*facts)
+    lines = [
+        f"about {size(memory.peak)} in training: {size(memory.resident + memory.gradient)} for weights, optimizer "
+        f"and gradient, {size(memory.activations)} for activations"
+    ]
+    cards = {"this GPU": gpu.free_bytes} if gpu else {f"{card} GB": card * GB for card in _USUAL_CARDS}
+    verdicts: dict[str, str] = {}
+    for card, available in cards.items():
+        changes = settings_that_fit(*facts, available)
+        how = f" with {' '.join(changes)}" if changes else ""
+        verdicts[how if changes is not None else "no"] = (
+            f"{'does not fit' if changes is None else 'fits'} in {card}{how}"
+        )
+        if changes is None:
+            break
+    return "\n".join([*lines, *verdicts.values()])
+
+
+def _trial(trial: Trial) -> str:
+    place = trial.origin.rpartition("/")[2]
+    return f"{place}, reply {_ends(trial.reply, _SHOWN_OF_A_REPLY)!r}: {scores(trial.score)}"
+
+
+def _ends(text: str, characters: int) -> str:
+    return text if len(text) <= characters else f"{text[: characters // 2]} […] {text[-characters // 2 :]}"
 
 
 def _count(parameters: int) -> str:

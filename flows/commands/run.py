@@ -3,12 +3,11 @@ from pathlib import Path
 
 from checkpoints.files import writing_to
 from checkpoints.run_folder import RunFolder
-from flows.commands.check import skipped_prompts
 from flows.commands.status import failed_worker_lines
 from flows.embedded import PrefectSession
 from flows.progress import showing_progress
 from flows.terminal import noise_sent_to, say
-from gpu.preflight import preflight, survey
+from gpu.preflight import preflight
 from grpo.errors import RetriesSpent, Unavailable
 from grpo.recipe_files import load_recipe
 
@@ -21,9 +20,7 @@ def main(recipe: str, overrides: list[str]) -> None:
     say(f"Run folder: {folder.path}")
     with PrefectSession() as prefect:
         with suppress(Unavailable):  # The flow asks again, with retries.
-            inputs, earlier = preflight(settings, Path.cwd())
-            for line in [] if earlier else skipped_prompts(inputs, survey(inputs)):
-                say(line)
+            preflight(settings, Path.cwd())
         with writing_to(folder.logs):
             folder.logs.mkdir(parents=True, exist_ok=True)
             (folder.logs / "flow.log").touch()
@@ -39,3 +36,4 @@ def main(recipe: str, overrides: list[str]) -> None:
             fault.add_note("\n".join([*failed_worker_lines(folder), f"All logs are in {folder.logs}."]))
             raise
     say(f"Finished {summary.steps} steps.", *(f"Model: {place}" for place in summary.published_to))
+    say(f"Report: {folder.report}")

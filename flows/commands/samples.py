@@ -1,7 +1,7 @@
 from pathlib import Path
 
 from checkpoints.run_folder import RunFolder
-from flows.terminal import say, table
+from flows.terminal import say, scores, table
 from grpo.errors import BadInput
 
 
@@ -19,11 +19,8 @@ def main(run: Path, step: int | None, groups: int, evaluation: bool) -> None:
         raise BadInput(f"{journal.folder} has no step {step}. It holds {held}.")
     say(f"Step {step}: {min(groups, len(entry.groups))} of {len(entry.groups)} prompts")
     for group in entry.groups[:groups]:
-        rows = [
-            (
-                "no score" if c.score.total is None else f"{c.score.total:.3g}",
-                c.text + (" [cut off]" if c.truncated else ""),
-            )
-            for c in group.completions
-        ]
-        say("", *table([("Prompt", group.prompt), *rows]))
+        rows = [("Prompt", group.prompt), *([] if group.answer is None else [("Reference", group.answer)])]
+        for c in group.completions:
+            total, _, parts = scores(c.score).partition(" (")
+            rows.append((total, c.text + (" [cut off]" if c.truncated else "") + (f"\n({parts}" if parts else "")))
+        say("", *table(rows))

@@ -1,20 +1,31 @@
 from pathlib import Path
+from statistics import fmean, median
 
-from checkpoints.run_folder import RunFolder, evaluation_rewards
-from flows.terminal import say, table
+from checkpoints.lines import Line
+from checkpoints.run_folder import RunFolder, RunRecord, evaluation_rewards
+from flows.terminal import columns, say, table
+from grpo.recipe_files import leaves
+from grpo.units import duration
 
 _LOG_LINES = 20
 _LOG_BYTES = 8000
+_RECENT_STEPS = 10
+_CELL = 40
+_AVERAGED = {"Reward": "reward/mean", "Length": "length/mean", "Entropy": "entropy", "No spread": "no_spread"}
 
 
-def main(run: Path) -> None:
-    folder = RunFolder(run)
-    record, metrics = folder.require_record(), folder.metrics.read()
-    has_vanished = record.state == "running" and not folder.is_in_use()
+def main(runs: list[Path]) -> None:
+    folders = [RunFolder(run) for run in runs]
+    say(*(_describe(folders[0]) if len(folders) == 1 else _compare(folders)))
+
+
+def _describe(folder: RunFolder) -> list[str]:
+    record, metrics, events = folder.require_record(), folder.metrics.read(), folder.events.read()
+    has_vanished = _has_vanished(folder, record)
     state = "stopped: its process is gone, and the same command resumes it" if has_vanished else record.state
     rewards = [line for line in metrics if line.get("reward/mean") is not None]
     evaluations = list(evaluation_rewards(metrics).items())
-    faults = [event for event in folder.events.read() if event["event"] == "fault"]
+    faults, warnings = ([event for event in events if event["event"] == kind] for kind in ("fault", "warning"))
     rows = [
         ("State", state),
         ("Step", f"{record.step} of {record.recipe.steps}"),
@@ -25,14 +36,71 @@ def main(run: Path) -> None:
         ),
         ("Checkpoints", ", ".join(map(str, folder.checkpoints.steps())) or "none"),
         *(("Faults", f"{len(faults)}, the last in `{last['stage']}`: {last['message']}") for last in faults[-1:]),
+        *(("Warning", (f"Step {w['step']}: " if w["step"] else "") + w["message"]) for w in warnings[-3:]),
         *(("Worker", f"{w.role} {w.rank} on {w.host}, pid {w.pid}") for w in record.workers if not has_vanished),
         *(
             ("Published", place.to + (f", commit {place.commit}" if place.commit else ""))
             for place in record.publications
         ),
+        ("Report", str(folder.report) if folder.report.exists() else ""),
         ("Cause", (record.cause or "").rstrip()),
     ]
-    say(*table([row for row in rows if row[1]]), *failed_worker_lines(folder))
+    return [*table([row for row in rows if row[1]]), *failed_worker_lines(folder)]
+
+
+def _compare(folders: list[RunFolder]) -> list[str]:
+    """A column a run, with their results and then the settings in which they differ."""
+    records = [folder.require_record() for folder in folders]
+    results = [_results(folder, record) for folder, record in zip(folders, records, strict=True)]
+    settings = [_settings(record) for record in records]
+    differing = [key for key in {k: None for s in settings for k in s} if len({s.get(key) for s in settings}) > 1]
+    return columns(
+        [
+            ["", *(_shortened(str(folder.path)) for folder in folders)],
+            *([name, *(result[name] for result in results)] for name in results[0]),
+            *([key, *(_shortened(own.get(key, "-")) for own in settings)] for key in differing),
+        ]
+    )
+
+
+def _results(folder: RunFolder, record: RunRecord) -> dict[str, str]:
+    metrics = folder.metrics.read()
+    evaluations = [f"{reward:.3f} at step {step}" for step, reward in evaluation_rewards(metrics).items()]
+    best = max(evaluation_rewards(metrics).items(), key=lambda pair: pair[::-1], default=None)
+    seconds = _recent(metrics, "time/step")
+    return {
+        "State": "stopped" if _has_vanished(folder, record) else record.state,
+        "Step": f"{record.step} of {record.recipe.steps}",
+        "Held out, last": evaluations[-1] if evaluations else "-",
+        "Held out, best": f"{best[1]:.3f} at step {best[0]}" if best else "-",
+        **{
+            f"{name}, last {_RECENT_STEPS} steps": f"{fmean(values):.3f}" if (values := _recent(metrics, key)) else "-"
+            for name, key in _AVERAGED.items()
+        },
+        "A step takes": duration(median(seconds)) if seconds else "-",
+        "Faults": str(sum(event["event"] == "fault" for event in folder.events.read())),
+    }
+
+
+def _settings(record: RunRecord) -> dict[str, str]:
+    recipe = record.recipe
+    found = dict(leaves(recipe.model_dump(exclude={"output", "rewards"})))
+    found |= {f"algorithm.{key}": value for key, value in vars(recipe.algorithm.method).items()}
+    found |= {f"rewards.{reward.label}": f"x {reward.weight:g}" for reward in recipe.rewards}
+    found["rewards, fingerprint"] = record.fingerprints["rewards"]
+    return {key: " ".join(str(value).split()) for key, value in found.items() if value is not None}
+
+
+def _recent(metrics: list[Line], key: str) -> list[float]:
+    return [line[key] for line in metrics if line.get(key) is not None][-_RECENT_STEPS:]
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _CELL else "…" + text[1 - _CELL :]
+
+
+def _has_vanished(folder: RunFolder, record: RunRecord) -> bool:
+    return record.state == "running" and not folder.is_in_use()
 
 
 def failed_worker_lines(folder: RunFolder) -> list[str]:

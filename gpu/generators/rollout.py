@@ -27,7 +27,9 @@ def roll_out(
             )
             for sample in samples
         )
+        problem = assignment.problem
+        answer = None if problem.answer is None else str(problem.answer)
         groups.append(
-            Group(assignment.id, assignment.problem_index, assignment.problem.text, request.prompt_ids, completions)
+            Group(assignment.id, assignment.problem_index, problem.text, request.prompt_ids, completions, answer)
         )
     return groups

@@ -12,9 +12,10 @@ from checkpoints.tensor_files import SafetensorsFolder, TensorsInMemory
 from checkpoints.tensor_names import TensorNames
 from gpu.generators import decode_attention
 from gpu.generators.protocol import Request, Sample
-from gpu.models import attention, why_no_trees
+from gpu.models import attention, unusual_attention
 from grpo.errors import UnsoundStep
 from grpo.rollouts import Sampling
+from grpo.truncation import kept_tokens
 
 
 class TorchGenerator:
@@ -27,7 +28,7 @@ class TorchGenerator:
         by_length = sorted(range(len(requests)), key=lambda at: len(requests[at].prompt_ids))
         size = self._max_batch // sampling.completions
         results: dict[int, list[Sample]] = {}
-        has_plain_attention = why_no_trees(self._model) is None
+        has_plain_attention = unusual_attention(self._model) is None
         decoding = attention(self._model, decode_attention.IMPLEMENTATION) if has_plain_attention else nullcontext()
         # The trainer may have compiled these layers, and decoding has a new shape at every token.
         with torch.no_grad(), torch.compiler.set_stance("force_eager"), decoding:
@@ -60,7 +61,7 @@ class TorchGenerator:
         live = torch.arange(len(draws), device=device)
         cache_rows, logits = live // copies, output.logits[:, -1].repeat_interleave(copies, dim=0)
         for at in range(limit):
-            tokens, logprobs[live, at] = _sample(logits, draws[live, at], sampling.temperature)
+            tokens, logprobs[live, at] = _sample(logits, draws[live, at], sampling)
             ids[live, at] = tokens
             going_on = ~torch.isin(tokens, stops)
             live, tokens, cache_rows = live[going_on], tokens[going_on], cache_rows[going_on]
@@ -110,9 +111,12 @@ def _padded_on_the_left(prompts: list[np.ndarray]) -> tuple[torch.Tensor, torch.
     return ids.long().clamp(min=0), (ids >= 0).long()
 
 
-def _sample(logits: torch.Tensor, draws: torch.Tensor, temperature: float) -> tuple[torch.Tensor, torch.Tensor]:
-    logprobs = (logits.float() / (temperature or 1.0)).log_softmax(-1)
-    if temperature:
+def _sample(logits: torch.Tensor, draws: torch.Tensor, sampling: Sampling) -> tuple[torch.Tensor, torch.Tensor]:
+    logits = logits.float() / (sampling.temperature or 1.0)
+    if sampling.top_k or sampling.top_p < 1:
+        logits = logits.masked_fill(~kept_tokens(logits, sampling.top_p, sampling.top_k), -torch.inf)
+    logprobs = logits.log_softmax(-1)
+    if sampling.temperature:
         cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
         tokens = torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:], right=True)
         tokens = tokens.clamp(max=logits.shape[-1] - 1)

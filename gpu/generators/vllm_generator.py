@@ -51,6 +51,8 @@ class VllmGenerator:
                 n=sampling.completions,
                 seed=request.seed,
                 temperature=sampling.temperature,
+                top_p=sampling.top_p,
+                top_k=sampling.top_k or 0,
                 max_tokens=sampling.max_new_tokens,
                 stop_token_ids=sorted(stop_ids),
                 logprobs=0,

@@ -24,7 +24,7 @@ _FLEX_BLOCK = 128
 
 class Backbone:
     def __init__(self, model: PreTrainedModel, plan: Plan) -> None:
-        self._model, self._as_trees = model, plan.architecture.why_no_trees is None
+        self._model, self._as_trees = model, plan.architecture.unusual_attention is None
         self._flex = plan.device == "cuda"
         layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
         if plan.recipe.trainer.activation_checkpointing and not layers:

@@ -12,9 +12,10 @@ from checkpoints.tensor_names import TensorNames
 from gpu.models import load_model
 from gpu.trainers.backbone import Backbone
 from gpu.trainers.head import Head
+from gpu.trainers.head_loss import backward_through_head, chunked_logprobs
 from gpu.trainers.master_weights import MOMENTS, MasterWeights
 from gpu.trainers.protocol import Logprobs, Update
-from grpo.loss import TokenTargets, summed_loss
+from grpo.loss import TokenLogprobs, token_targets
 from grpo.objective import Objective, objective_of
 from grpo.packing import Tree
 from grpo.plan import Plan
@@ -26,7 +27,7 @@ _Network = tuple[Backbone, Head]
 class FsdpTrainer:
     def __init__(self, model_folder: Path, plan: Plan) -> None:
         recipe = plan.recipe
-        self._algorithm, self._device = recipe.algorithm, torch.device(plan.device)
+        self._recipe, self._device = recipe, torch.device(plan.device)
         self.microbatch_tokens = recipe.trainer.microbatch_tokens
         self.model = load_model(model_folder, plan)
         files = SafetensorsFolder(model_folder)
@@ -37,29 +38,32 @@ class FsdpTrainer:
         self._policy = _network(self.model, plan)
         # Always from the base model's files, whatever checkpoint the policy is restored from.
         self._reference = _network(load_model(model_folder, plan), plan) if recipe.algorithm.kl else None
-        self._sums, self._divisor = torch.zeros(2, device=self._device), 0.0
+        self._forget_sums()
 
     def logprobs(self, groups: Sequence[Group]) -> Logprobs:
         found: dict[Completion, np.ndarray] = {}
         for batch in self._microbatches([Tree(group.prompt_ids, group.completions) for group in groups]):
-            found |= _by_completion(batch, self._logprobs(self._policy, batch))
+            found |= _by_completion(batch, self._logprobs(self._policy, batch).sampled)
         return found
 
     def accumulate(self, groups: Sequence[Group], old: Logprobs | None = None) -> Logprobs:
-        objective = objective_of(groups, self._algorithm)
+        objective = objective_of(groups, self._recipe)
         self._divisor += objective.divisor
+        self._tokens += objective.tokens
         # Left on the device until the end, so that the host can prepare a micro-batch while the last one runs.
         results = [(batch, self._backward(batch, objective, old)) for batch in self._microbatches(objective.trees)]
         return {c: values for batch, logprobs in results for c, values in _by_completion(batch, logprobs).items()}
 
     def apply(self, lr: float) -> Update:
-        divisor = self._divisor or 1.0
-        loss, kl = (self._sums / divisor).tolist()
-        self._sums, self._divisor = torch.zeros_like(self._sums), 0.0
-        return Update(loss, kl, self.optimizer.step(lr, divisor))
+        (loss, kl, clipped), divisor, tokens = self._sums.tolist(), self._divisor or 1.0, self._tokens or 1
+        self._forget_sums()
+        return Update(loss / divisor, kl / divisor, clipped / tokens, self.optimizer.step(lr, divisor))
+
+    def _forget_sums(self) -> None:
+        self._sums, self._divisor, self._tokens = torch.zeros(3, device=self._device), 0.0, 0
 
     def discard(self) -> None:
-        self._sums, self._divisor = torch.zeros_like(self._sums), 0.0
+        self._forget_sums()
         self.optimizer.forget_gradients()
         torch.cuda.empty_cache()
 
@@ -89,39 +93,26 @@ class FsdpTrainer:
         return self._policy[0].microbatches(trees, self.microbatch_tokens)
 
     @torch.no_grad()
-    def _logprobs(self, network: _Network, batch: list[Tree]) -> torch.Tensor:
-        (backbone, head), ids = network, self._joined([c.ids for c in _completions(batch)]).long()
+    def _logprobs(self, network: _Network, batch: list[Tree]) -> TokenLogprobs:
+        (backbone, head), ids = network, self._ids(batch)
         with backbone.hidden_states(batch, self.microbatch_tokens) as hidden:
-            return torch.cat(
-                [head.logprobs(hidden[at], ids[at]) for at in head.chunks(len(ids), self.microbatch_tokens)]
-            )
+            return chunked_logprobs(head.logprobs, head.chunks(len(ids), self.microbatch_tokens), hidden, ids)
 
     def _backward(self, batch: list[Tree], objective: Objective, old: Logprobs | None) -> torch.Tensor:
-        (backbone, head), completions = self._policy, _completions(batch)
-        ids = self._joined([c.ids for c in completions]).long()
-        targets = TokenTargets(
-            advantage=self._joined([np.full(len(c.ids), objective.advantages[c], np.float32) for c in completions]),
-            weight=self._joined([objective.weights[c] for c in completions]),
-            old_logprobs=None if old is None else self._joined([old[c] for c in completions]),
-            reference_logprobs=self._logprobs(self._reference, batch) if self._reference else None,
-        )
-        found, gradients = [], []
+        (backbone, head), ids = self._policy, self._ids(batch)
+        reference = self._logprobs(self._reference, batch).whole if self._reference else None
+        targets = token_targets(_completions(batch), objective, old, reference, self._device)
         with backbone.hidden_states(batch, self.microbatch_tokens) as hidden:
-            # Each chunk goes back through the head at once, and then all of them through the backbone together.
-            for at in head.chunks(len(ids), self.microbatch_tokens):
-                chunk = hidden[at].detach().requires_grad_()
-                logprobs = head.logprobs(chunk, ids[at])
-                loss, kl = summed_loss(logprobs, targets[at], self._algorithm)
-                loss.backward()
-                assert chunk.grad is not None
-                self._sums += torch.stack([loss.detach(), kl])
-                found.append(logprobs.detach())
-                gradients.append(chunk.grad)
-            hidden.backward(torch.cat(gradients))
-        return torch.cat(found)
+            chunks = head.chunks(len(ids), self.microbatch_tokens)
+            gradient, logprobs, sums = backward_through_head(
+                head.logprobs, chunks, hidden, ids, targets, self._recipe.algorithm
+            )
+            hidden.backward(gradient)
+        self._sums += sums
+        return logprobs
 
-    def _joined(self, arrays: list[np.ndarray]) -> torch.Tensor:
-        return torch.from_numpy(np.concatenate(arrays)).to(self._device)
+    def _ids(self, batch: list[Tree]) -> torch.Tensor:
+        return torch.from_numpy(np.concatenate([c.ids for c in _completions(batch)])).to(self._device).long()
 
 
 def _network(model: torch.nn.Module, plan: Plan) -> _Network:

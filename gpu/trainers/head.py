@@ -4,21 +4,29 @@ import torch
 from transformers import PreTrainedModel
 
 from grpo.errors import BadInput
+from grpo.loss import TokenLogprobs
+from grpo.memory import LOGITS_IN_A_CHUNK
 from grpo.plan import Plan
+from grpo.truncation import kept_tokens
 
 # Logits in one chunk. On a CPU, a chunk should stay near the cache; on a GPU, it should fill the matrix units.
-_CHUNK_VALUES = {"cpu": 2**24, "cuda": 2**29}
+_CHUNK_VALUES = {"cpu": 2**24, "cuda": LOGITS_IN_A_CHUNK}
+# Finding a nucleus can mean sorting the logits, which takes several times their memory.
+_SORTING_COST = 4
 
 
 class Head:
     def __init__(self, model: PreTrainedModel, plan: Plan) -> None:
         config = model.config.get_text_config()
-        self._layer, self._temperature = model.get_output_embeddings(), plan.recipe.rollout.temperature
+        self._layer, self._sampling = model.get_output_embeddings(), plan.recipe.rollout
+        self._truncates = bool(self._sampling.top_k) or self._sampling.top_p < 1
         self._scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         self._cap = getattr(config, "final_logit_softcapping", None)
-        self._most_tokens = max(_CHUNK_VALUES[plan.device] // config.vocab_size, 1)
+        self._most_tokens = max(
+            _CHUNK_VALUES[plan.device] // config.vocab_size // (_SORTING_COST if self._truncates else 1), 1
+        )
         self._require_same_logits(model)
-        fuse = plan.device == "cuda" and plan.recipe.trainer.compile
+        fuse = plan.device == "cuda" and plan.recipe.trainer.compile and not self._truncates
         self.logprobs = torch.compile(self._logprobs, dynamic=True) if fuse else self._logprobs
 
     def chunks(self, tokens: int, budget: int) -> list[slice]:
@@ -32,11 +40,17 @@ class Head:
             logits = logits * self._scale
         return (logits / self._cap).tanh() * self._cap if self._cap else logits
 
-    def _logprobs(self, hidden: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        logits = self._logits(hidden).float()
-        if self._temperature != 1.0:
-            logits = logits / self._temperature
-        return -torch.nn.functional.cross_entropy(logits, ids, reduction="none")
+    def _logprobs(self, hidden: torch.Tensor, ids: torch.Tensor) -> TokenLogprobs:
+        logits, sampling = self._logits(hidden).float(), self._sampling
+        if sampling.temperature != 1.0:
+            logits = logits / sampling.temperature
+        whole = -torch.nn.functional.cross_entropy(logits, ids, reduction="none")
+        if not self._truncates:
+            return TokenLogprobs(whole, whole)
+        # The generator did draw the token, even if rounding or an update now puts it just outside.
+        kept = kept_tokens(logits.detach(), sampling.top_p, sampling.top_k).scatter_(1, ids[:, None], True)
+        sampled = -torch.nn.functional.cross_entropy(logits.masked_fill(~kept, -torch.inf), ids, reduction="none")
+        return TokenLogprobs(sampled, whole)
 
     @torch.no_grad()
     def _require_same_logits(self, model: PreTrainedModel) -> None:

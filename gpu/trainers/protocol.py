@@ -18,6 +18,7 @@ Logprobs = Mapping[Completion, np.ndarray]
 class Update:
     loss: float
     kl: float
+    clip_fraction: float
     grad_norm: float
     """Before clipping."""
 

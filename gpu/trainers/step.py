@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from gpu.trainers.protocol import Logprobs, Trainer
+from grpo.batch import update_shares
 from grpo.errors import LastingFault
 from grpo.parity import checked_logprob_error, gap_limit
 from grpo.plan import Plan
@@ -21,8 +22,8 @@ Result = TypeVar("Result")
 
 def train_step(trainer: Trainer, groups: Sequence[Group], step: int, plan: Plan) -> dict[str, float]:
     recipe = plan.recipe
-    count, lr = recipe.algorithm.updates, learning_rate(recipe.optimizer, step, recipe.steps)
-    first, *later = ([group for group in groups if group.id.slot % count == share] for share in range(count))
+    lr = learning_rate(recipe.optimizer, step, recipe.steps)
+    first, *later = update_shares(groups, recipe.algorithm.updates)
 
     def begin() -> tuple[Logprobs, Logprobs]:
         old = trainer.logprobs([group for share in later for group in share])
@@ -39,6 +40,7 @@ def train_step(trainer: Trainer, groups: Sequence[Group], step: int, plan: Plan)
     return {
         "loss": fmean(update.loss for update in updates),
         "kl": fmean(update.kl for update in updates),
+        "clip_fraction": fmean(update.clip_fraction for update in updates),
         "grad_norm": fmean(update.grad_norm for update in updates),
         "lr": lr,
         "logprob_error": error,

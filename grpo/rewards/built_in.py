@@ -1,14 +1,16 @@
-"""The rewards that a recipe can name without a file. Each gives 1 for a right answer and 0 for a wrong one."""
+"""The rewards that a recipe can name without a file."""
 
 import functools
+import json
 import re
 from collections.abc import Callable
 from decimal import Decimal
-from typing import Any
+from typing import Any, NoReturn
 
 # A minus sign counts unless it joins two things, as in "10-12". A comma counts only as a thousands separator.
 _NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)", re.ASCII)
 _MARKED_NUMBER = re.compile(rf"####[ \t]*\$?({_NUMBER.pattern})\.?\s*\Z", re.ASCII)
+_FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 
 
 def exact(completion: str, answer: str) -> float:
@@ -39,6 +41,52 @@ def math(completion: str, answer: str) -> float | None:
     return float(verify(expected, parse(f"${_numbers(marked[1])[0]:f}$" if marked else completion)))
 
 
+def regex(pattern: str, whole: bool = False) -> Callable[..., float]:
+    """The pattern is found in the completion, or with `whole` is all of it. A dot also matches a line break."""
+    if not isinstance(whole, bool):
+        raise ValueError(f"`whole` is true or false, and not {whole!r}")
+    compiled = re.compile(pattern, re.DOTALL)
+    return lambda completion: float(
+        bool(compiled.fullmatch(completion.strip()) if whole else compiled.search(completion))
+    )
+
+
+def json_schema(schema: dict[str, Any] | bool = True) -> Callable[..., float]:
+    """The completion is JSON that the schema accepts, bare or in one code fence."""
+    import jsonschema
+    from referencing import Registry
+
+    kind = jsonschema.validators.validator_for(schema)
+    kind.check_schema(schema)
+    validator = kind(schema, registry=Registry())  # An empty one, so that no `$ref` is fetched.
+
+    def reward(completion: str) -> float:
+        fenced = _FENCED.fullmatch(completion.strip())
+        try:
+            return float(validator.is_valid(json.loads(fenced[1] if fenced else completion, parse_constant=_no_json)))
+        except (ValueError, RecursionError, OverflowError):
+            return 0.0
+
+    return reward
+
+
+def overlong(buffer: int | None = None, limit: int | None = None) -> Callable[..., float]:
+    """Falls from 0 to -1 over the last `buffer` tokens before `limit`. By default, the last fifth allowed."""
+    if any(value is not None and (type(value) is not int or value < 1) for value in (buffer, limit)):
+        raise ValueError("`buffer` and `limit` are numbers of tokens")
+
+    def reward(completion: str, completion_ids: list[int], max_new_tokens: int) -> float:
+        end = limit or max_new_tokens
+        span = buffer or max(end // 5, 1)
+        return max(min((end - span - len(completion_ids)) / span, 0.0), -1.0)
+
+    return reward
+
+
+def _no_json(constant: str) -> NoReturn:
+    raise ValueError(constant)
+
+
 @functools.lru_cache(maxsize=64)
 def _parsed_answer(answer: str) -> list[Any]:
     from math_verify import parse
@@ -54,4 +102,5 @@ def _numbers(text: str) -> list[Decimal]:
     return [Decimal(digits.replace(",", "").replace("$", "")) for digits in found]
 
 
-BUILT_IN: dict[str, Callable[..., float | None]] = {"exact": exact, "number": number, "math": math}
+NEED_ANSWER: dict[str, Callable[..., Any]] = {"exact": exact, "number": number, "math": math}
+BUILT_IN = NEED_ANSWER | {"regex": regex, "json": json_schema, "overlong": overlong}

@@ -1,74 +1,67 @@
 """The user's reward files, read once a run, so that every scorer runs the code that the journal names."""
 
 import hashlib
-import sys
-import traceback
-import types
-from collections.abc import Callable
+import importlib.util
+import re
 from dataclasses import dataclass
+from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import Any
 
 from grpo.errors import BadInput, suggestion
-from grpo.recipe import Reward
 from grpo.rewards.built_in import BUILT_IN
+from grpo.rewards.functions import Definition
+from grpo.rewards.settings import Reward
 
 
 @dataclass(frozen=True)
 class RewardCode:
     rewards: list[Reward]
-    files: dict[str, bytes]
+    definitions: list[Definition]
 
     @classmethod
-    def read(cls, rewards: list[Reward]) -> "RewardCode":
-        files = {}
-        for reward in rewards:
-            if reward.name in BUILT_IN:
-                continue
-            file = _file_of(reward)
-            if not file.endswith(".py"):
-                raise BadInput(
-                    f"`{reward.name}` is no reward. Use {', '.join(BUILT_IN)} or file.py:function."
-                    + suggestion(reward.name, BUILT_IN)
-                )
-            try:
-                files[file] = Path(file).read_bytes()
-            except OSError as error:
-                raise BadInput(f"The reward file {file} cannot be read: {error.strerror}.") from None
-        return cls(rewards, files)
+    def read(cls, rewards: list[Reward], workdir: Path) -> "RewardCode":
+        return cls(rewards, [_definition(reward, workdir) for reward in rewards])
+
+    @property
+    def fingerprints(self) -> list[str]:
+        """Of what decides each function's scores."""
+        return [
+            _digest((definition.function, definition.args, definition.code, reward.completions))
+            for reward, definition in zip(self.rewards, self.definitions, strict=True)
+        ]
 
     @property
     def fingerprint(self) -> str:
-        described = [(r.label, r.weight, r.args, self.files.get(_file_of(r))) for r in self.rewards]
-        return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
-
-    def functions(self) -> list[Callable[..., Any]]:
-        """Runs the files, and returns each reward's function."""
-        modules = {file: _run_file(file, code, index) for index, (file, code) in enumerate(self.files.items())}
-        return [BUILT_IN.get(r.name) or _function_in(modules[_file_of(r)], r.label) for r in self.rewards]
+        return _digest([self.fingerprints, [(reward.label, reward.weight) for reward in self.rewards]])
 
 
-def _file_of(reward: Reward) -> str:
-    return reward.name.rpartition(":")[0]
+def _definition(reward: Reward, workdir: Path) -> Definition:
+    place, _, function = reward.name.rpartition(":")
+    if reward.name in BUILT_IN:
+        return Definition(reward.label, "grpo.rewards.built_in", BUILT_IN[reward.name].__name__, reward.args)
+    if place.endswith(".py"):
+        try:
+            return Definition(reward.label, place, function, reward.args, Path(place).read_bytes())
+        except OSError as error:
+            raise BadInput(f"The reward file {place} cannot be read: {error.strerror}.") from None
+    if not re.fullmatch(r"\w+(\.\w+)*", place) or function == "":
+        raise BadInput(
+            f"`{reward.name}` is no reward. Use {', '.join(BUILT_IN)}, file.py:function or package.module:function."
+            + suggestion(reward.name, BUILT_IN)
+        )
+    return Definition(reward.label, place, function, reward.args, _module_code(place, workdir), str(workdir))
 
 
-def _run_file(file: str, code: bytes, index: int) -> types.ModuleType:
-    # Not under the file's own name, which may well be `math` or `tasks`.
-    module = sys.modules[f"user_rewards_{index}"] = types.ModuleType(f"user_rewards_{index}")
-    module.__file__ = file
-    sys.path.append(str(Path(file).parent))
-    try:
-        exec(compile(code, file, "exec"), module.__dict__)
-    except (Exception, SystemExit) as error:
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
-        place = f", line {lines[-1]}" if lines else ""
-        raise BadInput(f"{file}{place} cannot be imported: {type(error).__name__}: {error}") from None
-    return module
+def _module_code(module: str, workdir: Path) -> bytes | None:
+    """Found without importing anything. A scorer says so if it cannot import the module."""
+    top, *inner = module.split(".")
+    spec = PathFinder.find_spec(top, [str(workdir)])
+    if spec is None or spec.origin is None:  # A plain folder of that name gives way to an installed package.
+        spec = importlib.util.find_spec(top) or spec
+    for name in inner:
+        spec = spec and PathFinder.find_spec(name, list(spec.submodule_search_locations or ()))
+    return Path(spec.origin).read_bytes() if spec and spec.has_location and spec.origin else None
 
 
-def _function_in(module: types.ModuleType, name: str) -> Callable[..., Any]:
-    functions = {key: value for key, value in vars(module).items() if callable(value)}
-    if name not in functions:
-        raise BadInput(f"{module.__file__} has no function `{name}`.{suggestion(name, functions)}")
-    function: Callable[..., Any] = functions[name]
-    return function
+def _digest(described: object) -> str:
+    return hashlib.sha256(repr(described).encode()).hexdigest()[:16]

@@ -1,4 +1,3 @@
-import pickle
 import shutil
 import subprocess
 import sys
@@ -7,14 +6,12 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from flows.cli import main
-from gpu import preflight, probe
-from tests.support.parts import CPU
+from tests.support.inline_cluster import probe_inline
 
 
 @pytest.fixture
 def check(project, monkeypatch, capsys):
-    monkeypatch.setattr(probe, "find_hardware", lambda: CPU)
-    monkeypatch.setattr(preflight, "_probe", lambda inputs, workdir: probe.survey(pickle.loads(inputs)))
+    probe_inline(monkeypatch)
     monkeypatch.chdir(project.path)
 
     def check(*overrides, status):
@@ -31,7 +28,13 @@ def test_check_prints_the_plan_and_writes_nothing(project, check):
         text in shown
         for text in ("3 prompts x 4 = 12 completions", "2.4 epochs", "as trees", "Disk space", "<s>user: Say")
     )
+    assert all(text in shown for text in ("row 1, reply 'I do not know.': 1.25", "1 update(s)", "fits in 24 GB"))
     assert not project.folder.path.exists()
+
+
+def test_check_tries_the_rewards(project, check):
+    project.write_reward("def letters(completion, n): return n / 0")
+    assert "train.jsonl, row 1, the reward `letters` raised ZeroDivisionError" in check(status=2)
 
 
 def test_check_says_when_trees_are_not_possible_and_when_prompts_are_skipped(project, check, tiny):
@@ -47,7 +50,7 @@ def test_check_says_when_trees_are_not_possible_and_when_prompts_are_skipped(pro
         ("stepz=3", "Did you mean `steps`"),
         ("steps", "no override"),
         ("data.train=absent.jsonl", "absent.jsonl cannot be read"),
-        ("data.train=recipe.yaml", "row 2"),
+        ("data.train=recipe.yaml", "is no data file"),
         ("model.name=./absent", "there is no folder"),
         ("model.name=.", "no readable config.json"),
         ("rewards=[maths]", "Did you mean `math`"),

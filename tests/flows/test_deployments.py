@@ -4,11 +4,11 @@ import os
 import re
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from checkpoints.run_folder import RunFolder
+from tests.support.browser import browser_page
 from tests.support.deployed import up
-from tests.support.needs import require_program
 from tests.support.project import REWARD, Project, wait_for
 
 pytestmark = pytest.mark.slow
@@ -43,15 +43,8 @@ def deployed(tmp_path_factory, tiny):
 
 @pytest.fixture
 def page(deployed):
-    with sync_playwright() as playwright:
-        # Nothing but the server under test can be looked up or reached.
-        arguments = ["--no-sandbox", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
-        browser = playwright.chromium.launch(executable_path=require_program("chromium"), args=arguments)
-        page = browser.new_page(viewport={"width": 1400, "height": 1000})
-        page.set_default_timeout(60_000)
-        expect.set_options(timeout=60_000)
-        yield page
-        browser.close()
+    with browser_page() as opened:
+        yield opened
 
 
 def task_names(deployed, run_id):

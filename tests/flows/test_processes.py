@@ -82,7 +82,7 @@ def test_two_runs_at_once_with_embedded_servers_and_the_users_own_modules_in_the
     assert (project.processes(), other.processes()) == ([], [])
     assert project.weights() == other.weights()
     assert re.search(r"━.*4/4.*reward \d\.\d{3}", screen.decode())
-    assert all(re.match(r"step \d/4  |Run folder|Finished|Model", line) for line in project.output.splitlines())
+    assert all(re.match(r"step \d/4  |Run folder|Finished|Model|Report", line) for line in project.output.splitlines())
     assert "Task run 'train step 1'" in (project.folder.logs / "flow.log").read_text()
 
 

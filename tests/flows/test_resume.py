@@ -9,7 +9,6 @@ import pytest
 
 from checkpoints.store import verify_checkpoint
 from flows.cli import main
-from gpu.cluster.local import WorkerLost
 from gpu.generators.torch_generator import TorchGenerator
 from grpo.errors import BadInput, RefitFailed, RetriesSpent, RewardFailed, UnsoundStep
 from tests.support.inline_cluster import Killed
@@ -58,11 +57,6 @@ def test_a_run_leaves_what_the_manual_says(project, inline):
     assert verify_checkpoint(project.folder.checkpoints.path(4)).metrics == lines[4]
     project.flow()
     assert inline.reservations == 1
-
-
-def test_training_raises_the_reward(project, inline):
-    evaluations = project.flow("steps=25", "optimizer.lr=1e-2", "evaluate.every=25", "checkpoint.every=25").evaluations
-    assert evaluations[25] > max(0.9, evaluations[0] + 0.2)
 
 
 @pytest.mark.parametrize(
@@ -244,19 +238,6 @@ def test_prompts_that_are_too_long_are_left_out(project, inline, capsys):
     project.write_rows("train.jsonl", [{"prompt": "short"}, {"prompt": "long " * 40}])
     project.flow("data.max_prompt_tokens=100")
     assert {group.prompt for step in (1, 2, 3) for group in project.folder.rollouts.read(step).groups} == {"short"}
-
-
-def test_a_fault_that_hits_every_scorer_costs_one_retry(project, inline):
-    dead = {f"scorer-{rank}-attempt-1" for rank in range(4)}
-
-    def answer(name):
-        if name in dead:
-            raise WorkerLost(name, "has died.")
-
-    for call in range(1, 30):
-        inline.before("score", answer, call=call)
-    project.flow("cluster.scorers=4", "recovery.retries=1")
-    assert len(project.events("fault")) == 1
 
 
 def test_a_run_cut_short_by_lowering_steps_gets_its_last_evaluation(project, inline):

@@ -15,6 +15,7 @@ from tests.support.parts import assignments, plain_logprobs, plain_model, plan_f
 
 # Long enough to fill blocks of a prefix cache.
 LONG_PROMPTS = assignments(text="Tell me all about it. " * 6)
+TRUNCATIONS = ["rollout.top_p=0.7", "rollout={top_k: 40, top_p: 0.9, temperature: 0.7}"]
 
 
 def token_ids(groups):
@@ -35,7 +36,17 @@ def check_generator(folder, device, *overrides):
 
 
 def _sampling(plan):
-    return Sampling(6, plan.recipe.rollout.max_new_tokens, plan.recipe.rollout.temperature)
+    rollout = plan.recipe.rollout
+    return Sampling(6, rollout.max_new_tokens, rollout.temperature, rollout.top_p, rollout.top_k)
+
+
+def _plain(model, group, completion, plan):
+    rollout = plan.recipe.rollout
+    return (
+        plain_logprobs(model, group.prompt_ids, completion.ids, rollout.temperature, rollout.top_p, rollout.top_k)
+        .detach()
+        .numpy()
+    )
 
 
 def _samples_properly(generator, plan, folder):
@@ -48,7 +59,7 @@ def _samples_properly(generator, plan, folder):
             assert not set(c.ids[:-1]) & set(STOPS)
             assert c.truncated == (c.ids[-1] not in STOPS)
             assert not c.truncated or len(c.ids) == sampling.max_new_tokens
-            expected = plain_logprobs(model, group.prompt_ids, c.ids, sampling.temperature).detach()
+            expected = _plain(model, group, c, plan)
             np.testing.assert_allclose(c.logprobs, expected, atol=1e-3)
     assert len({ids[-1] for ids in token_ids(groups)} & set(STOPS)) > 1
     (greedy,) = generator.generate(0, LONG_PROMPTS[:1], Sampling(1, 1, 0.0))
@@ -63,9 +74,7 @@ def _follows_the_trainer(trainer, generator, plan, folder):
             generator.sleep()
         assert trainer.train(step, groups)["logprob_error"] < 1.001
         first = groups[0].completions[0]
-        from_base = (
-            plain_logprobs(base, groups[0].prompt_ids, first.ids, plan.recipe.rollout.temperature).detach().numpy()
-        )
+        from_base = _plain(base, groups[0], first, plan)
         assert (np.abs(first.logprobs - from_base).max() > 0.05) == (step > 1)
         if not plan.shares_weights:
             assert refit(trainer, generator, step) > 3

@@ -5,7 +5,7 @@ import torch
 from gpu.generators.protocol import Request
 from gpu.generators.torch_generator import TorchGenerator
 from grpo.rollouts import Sampling
-from tests.gpu.generator_checks import check_generator
+from tests.gpu.generator_checks import TRUNCATIONS, check_generator
 from tests.support.models import STOPS
 from tests.support.needs import DEVICES
 from tests.support.parts import plain_model
@@ -20,6 +20,12 @@ REQUESTS = [Request(np.arange(1, length), seed=100 * length) for length in (9, 4
 )
 def test_on_the_trainers_weights(tiny, kind, temperature, device):
     check_generator(tiny(kind), device, f"rollout.temperature={temperature}")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("sampling", TRUNCATIONS)
+def test_with_top_p_and_top_k(tiny, sampling, device):
+    check_generator(tiny(), device, sampling)
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "moe"])

@@ -17,7 +17,7 @@ from grpo.errors import BadInput
 from grpo.plan import Gpu, make_plan
 from grpo.recipe import Publish
 from grpo.rollouts import Sampling
-from tests.gpu.generator_checks import check_generator
+from tests.gpu.generator_checks import TRUNCATIONS, check_generator
 from tests.support.parts import plain_logprobs, plan_for, trained_checkpoint
 from tests.support.vllm_cpu import ENGINE_ON_CPU
 
@@ -63,6 +63,11 @@ CASES = [("llama", 0.6, "staged"), ("qwen3", 1.0, "combined"), ("moe", 1.0, "sta
 def test_on_a_cpu(tiny, on_cpu, kind, temperature, wake):
     settings = ["generator.backend=vllm", ENGINE_ON_CPU, f"rollout.temperature={temperature}", f"generator.wake={wake}"]
     on_cpu(check_generator, tiny(kind), "cpu", *settings)
+
+
+@pytest.mark.parametrize("sampling", TRUNCATIONS)
+def test_with_top_p_and_top_k(tiny, on_cpu, sampling):
+    on_cpu(check_generator, tiny(), "cpu", "generator.backend=vllm", ENGINE_ON_CPU, sampling)
 
 
 def test_another_moe_backend_is_refit_layer_by_layer(tiny, on_cpu):

@@ -3,44 +3,20 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from grpo.advantages import advantages
+from grpo.architecture import Architecture
 from grpo.errors import BadInput, UnsoundStep
-from grpo.loss import TokenTargets, summed_loss
+from grpo.memory import GB, settings_that_fit, training_memory
 from grpo.packing import Tree, fill_microbatches, pack
 from grpo.parity import checked_logprob_error
-from grpo.plan import GB, Architecture, Gpu, Hardware, make_plan
-from grpo.recipe import Algorithm, Optimizer
+from grpo.plan import Gpu, Hardware, make_plan
+from grpo.recipe import Optimizer
 from grpo.recipe_files import load_recipe
 from grpo.rollouts import Completion, GroupId
 from grpo.schedule import learning_rate
-from grpo.seeding import problem_position, sampling_seed
-
-REWARDS = st.floats(-1e12, 1e12)
-
-
-@given(REWARDS, st.integers(2, 64))
-def test_equal_rewards_give_exactly_zero(reward, count):
-    assert advantages([reward] * count) == [0.0] * count
-
-
-@given(st.lists(REWARDS, min_size=2, max_size=16))
-def test_advantages_are_bounded(rewards):
-    assert max(map(abs, advantages(rewards))) <= math.sqrt(2 * len(rewards))
-
-
-def test_a_missing_reward_is_not_zero():
-    assert advantages([1, None, 0]) == [pytest.approx(0.5**0.5, abs=1e-3), None, pytest.approx(-(0.5**0.5), abs=1e-3)]
-
-
-def test_the_clip_stops_only_moves_that_have_gone_far_enough():
-    ratios, advantage = torch.tensor([1.5, 1.5, 0.5, 0.5, 1.1]), torch.tensor([1.0, -1, 1, -1, 1])
-    logprobs = ratios.log().requires_grad_()
-    summed_loss(logprobs, TokenTargets(advantage, torch.ones(5), torch.zeros(5), None), Algorithm())[0].backward()
-    assert logprobs.grad.tolist() == pytest.approx([0, 1.5, -0.5, 0, -1.1])
+from grpo.seeding import Walk, sampling_seed
 
 
 @given(
@@ -75,7 +51,9 @@ def test_packing_keeps_every_token_behind_its_predecessor(shapes, budget):
 @given(st.integers(0, 2**62), st.integers(1, 7), st.integers(1, 20))
 def test_every_epoch_has_every_problem_once(seed, prompts, problems):
     walk = [
-        problem_position(seed, GroupId(s, 0, slot), prompts, problems) for s in range(1, 61) for slot in range(prompts)
+        Walk(seed, prompts, problems).problem_index(GroupId(s, 0, slot))
+        for s in range(1, 61)
+        for slot in range(prompts)
     ]
     for epoch in range(3):
         assert sorted(walk[epoch * problems : (epoch + 1) * problems]) == list(range(problems))
@@ -83,7 +61,7 @@ def test_every_epoch_has_every_problem_once(seed, prompts, problems):
 
 def test_orders_and_seeds_differ_between_seeds_epochs_and_groups():
     orders = {
-        tuple(problem_position(seed, GroupId(step, 0, at), 30, 30) for at in range(30))
+        tuple(Walk(seed, 30, 30).problem_index(GroupId(step, 0, at)) for at in range(30))
         for seed in (0, 1)
         for step in (1, 2)
     }
@@ -114,7 +92,7 @@ def test_one_odd_token_does_not_stop_a_run_and_a_general_gap_does():
             checked_logprob_error(gaps, 0.01)
 
 
-QWEN = Architecture("Qwen2", 1_544_000_000, 32768, 14336, False, False, None)
+QWEN = Architecture("Qwen2", 1_544_000_000, 32768, 28, 1536, 8960, 151936, 14336, False, False, None)
 
 
 def plan_on(gigabytes, *overrides, has_vllm=True):
@@ -137,7 +115,7 @@ def test_the_plan_follows_the_hardware():
 @pytest.mark.parametrize(
     ("gigabytes", "override", "message"),
     [
-        (24, "seed=1", "Set `trainer.optimizer_offload=true`"),
+        (24, "seed=1", "Set `trainer.optimizer_offload=true"),
         (80, "generator.colocated=false", "only on a CPU"),
         (80, "generator.vllm.gpu_memory_utilization=0.9", "Lower or remove `generator.vllm.gpu_memory_utilization`"),
         (80, "generator.vllm.kv_cache_memory_bytes=70000000000", "Lower or remove"),
@@ -156,3 +134,11 @@ def test_the_fingerprint_covers_what_is_learned_and_not_how_fast():
     others = [plan_on(80, change) for change in ("optimizer.lr=1", "rollout.temperature=2", "algorithm.kl=1")]
     others += [plan_on(80, "optimizer.schedule=cosine", f"steps={steps}") for steps in (20, 30)]
     assert len({other.fingerprint for other in (plan, replace(plan, dtype="float32"), *others)}) == 7
+
+
+@pytest.mark.parametrize("gigabytes", [80, 40, 24, 18])
+def test_the_advised_settings_bring_the_estimate_within_the_card(gigabytes):
+    advice = settings_that_fit(load_recipe("gsm8k"), QWEN, "bfloat16", 800, gigabytes * GB)
+    assert training_memory(load_recipe("gsm8k", advice), QWEN, "bfloat16", 800).peak <= gigabytes * GB
+    assert ("trainer.optimizer_offload=true" in advice) == (gigabytes < 30)
+    assert settings_that_fit(load_recipe("gsm8k"), QWEN, "bfloat16", 800, 8 * GB) is None

@@ -1,102 +1,79 @@
 import json
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
+from grpo.data import lengths
+from grpo.data.lengths import Gauge, examine
+from grpo.data.settings import Data
+from grpo.data.splits import load_splits
 from grpo.errors import BadInput
-from grpo.problems import Problem, load_data
-from grpo.prompt_lengths import measure_prompts
+from grpo.problems import Problem
+from grpo.rollouts import GroupId
+from grpo.seeding import Walk, problem_order
 from grpo.tokenizer import Tokenizer
-from tests.support.models import BOS, STOPS, VOCABULARY, save_tiny_model
-
-ROWS = [{"prompt": "Größe?\u2028", "answer": "007"}, {"prompt": "Two?", "answer": "2"}]
-CLEAN = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+from tests.support.models import BOS, STOPS, TEMPLATE, VOCABULARY, save_tiny_model
 
 
-@pytest.fixture
-def load(tmp_path):
-    def load(content):
-        (tmp_path / "data.jsonl").write_bytes(content.encode() if isinstance(content, str) else content)
-        return load_data(str(tmp_path / "data.jsonl"))
-
-    return load
-
-
-@pytest.mark.parametrize(
-    "saved", ["\ufeff" + CLEAN, CLEAN.replace("\n", "\r\n"), CLEAN.replace("\n", "\n \n"), CLEAN[:-1]]
-)
-def test_a_file_as_people_save_it_is_the_same_data(load, saved):
-    data = load(saved)
-    assert [problem.columns for problem in data.problems] == ROWS
-    assert data.fingerprint == load(CLEAN).fingerprint != load(CLEAN.replace("Two", "Six")).fingerprint
-
-
-def test_parquet_from_the_hub_is_the_same_data(load, tmp_path, hub):
-    pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "train.parquet")
-    hub.files["datasets/team/sums"] = {"main/train.parquet": (tmp_path / "train.parquet").read_bytes()}
-    assert load_data("hf://datasets/team/sums/main/train.parquet").fingerprint == load(CLEAN).fingerprint
-    with pytest.raises(BadInput, match="cannot be fetched"):
-        load_data("hf://datasets/team/sums/main/absent.parquet")
-
-
-def test_answers_become_text_and_gsm8k_gives_its_last_line(load):
-    rows = [{"question": "q", "answer": "1 + 1 = 2\n#### 1,000"}, {"prompt": "p", "answer": 7, "level": 3}]
-    first, second = load("\n".join(map(json.dumps, rows))).problems
-    assert (first.text, first.columns["answer"]) == ("q", "1,000")
-    assert second.columns == {"prompt": "p", "answer": "7", "level": 3}
-
-
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [
-        (b'{"prompt": "a",}', "one JSON object on each line"),
-        (b'["a"]', "no JSON object"),
-        (b'{"text": "a"}', "no `prompt` or `question`. Its columns are: text"),
-        (b'{"prompt": " "}', "is empty"),
-        (b'{"prompt": null}', "is null"),
-        (b'{"prompt": [{"role": "user"}]}', "list of messages"),
-        (b'{"prompt": [{"role": "assistant", "content": "a"}]}', "assistant's turn"),
-        (b'{"prompt": "a", "prompt": "b"}', "stands twice"),
-        (b'{"prompt": "\xe9"}', "not UTF-8"),
-        (b'{"prompt": "\\ud800"}', "surrogate"),
-        pytest.param(b"[" * 100_000, "nests", id="deep"),
-        pytest.param(b" " * 17_000_000, "over 16 MB", id="long"),
-    ],
-)
-def test_a_bad_row_is_named(load, line, message):
-    with pytest.raises(BadInput, match=rf"data\.jsonl, row 3: .*{message}"):
-        load(CLEAN.encode() + line)
-
-
-def test_the_built_in_data_holds_out_other_prompts():
-    train, held_out = ({p.text for p in load_data(f"builtin:ages/{split}").problems} for split in ("train", "eval"))
-    assert (len(train), len(held_out), train & held_out) == (2000, 100, set())
+def tokenizer(folder, **settings):
+    return Tokenizer(folder, Data(train="unused", **settings))
 
 
 def test_a_prompt_has_one_start_token_with_or_without_a_template(tiny, tmp_path):
-    problem = Problem("row 1", {"prompt": "Hi"})
     (save_tiny_model("llama", tmp_path) / "chat_template.jinja").unlink()
-    for folder, text in ((tiny(), "user: Hi\nassistant:"), (tmp_path, "Hi")):
-        ids = Tokenizer(folder).encode(problem)
-        assert (ids[0], list(ids).count(BOS), Tokenizer(folder).decode(ids)) == (BOS, 1, text)
+    dialogue = [{"role": role, "content": "Hi"} for role in ("user", "assistant", "user")]
+    for made, problem, text in (
+        (tokenizer(tiny()), Problem("", "Hi"), "user: Hi\nassistant:"),
+        (tokenizer(tiny(), chat_template=False), Problem("", "<s>Hi"), "Hi"),
+        (tokenizer(tmp_path), Problem("", "Hi"), "Hi"),
+        (tokenizer(tmp_path), Problem("", dialogue[:1], system_prompt="Be brief."), "Be brief.\n\nHi"),
+        (tokenizer(tmp_path), Problem("", dialogue), "User: Hi\n\nAssistant: Hi\n\nUser: Hi\n\nAssistant:"),
+    ):
+        ids = made.encode(problem)
+        assert (ids[0], list(ids).count(BOS), made.decode(ids)) == (BOS, 1, text)
+
+
+def test_chat_template_arguments_are_obeyed_or_refused(tmp_path):
+    (save_tiny_model("llama", tmp_path) / "chat_template.jinja").write_text(TEMPLATE + "{{ 'Hm' if think }}")
+    assert tokenizer(tmp_path, chat_template_args={"think": True}).render(Problem("", "Hi")).endswith(":Hm")
+    with pytest.raises(BadInput, match="does not use `thinking`"):
+        tokenizer(tmp_path, chat_template_args={"thinking": True})
 
 
 def test_every_declared_stop_token_counts_and_padding_ids_decode_to_nothing(tiny):
-    tokenizer = Tokenizer(tiny())
-    letter = tokenizer.encode(Problem("", {"prompt": "x"}))[1]
-    assert tokenizer.stop_ids == set(STOPS)
-    assert tokenizer.decode(np.array([letter, VOCABULARY - 1, letter, STOPS[-1]])) == "uu"
+    made = tokenizer(tiny())
+    letter = made.encode(Problem("", "x"))[1]
+    assert made.stop_ids == set(STOPS)
+    assert made.decode(np.array([letter, VOCABULARY - 1, letter, STOPS[-1]])) == "uu"
 
 
-def test_long_prompts_are_found_and_a_template_refuses_early(tiny):
-    tokenizer = Tokenizer(tiny())
-    problems = [Problem(f"row {n}", {"prompt": "é" * n}) for n in range(1, 1000, 37)]
-    lengths = [len(tokenizer.encode(problem)) for problem in problems]
+@pytest.fixture
+def data(tmp_path):
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps({"prompt": "é" * n}) + "\n" for n in range(1, 1000, 7)))
+    return load_splits(Data(train=str(tmp_path / "a.jsonl"))).train
+
+
+def test_long_prompts_are_found_and_a_template_refuses_early(tiny, data):
+    made = tokenizer(tiny())
+    true = [len(made.encode(problem)) for problem in data]
     for limit in (60, 500, 1500):
-        too_long, longest = measure_prompts(problems, tokenizer, limit)
-        assert too_long == [at for at, length in enumerate(lengths) if length > limit]
-        assert max(length for length in lengths if length <= limit) <= longest <= limit
+        found = examine(data, [np.arange(len(data))], 1, Gauge(made, limit), lambda _: None)
+        assert found.too_long == [at for at, length in enumerate(true) if length > limit]
+        assert max(length for length in true if length <= limit) <= found.longest <= limit
     with pytest.raises(BadInput, match=r"row 9: .*no tools here"):
-        measure_prompts([*problems, Problem("row 9", {"prompt": [{"role": "tool", "content": "x"}]})], tokenizer, 5000)
+        Gauge(made, 5000).length(Problem("row 9", [{"role": "tool", "content": "x"}]))
+
+
+@pytest.mark.parametrize("steps", [2, 11, 40])
+def test_examining_only_what_a_run_draws_gives_it_the_same_prompts(tiny, data, monkeypatch, steps):
+    def drawn():
+        orders = [problem_order(3, round, 0, len(data)) for round in (0, 1)]
+        found = examine(data, orders, 4 * steps, Gauge(tokenizer(tiny()), 1000), lambda _: None)
+        walk = Walk(3, 4, len(data), found.too_long)
+        ids = [GroupId(step + 1, round, slot) for step in range(steps) for round in (0, 1) for slot in range(4)]
+        return found.count, list(map(walk.problem_index, ids))
+
+    whole = drawn()
+    monkeypatch.setattr(lengths, "ALWAYS_EXAMINED", 10)
+    count, indices = drawn()
+    assert (indices, count < whole[0]) == (whole[1], steps < 40)

@@ -2,16 +2,10 @@ import json
 
 import pytest
 
-from grpo.errors import BadInput, RewardFailed
-from grpo.problems import Problem, load_data
-from grpo.recipe import Reward
-from grpo.rewards.built_in import exact, math, number
-from grpo.rewards.code import RewardCode
-from grpo.rewards.scoring import Scorer
-from grpo.rollouts import Score
+from grpo.data.settings import Data
+from grpo.data.splits import load_splits
+from grpo.rewards.built_in import exact, json_schema, math, number, overlong, regex
 from tests.support.needs import gsm8k_folder
-
-PROBLEM = Problem("data.jsonl, row 7", {"prompt": "?", "answer": "4", "level": 3})
 
 
 @pytest.mark.parametrize(
@@ -46,65 +40,25 @@ def test_built_in(reward, completion, answer, expected):
 def test_gsm8ks_own_solutions_score_one_and_fail_another_answer(split):
     file = gsm8k_folder() / f"{split}.jsonl"
     solutions = [json.loads(line)["answer"] for line in file.open()]
-    answers = [problem.columns["answer"] for problem in load_data(str(file)).problems]
+    answers = [problem.answer for problem in load_splits(Data(train=str(file))).train]
     assert set(map(math, solutions, answers)) == set(map(number, solutions, answers)) == {1.0}
     assert set(map(math, solutions[:300], (answer.replace(",", "") + "1" for answer in answers))) == {0.0}
 
 
-@pytest.fixture
-def scorer(tmp_path):
-    def scorer(code, *rewards):
-        (tmp_path / "math.py").write_text(code)
-        mine = Reward(name=f"{tmp_path}/math.py:mine", weight=2.0)
-        return Scorer(RewardCode.read([mine, *rewards]))
-
-    return scorer
+def test_regex():
+    texts = ("<a>1\n2</a>\n", "So <a>1</a>", "<a>")
+    assert [*map(regex("<a>.*</a>"), texts), *map(regex("<a>.*</a>", whole=True), texts)] == [1, 1, 0, 1, 0, 0]
 
 
-def test_functions_get_what_they_ask_for_and_scores_are_weighted(scorer, tmp_path):
-    (tmp_path / "beside_it.py").write_text("BONUS = 10")
-    code = "import math, beside_it\ndef mine(completion, level, absent=0): return math.ceil(level) + beside_it.BONUS"
-    first = Reward(name="number", args={"pick": "first"})
-    assert scorer(code, first).score([(PROBLEM, "4 or 5")]) == [Score(27.0, {"mine": 13.0, "number": 1.0})]
+def test_json_against_a_schema():
+    reward = json_schema({"type": "object", "required": ["n"], "properties": {"n": {"type": "number"}}})
+    assert list(map(reward, ('{"n": 1}', ' ```json\n{"n": 1}\n```'))) == [1, 1]
+    assert set(map(reward, ('{"n": "1"}', '{"n": NaN}', 'Here: {"n": 1}', "{}", "", "[" * 10**5))) == {0}
 
 
-def test_none_is_no_score_rather_than_zero(scorer):
-    code = "def mine(completion, answer, **row): return None if row['level'] else 1"
-    assert scorer(code).score([(PROBLEM, "4")]) == [Score(None, {"mine": None})]
-    assert scorer(code, Reward(name="exact")).score([(PROBLEM, "4")])[0].total == 1.0
+def test_the_overlong_penalty_is_trls():
+    from trl.rewards import get_soft_overlong_punishment
 
-
-@pytest.mark.parametrize(
-    ("body", "message"),
-    [
-        ("return 1 / 0", r"raised ZeroDivisionError(.|\n)*math\.py\", line 1"),
-        ("raise SystemExit(0)", "raised SystemExit"),
-        ("return float('nan')", "returned nan"),
-        ("return '1'", "returned '1'"),
-        ("return [1.0]", r"returned \[1.0\]"),
-    ],
-)
-def test_a_bad_result_names_the_row(scorer, body, message):
-    with pytest.raises(RewardFailed, match=f"row 7, the reward `mine` {message}"):
-        scorer(f"def mine(completion): {body}").score([(PROBLEM, "4")])
-
-
-@pytest.mark.parametrize(
-    ("code", "message"),
-    [
-        ("def mind(completion): return 1", "no function `mine`. Did you mean `mind`"),
-        ("\nimport nonesuch", "line 2 cannot be imported: ModuleNotFoundError"),
-        ("def mine(:", "SyntaxError"),
-        ("def mine(text): return 1", "no parameter `completion`"),
-        ("def mine(completion, gold): return 1", "row 7: the reward `mine` needs `gold`"),
-    ],
-)
-def test_mistakes_show_before_training(scorer, code, message):
-    with pytest.raises(BadInput, match=message):
-        scorer(code).check([PROBLEM])
-
-
-def test_built_in_rewards_check_every_rows_answer():
-    for answer, message in (("four", "'four' is not one number"), (None, "needs `answer` as text")):
-        with pytest.raises(BadInput, match=f"row 9: .*{message}"):
-            Scorer(RewardCode.read([Reward(name="number")])).check([PROBLEM, Problem("row 9", {"answer": answer})])
+    replies = [[0] * length for length in range(1, 30)]
+    expected = get_soft_overlong_punishment(20, 4)(replies)
+    assert [overlong()("", ids, 20) for ids in replies] == [overlong(4, 20)("", ids, 99) for ids in replies] == expected

@@ -44,7 +44,7 @@ class _Handler(BaseHTTPRequestHandler):
                 self.rfile.read(1)  # Until the client gives up.
             if fault[1] in ("cut", "stall"):
                 return None
-        is_open = self.command == "PUT" or "/resolve/" in path or "validate-yaml" in path
+        is_open = self.command == "PUT" or "/resolve/" in path or "validate-yaml" in path or "/datasets/" in path
         if not is_open and self.headers.get("Authorization") != f"Bearer {TOKEN}":
             return self._send(401, {"error": "Invalid credentials in Authorization header"})
         answer = self._answer(hub, path, body)
@@ -77,7 +77,7 @@ class _Handler(BaseHTTPRequestHandler):
             if content is None:
                 return 404, {}, {"X-Error-Code": "EntryNotFound"}
             return 200, content, {"X-Repo-Commit": hub.head(), "ETag": _object_id(found[2], content)}
-        repo, action = re.match(r"/api/models/([^/]+/[^/]+)/?(\w*)", path).groups()
+        repo, action = re.match(r"/api/(?:models/|(?=datasets/))((?:datasets/)?[^/]+/[^/]+)/?(\w*)", path).groups()
         if repo not in hub.files:
             return 404, {}, {"X-Error-Code": "RepoNotFound"}
         return self._in_repository(hub, repo, action, body)
@@ -106,7 +106,12 @@ class _Handler(BaseHTTPRequestHandler):
                     )
             hub.commits.append(repo)
             return 200, {"commitOid": hub.head(), "commitUrl": f"{hub.url}/{repo}/commit/{hub.head()}"}
-        return 200, {"id": repo, "sha": hub.head(), "private": hub.private[repo]}
+        return 200, {
+            "id": repo,
+            "sha": hub.head(),
+            "private": hub.private.get(repo),
+            "siblings": [{"rfilename": name} for name in files],
+        }
 
     def _send(self, status, content, headers=()):
         content = content if isinstance(content, bytes) else json.dumps(content).encode()

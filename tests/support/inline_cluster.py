@@ -11,6 +11,7 @@ from pathlib import Path
 from gpu import crew, preflight, probe
 from gpu.cluster.actor import Host
 from gpu.cluster.local import WorkerLost
+from gpu.scorers.scorer import Scorer
 from tests.support.parts import CPU
 
 
@@ -74,8 +75,10 @@ def install(monkeypatch):
             return results
 
         def stop(self, worker, pid):
-            saver = getattr(getattr(self._hosts.pop(worker), "_object", None), "_saver", None)
-            if saver:  # A thread cannot be killed as its process would be.
+            held = getattr(self._hosts.pop(worker), "_object", None)
+            if isinstance(held, Scorer):
+                held.close()
+            if saver := getattr(held, "_saver", None):  # A thread cannot be killed as its process would be.
                 saver.shutdown()
 
         def close(self):
@@ -85,6 +88,10 @@ def install(monkeypatch):
             inline.is_reserved = False
 
     monkeypatch.setattr(crew, "LocalCluster", Cluster)
-    monkeypatch.setattr(probe, "find_hardware", lambda: CPU)
-    monkeypatch.setattr(preflight, "_probe", lambda inputs, workdir: probe.survey(pickle.loads(inputs)))
+    probe_inline(monkeypatch)
     return inline
+
+
+def probe_inline(monkeypatch):
+    monkeypatch.setattr(probe, "find_hardware", lambda: CPU)
+    monkeypatch.setattr(preflight, "_probe", lambda inputs: probe.survey(pickle.loads(pickle.dumps(inputs))))

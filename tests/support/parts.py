@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarper
 
 from checkpoints.base_model import fetch_model
 from checkpoints.saving import write_checkpoint
@@ -23,7 +23,7 @@ CPU = Hardware(cores=1, gpu=None, has_bfloat16=False, has_vllm=True)
 
 def plan_for(folder, *overrides, device="cpu", longest_prompt=256):
     defaults = [f"model.name={folder}", "model.dtype=float32", "generator.backend=torch", "rollout.max_new_tokens=24"]
-    defaults.append("algorithm.aggregation=sequence")
+    defaults.append("algorithm.aggregation=null")
     recipe = load_recipe("quickstart", [*defaults, *overrides])
     return make_plan(recipe, CPU if device == "cpu" else find_hardware(), read_architecture(folder), longest_prompt)
 
@@ -48,7 +48,7 @@ def made_up_groups(rewards=((1, 0, 0.5, 0), (0, 0, 0, 1), (1, 1, 1, 1), (1, None
 
 
 def assignments(count=3, text="What comes next?"):
-    problems = [Problem(f"row {at}", {"prompt": text + " Go on." * at}) for at in range(count)]
+    problems = [Problem(f"row {at}", text + " Go on." * at) for at in range(count)]
     return [Assignment(GroupId(1, 0, at), at, problem, 1000 * at) for at, problem in enumerate(problems)]
 
 
@@ -63,9 +63,13 @@ def plain_model(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
 
 
-def plain_logprobs(model, prompt_ids, ids, temperature=1.0):
+def plain_logprobs(model, prompt_ids, ids, temperature=1.0, top_p=1.0, top_k=None):
     sequence = torch.tensor([*prompt_ids, *ids], dtype=torch.long)
     logits = model(sequence[None]).logits[0, len(prompt_ids) - 1 : -1] / temperature
+    if top_k:
+        logits = TopKLogitsWarper(top_k)(None, logits)
+    if top_p < 1:
+        logits = TopPLogitsWarper(top_p)(None, logits)
     return logits.log_softmax(-1)[range(len(ids)), sequence[len(prompt_ids) :]]
 
 

@@ -1,0 +1,107 @@
+"""report.html: curves, stage times, recoveries and samples in one file that needs no network and runs no script."""
+
+import functools
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, StrictUndefined, Template
+
+from checkpoints.files import write_whole
+from checkpoints.journal import Journal
+from checkpoints.lines import Line
+from checkpoints.report.charts import COLOURS, REWARDS, chart
+from checkpoints.run_folder import RunFolder, RunRecord, evaluation_rewards
+from grpo.errors import Damaged
+from grpo.recipe_files import dump_recipe
+from grpo.units import duration
+
+_CHART_SIZE = (380, 220)
+_STAGES = ("generate", "score", "train", "refit", "checkpoint")
+_SAMPLES, _EVENTS, _CHARACTERS = 3, 200, 4000
+_CHARTS = {
+    "Completion length, in tokens": {"length/mean": "mean", "length/max": "longest"},
+    "Shares": {"no_spread": "groups without spread", "truncated": "cut off", "unscored": "unscored"},
+    "Entropy, in nats a token": {"entropy": "entropy"},
+    "Gradient norm": {"grad_norm": "before clipping"},
+    "KL from the base model": {"kl": "kl"},
+    "Clip fraction": {"clip_fraction": "share of tokens"},
+    "Trainer against generator": {"logprob_error": "logprob_error (1 is perfect)"},
+    "Learning rate": {"lr": "lr"},
+    "Seconds": {f"time/{name}": name for name in ("step", "generate", "score", "train")},
+    "Generated tokens a second": {"time/tokens_per_second": "over the whole step"},
+}
+
+
+def write_report(folder: RunFolder, record: RunRecord, metrics: list[Line]) -> None:
+    recipe, events = record.recipe, folder.events.read()
+    page = _template().render(
+        name=folder.path.name,
+        record=record,
+        written=f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S} UTC",
+        evaluations=list(evaluation_rewards(metrics).items()),
+        rewards=[line["reward/mean"] for line in metrics if line.get("reward/mean") is not None],
+        charts=_charts(metrics, [reward.label for reward in recipe.rewards]),
+        times=_times(metrics),
+        faults=sum(event["event"] == "fault" for event in events),
+        warnings=[event for event in events if event["event"] == "warning"][-3:],
+        events=events[-_EVENTS:],
+        earlier_events=max(len(events) - _EVENTS, 0),
+        samples=[_samples("Training", folder.rollouts), _samples("Evaluation", folder.evaluations)],
+        # People pass reports on, and these two may hold a key or a password.
+        settings=dump_recipe(recipe.model_dump(exclude={"rewards": {"__all__": {"args"}}, "track": True})),
+    )
+    write_whole(folder.report, page.encode(errors="backslashreplace").decode())
+
+
+@functools.cache
+def _template() -> Template:
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"duration": duration, "shortened": _shortened}
+    return environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
+
+
+def _charts(metrics: list[Line], labels: list[str]) -> dict[str, str]:
+    wanted = {"Reward": REWARDS}
+    if len(labels) > 1:
+        wanted["Each reward"] = {f"reward/{label}": label for label in labels}
+    wanted |= {title: keys for title, keys in _CHARTS.items() if any(line.get(k) for line in metrics for k in keys)}
+    return {title: svg for title, keys in wanted.items() if (svg := chart(metrics, keys, *_CHART_SIZE))}
+
+
+def _times(metrics: list[Line]) -> list[dict[str, Any]]:
+    def total(name: str) -> float:
+        return float(sum(line.get(f"time/{name}", 0) for line in metrics))
+
+    seconds = {stage: total(stage) for stage in _STAGES}
+    seconds |= {"evaluate": total("evaluate"), "between stages": max(total("step") - sum(seconds.values()), 0)}
+    whole = sum(seconds.values())
+    return [
+        {"stage": stage, "seconds": spent, "share": 100 * spent / whole, "colour": colour}
+        for (stage, spent), colour in zip(seconds.items(), COLOURS, strict=False)
+        if spent
+    ]
+
+
+def _samples(title: str, journal: Journal) -> dict[str, Any] | None:
+    """The best and the worst of the latest scored step, from different prompts where there are enough."""
+    for step in journal.steps()[:-3:-1]:
+        with suppress(Damaged):
+            entry = journal.read(step)
+            scored = [
+                [(c.score.total, group, c) for c in group.completions if c.score.total is not None]
+                for group in (entry.groups if entry else ())
+            ]
+            if groups := [sorted(group, key=lambda sample: sample[0]) for group in scored if group]:
+                best = sorted((group[-1] for group in groups), key=lambda sample: -sample[0])[:_SAMPLES]
+                worst = sorted((group[0] for group in groups), key=lambda sample: sample[0])[:_SAMPLES]
+                return {"title": title, "step": step, "Best": best, "Worst": worst}
+    return None
+
+
+def _shortened(text: str) -> str:
+    """The end matters as much as the start: it has the answer."""
+    if len(text) <= _CHARACTERS:
+        return text
+    return f"{text[: _CHARACTERS // 2]}\n[… {len(text) - _CHARACTERS:,} characters …]\n{text[-_CHARACTERS // 2 :]}"

@@ -1,0 +1,223 @@
+"""Scores a batch with every reward at once, and decides what a failed call means."""
+
+import hashlib
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from checkpoints.score_log import ScoreLog
+from gpu.scorers.pool import Call, Lane, Runner, advance
+from grpo.errors import BadInput, RewardFailed
+from grpo.problems import Problem
+from grpo.rewards.arguments import Caller, Occasion, Reply
+from grpo.rewards.code import RewardCode
+from grpo.rewards.functions import Signature
+from grpo.rewards.results import Failure, Verdict
+from grpo.rollouts import Score
+
+_ASYNC_CONCURRENCY = 32
+_FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.5, 60.0
+_LOST_SHARE = 0.1
+# Calls that are under way when another stops the batch are paid for, so their scores are worth a short wait.
+_LAST_CALLS_SECONDS = 20.0
+
+
+@dataclass(frozen=True)
+class ToScore:
+    """One group."""
+
+    name: str
+    """Tells it from all others of the run."""
+    problem: Problem
+    replies: list[Reply]
+
+
+@dataclass(frozen=True)
+class Scored:
+    scores: list[list[Score]]
+    warnings: list[str]
+
+
+@dataclass(eq=False)
+class _Job:
+    """One reward's work on one reply, or on one group."""
+
+    caller: Caller
+    problem: Problem
+    replies: list[Reply]
+    key: str
+    tries: int = 0
+    due: float = 0.0
+    verdicts: list[Verdict] | None = None
+    failure: Failure | None = None
+
+
+@dataclass
+class _Batch:
+    size: int
+    log: ScoreLog
+    jobs: dict[Call, _Job] = field(default_factory=dict)
+    """Those without a final outcome."""
+    resting: list[Call] = field(default_factory=list)
+    failed: dict[Caller, list[_Job]] = field(default_factory=dict)
+
+
+class Scorer:
+    def __init__(self, code: RewardCode, processes: int) -> None:
+        self._fingerprints = code.fingerprints
+        shared = Lane(code.definitions, processes)
+        signatures = _read_signatures(code, shared)
+        self.callers = [Caller(reward, signatures[reward.label]) for reward in code.rewards]
+        self._lanes: dict[str, Lane] = {}
+        for caller, definition in zip(self.callers, code.definitions, strict=True):
+            concurrency = caller.reward.concurrency
+            if caller.signature.is_async:
+                self._lanes[definition.label] = Lane([definition], 1, concurrency or _ASYNC_CONCURRENCY)
+            else:
+                self._lanes[definition.label] = Lane([definition], concurrency) if concurrency else shared
+        if shared not in self._lanes.values():
+            shared.close()
+
+    def score(self, groups: Sequence[ToScore], occasion: Occasion, log_file: Path | None = None) -> Scored:
+        """What `log_file` holds is not computed again, and each new result is added to it at once."""
+        jobs = [job for group in groups for job in self._jobs(group)]
+        with ScoreLog(log_file) as log:
+            batch = _Batch(sum(len(group.replies) for group in groups), log)
+            for job in jobs:
+                job.verdicts = log.get(job.key)
+                if job.verdicts is None:
+                    reward, count = job.caller.reward, len(job.replies) if job.caller.signature.takes_groups else None
+                    call = Call(
+                        reward.label, job.caller.arguments(job.problem, job.replies, occasion), count, reward.timeout
+                    )
+                    batch.jobs[call] = job
+                    self._lanes[call.label].waiting.append(call)
+            try:
+                self._work_off(batch)
+            except BaseException:
+                self.close()
+                raise
+        verdicts: dict[Reply, list[Verdict | None]] = {reply: [] for group in groups for reply in group.replies}
+        for job in jobs:
+            for at, reply in enumerate(job.replies):
+                verdicts[reply].append(job.verdicts[at] if job.verdicts else None)
+        warnings = [
+            f"{_count(failed)} of {batch.size} completions go without a reward. {_describe(failed[0], brief=True)}"
+            for failed in batch.failed.values()
+        ]
+        return Scored([[self._total(verdicts[reply]) for reply in group.replies] for group in groups], warnings)
+
+    def close(self) -> None:
+        for lane in self._lanes.values():
+            lane.close()
+
+    def _jobs(self, group: ToScore) -> list[_Job]:
+        content = hashlib.sha256(group.name.encode() + b"\0".join(r.ids.tobytes() for r in group.replies)).hexdigest()
+        return [
+            _Job(caller, group.problem, replies, f"{caller.reward.label} {fingerprint} {content[:24]} {at}")
+            for caller, fingerprint in zip(self.callers, self._fingerprints, strict=True)
+            for at, replies in enumerate(
+                [group.replies] if caller.signature.takes_groups else [[reply] for reply in group.replies]
+            )
+        ]
+
+    def _work_off(self, batch: _Batch) -> None:
+        lanes = list(dict.fromkeys(self._lanes.values()))
+        stop: RewardFailed | None = None
+        deadline = math.inf
+        while batch.jobs and time.monotonic() < deadline:
+            for call, outcome in advance(lanes):
+                job = batch.jobs[call]
+                if isinstance(outcome, Failure):
+                    stop = stop or _after_failure(batch, call, outcome)
+                else:
+                    job.verdicts = outcome
+                    batch.log.add(job.key, outcome)
+                    del batch.jobs[call]
+            if stop:
+                deadline = min(deadline, time.monotonic() + _LAST_CALLS_SECONDS)
+                for lane in lanes:
+                    lane.waiting.clear()
+                if not any(runner.running for lane in lanes for runner in lane.runners):
+                    break
+                continue
+            for call in [call for call in batch.resting if batch.jobs[call].due <= time.monotonic()]:
+                batch.resting.remove(call)
+                self._lanes[call.label].waiting.appendleft(call)
+        if stop:
+            raise stop
+
+    def _total(self, verdicts: list[Verdict | None]) -> Score:
+        parts: dict[str, float | None] = {}
+        weighted = []
+        for caller, verdict in zip(self.callers, verdicts, strict=True):
+            label = caller.reward.label
+            parts[label] = verdict.score if verdict else None
+            parts |= {f"{label}/{name}": value for name, value in (verdict.details if verdict else {}).items()}
+            if verdict and verdict.score is not None:
+                weighted.append(caller.reward.weight * verdict.score)
+        if not math.isfinite(sum(weighted)):
+            raise RewardFailed(f"The weighted sum of the scores {parts} is not a finite number.")
+        # Without a score that was due, the sum of the others would count the failure against the completion.
+        return Score(sum(weighted) if weighted and None not in verdicts else None, parts)
+
+
+def _read_signatures(code: RewardCode, lane: Lane) -> dict[str, Signature]:
+    lane.runners.append(runner := Runner(code.definitions))
+    try:
+        while (signatures := runner.signatures) is None:
+            advance([lane])
+        for reward in code.rewards:
+            if reward.completions != "auto" and signatures[reward.label].style != "trl":
+                raise BadInput(f"The reward `{reward.label}` has no parameter `completions` for that setting to shape.")
+    except BaseException:
+        lane.close()
+        raise
+    return signatures
+
+
+def _after_failure(batch: _Batch, call: Call, failure: Failure) -> RewardFailed | None:
+    """Has the call tried again, or lets it go, or returns why the run must stop."""
+    job = batch.jobs[call]
+    reward, job.failure = job.caller.reward, failure
+    is_lost = failure.kind in ("timeout", "crash")
+    if failure.kind == "wrong type":
+        return RewardFailed(_describe(job))
+    # A process may have been killed or frozen from outside, and that must not change the run's result.
+    if job.tries < max(reward.retries, is_lost):
+        backoff = min(_FIRST_BACKOFF_SECONDS * 2**job.tries, _LONGEST_BACKOFF_SECONDS) if reward.retries else 0
+        job.tries, job.due = job.tries + 1, time.monotonic() + backoff
+        batch.resting.append(call)
+        return None
+    del batch.jobs[call]
+    failed = batch.failed.setdefault(job.caller, [])
+    failed.append(job)
+    if reward.max_missing is not None:
+        allowed = math.floor(round(reward.max_missing * batch.size, 6))
+    else:
+        allowed = max(math.ceil(_LOST_SHARE * batch.size), len(job.replies)) if is_lost else 0
+    if _count(failed) <= allowed:
+        return None
+    if not allowed:
+        return RewardFailed(_describe(job))
+    too_many = (
+        f"Calls for {_count(failed)} of {batch.size} completions have failed, and `max_missing` allows {allowed}."
+    )
+    return RewardFailed(f"{too_many} {_describe(job)}")
+
+
+def _count(jobs: list[_Job]) -> int:
+    return sum(len(job.replies) for job in jobs)
+
+
+def _describe(job: _Job, *, brief: bool = False) -> str:
+    assert job.failure
+    caller = job.caller
+    text = f"On {job.problem.origin}, the reward `{caller.reward.label}` {job.failure.what_happened}"
+    if brief:
+        return text.partition("\n")[0][:500]
+    if caller.signature.style == "trl" and job.failure.trace:
+        text += f"\nIt got `completions` as {caller.form(job.problem)}. The reward's setting of that name changes that."
+    return f"{text}\nCompletion: {job.replies[0].text[:500]!r}\n{job.failure.trace}".rstrip()

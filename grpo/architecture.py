@@ -1,0 +1,20 @@
+"""What planning needs to know about a model."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    parameters: int
+    context: int | None
+    layers: int
+    width: int
+    mlp_width: int
+    """Of all the experts that one token goes through."""
+    vocabulary: int
+    cache_values_per_token: int
+    has_experts: bool
+    stored_as_float32: bool
+    unusual_attention: str | None
+    """What in the model is not plain causal attention, if anything. Its completions then cannot share their prompt."""

@@ -1,0 +1,73 @@
+"""Finds the prompts that are too long, without tokenizing those that plainly are not, or that a run never draws."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from grpo.data.data_set import DataSet
+from grpo.problems import Problem
+
+if TYPE_CHECKING:
+    from grpo.tokenizer import Tokenizer
+
+# Below this, a bound on the longest prompt serves as well as its true length.
+_SURELY_SHORT = 8192
+_ADDED_TOKENS = 8
+# A data set up to this size is examined whole, however little of it a run draws.
+ALWAYS_EXAMINED = 50_000
+
+
+@dataclass(frozen=True)
+class Examined:
+    count: int
+    too_long: list[int]
+    longest: int
+    """A length that none of the other prompts exceeds."""
+
+
+def examine(
+    data: DataSet,
+    orders: Iterable[np.ndarray],
+    needed: int,
+    gauge: "Gauge",
+    check: Callable[[Problem], None],
+) -> Examined:
+    """Follows each order until `needed` prompts fit, and has `check` look at them."""
+    lengths = np.zeros(len(data), np.int64)
+    for position, order in enumerate(orders):
+        fitting = 0
+        for seen, index in enumerate(order):
+            # Past the least that is examined, either there are enough or there is no hope.
+            if seen >= (0 if position else ALWAYS_EXAMINED) and fitting >= needed:
+                break
+            if seen >= ALWAYS_EXAMINED and not fitting:
+                break
+            if not lengths[index]:
+                problem = data[index]
+                check(problem)
+                lengths[index] = gauge.length(problem)
+            fitting += bool(lengths[index] <= gauge.limit)
+    is_long = lengths > gauge.limit
+    return Examined(
+        int(np.count_nonzero(lengths)), np.flatnonzero(is_long).tolist(), int(lengths[~is_long].max(initial=0))
+    )
+
+
+class Gauge:
+    def __init__(self, tokenizer: "Tokenizer", limit: int) -> None:
+        self._tokenizer, self.limit = tokenizer, limit
+        self._template_bytes: dict[tuple[str, ...], int] = {}
+
+    def length(self, problem: Problem) -> int:
+        """Exact if it is past the limit, and else a bound.
+
+        One prompt of each sequence of roles goes through the chat template, so a template that refuses it does so now.
+        """
+        messages = problem.messages
+        roles = tuple(message["role"] for message in messages)
+        if roles not in self._template_bytes:
+            self._template_bytes[roles] = len(self._tokenizer.render(problem).encode()) + _ADDED_TOKENS
+        bound = len(repr(messages).encode()) + self._template_bytes[roles]  # A token stands for at least a byte.
+        return bound if bound <= min(self.limit, _SURELY_SHORT) else max(len(self._tokenizer.encode(problem)), 1)

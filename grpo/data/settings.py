@@ -1,0 +1,86 @@
+"""The `data` and `evaluate` sections of a recipe."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import Field, model_validator
+
+from grpo.settings import Count, NonNegative, Settings, Text, TopP, refuse_clashes
+
+
+class Data(Settings):
+    train: Text
+    """A file, a pattern with `*`, a folder, a Hub data set as `OWNER/NAME`, or `builtin:ages/train`."""
+    eval: Text | None = None
+    """Held-out prompts, given in the same way."""
+    subset: Text | None = None
+    """The configuration of a Hub data set or folder that has several."""
+    train_split: Text | None = None
+    """The split of a Hub data set or folder to train on. Unset: `train`."""
+    eval_split: Text | None = None
+    """The split to evaluate on: of `data.eval`, or else of `data.train`. Unset: `test`, or else `validation`."""
+    revision: Text | None = None
+    """A branch, tag or commit of `data.train` on the Hub. A run stays on the commit that it started with."""
+    holdout: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """The share of `data.train` that is kept back for evaluation."""
+    prompt_column: Text | None = None
+    """The column with the prompt, if it has none of the usual names. A dot reaches into a column."""
+    answer_column: Text | None = None
+    """The same for the reference answer."""
+    template: Text | None = None
+    """A Jinja template for the user's message. It can use `{{ prompt }}` and every column."""
+    system_prompt: Text | None = None
+    """Put before each prompt that has no system message of its own."""
+    chat_template: bool = True
+    """`false` gives prompts to the model as plain text, as for a model without a chat template."""
+    chat_template_args: dict[str, Any] = {}
+    """Variables for the chat template, such as `enable_thinking`."""
+    max_prompt_tokens: Count | None = None
+    """Longer prompts are counted and skipped. Unset, it is what the model's context leaves for the prompt."""
+
+    @property
+    def has_eval(self) -> bool:
+        return bool(self.eval or self.eval_split or self.holdout)
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        refuse_clashes(
+            {
+                "`holdout` is for when there is no `eval` or `eval_split`": (
+                    self.holdout and (self.eval or self.eval_split)
+                ),
+                "`chat_template_args` is set, but `chat_template` is false": (
+                    self.chat_template_args and not self.chat_template
+                ),
+                "`revision` is for a data set on the Hub": self.revision and not self.train.startswith("hf://"),
+            }
+        )
+        return self
+
+
+class Evaluate(Settings):
+    every: Count = 10
+    """Steps between evaluations. There is also one before the first step and after the last."""
+    prompts: Count | None = None
+    """Use at most this many of the held-out prompts: the same random choice each time."""
+    samples: Annotated[int, Field(ge=1, le=10_000)] = 1
+    """Completions a prompt."""
+    temperature: NonNegative = 0.0
+    """0 is greedy."""
+    top_p: TopP = 1.0
+    """As in `rollout`."""
+    top_k: Count | None = None
+    """As in `rollout`."""
+    max_new_tokens: Count | None = None
+    """Unset: as in `rollout`."""
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        refuse_clashes(
+            {
+                "`temperature` is 0, or at least 0.01": 0 < self.temperature < 0.01,
+                "`samples`, `top_p` and `top_k` need a `temperature` above 0": (
+                    not self.temperature and (self.samples > 1 or self.top_p < 1 or self.top_k)
+                ),
+            }
+        )
+        return self

@@ -1,0 +1,201 @@
+"""Finds the prompt and the reference answer in a row, whichever of the usual shapes it has."""
+
+import functools
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from jinja2 import StrictUndefined, Template, TemplateSyntaxError, meta
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from grpo.errors import BadInput, some_of
+from grpo.problems import Messages, Problem, Row
+
+_PROMPTS = ("prompt", "question", "problem", "messages", "input")
+_ANSWERS = ("answer", "reward_model.ground_truth", "ground_truth", "solution", "output")
+_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
+_JINJA = ImmutableSandboxedEnvironment(undefined=StrictUndefined, keep_trailing_newline=True)
+
+
+@dataclass(frozen=True)
+class Shape:
+    prompt_column: str | None = None
+    answer_column: str | None = None
+    template: str | None = None
+    system_prompt: str | None = None
+
+    @property
+    def headings(self) -> set[str]:
+        named = (self.prompt_column or "prompt", self.answer_column or "answer", *self._variables)
+        return {name.lower() for name in (*_PROMPTS, *_ANSWERS, *named)}
+
+    def question(self, row: Row) -> str:
+        """What tells this row's prompt from others. It raises `ValueError` for a row that has none."""
+        row = _with_aliases(row)
+        if self.answer_column and not _has(row, self.answer_column):
+            raise ValueError(f"it has no `{self.answer_column}`, which `data.answer_column` names. {_columns(row)}")
+        if self._needs_prompt:
+            prompt, _ = self._prompt(row)
+            text = (
+                prompt if isinstance(prompt, str) else "\n".join(m["content"] for m in prompt if m["role"] != "system")
+            )
+        else:
+            text = ""
+        for name in self._variables:
+            if name != "prompt":
+                if row.get(name) is None:
+                    raise ValueError(f"it has no `{name}`, which `data.template` uses. {_columns(row)}")
+                text += f"\n{row[name]}"
+        return text
+
+    def problem(self, origin: str, row: Row) -> Problem:
+        row = _with_aliases(row)
+        prompt, reply = self._prompt(row) if self._needs_prompt else ("", None)
+        if self.template:
+            prompt = self._filled(origin, prompt, row)
+        return Problem(origin, prompt, self._answer(row, reply), row, self.system_prompt)
+
+    @functools.cached_property
+    def _variables(self) -> tuple[str, ...]:
+        return _parsed(self.template)[1] if self.template else ()
+
+    @functools.cached_property
+    def _needs_prompt(self) -> bool:
+        if self.template and self.prompt_column and "prompt" not in self._variables:
+            raise BadInput("`data.prompt_column` is set, but `data.template` does not use {{ prompt }}.")
+        return not self.template or "prompt" in self._variables
+
+    def _prompt(self, row: Row) -> tuple[str | Messages, str | None]:
+        """With the reply that a conversation in `messages` ends in."""
+        key, prompt = _first(row, (self.prompt_column,) if self.prompt_column else _PROMPTS)
+        if key is None:
+            raise ValueError(self._why_no_prompt(row))
+        if key == "input" and row.get("instruction") and not (self.prompt_column or self.template):
+            raise ValueError("it has both `instruction` and `input`. Say how to join them, with `data.template`.")
+        if isinstance(prompt, str):
+            if not prompt or prompt.isspace():
+                raise ValueError(f"`{key}` is empty.")
+            if not _MESSAGES_AS_TEXT.match(prompt):
+                return prompt, None
+            try:
+                prompt = json.loads(prompt)
+            except (ValueError, RecursionError):
+                raise ValueError(f"`{key}` is a list of messages written as text, and that text is no JSON.") from None
+        messages = _messages(key, prompt)
+        if messages[-1]["role"] != "assistant":
+            return messages, None
+        if key == "prompt" or len(messages) == 1 or messages[-2]["role"] == "assistant":
+            raise ValueError(f"`{key}` ends with the assistant's turn, which is the one that the model should write.")
+        return messages[:-1], messages[-1]["content"]
+
+    def _why_no_prompt(self, row: Row) -> str:
+        if null := [key for key in ((self.prompt_column,) if self.prompt_column else _PROMPTS) if _has(row, key)]:
+            return f"`{null[0]}` is null."
+        if self.prompt_column:
+            return f"it has no `{self.prompt_column}`, which `data.prompt_column` names. {_columns(row)}"
+        return f"it has none of `{'`, `'.join(_PROMPTS)}`. {_columns(row)} Name one in `data.prompt_column`."
+
+    def _answer(self, row: Row, reply: str | None) -> Any:
+        key, answer = _first(row, (self.answer_column,) if self.answer_column else _ANSWERS)
+        if key is None:
+            answer = reply
+        if answer is None or isinstance(answer, list | dict | bytes):
+            return answer
+        if not isinstance(answer, str):
+            return json.dumps(answer) if isinstance(answer, bool) else str(answer)
+        # GSM8K's worked solutions end in `#### 72`, and MATH's have the result in \boxed{}.
+        last_line = answer.rstrip().rpartition("\n")[2]
+        if "####" in last_line:
+            return last_line.rpartition("####")[2].strip()
+        return (_last_boxed(answer) if key in ("solution", None) else None) or answer
+
+    def _filled(self, origin: str, prompt: str | Messages, row: Row) -> str | Messages:
+        assert self.template
+        own = prompt if isinstance(prompt, str) else prompt[-1]["content"]
+        try:
+            text = _parsed(self.template)[0].render(row | {"prompt": own})
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise BadInput(f"{origin}: `data.template` fails on it: {error}") from None
+        if not text.strip():
+            raise BadInput(f"{origin}: `data.template` gives an empty prompt.")
+        return text if isinstance(prompt, str) else [*prompt[:-1], prompt[-1] | {"content": text}]
+
+
+@functools.lru_cache(maxsize=4)
+def _parsed(template: str) -> tuple[Template, tuple[str, ...]]:
+    try:
+        variables, compiled = meta.find_undeclared_variables(_JINJA.parse(template)), _JINJA.from_string(template)
+    except TemplateSyntaxError as error:
+        raise BadInput(f"`data.template` is no Jinja template: {error.message}.") from None
+    if not variables:
+        raise BadInput("`data.template` uses no column. Write them in double braces, such as {{ prompt }}.")
+    return compiled, tuple(sorted(variables))
+
+
+def _with_aliases(row: Row) -> Row:
+    """A column called `Answer` can also be found as `answer`."""
+    aliases = _aliases(tuple(row))
+    return row | {alias: row[key] for alias, key in aliases.items()} if aliases else row
+
+
+@functools.lru_cache(maxsize=256)
+def _aliases(keys: tuple[str, ...]) -> dict[str, str]:
+    aliases: dict[str, str] = {}
+    for key in keys:
+        alias = key.strip().lower()
+        if alias not in keys and aliases.setdefault(alias, key) != key and alias in (*_PROMPTS, *_ANSWERS):
+            raise ValueError(f"both `{aliases[alias]}` and `{key}` could be the column `{alias}`.")
+    return aliases
+
+
+def _first(row: Row, keys: tuple[str, ...]) -> tuple[str | None, Any]:
+    for key in keys:
+        value = row.get(key)
+        if value is None:
+            holder, name = _holder(row, key)
+            value = holder.get(name)
+        if value is not None and value == value:  # pandas writes NaN for an empty cell.
+            return key, value
+    return None, None
+
+
+def _has(row: Row, key: str) -> bool:
+    holder, name = _holder(row, key)
+    return key in row or name in holder
+
+
+def _holder(row: Row, dotted: str) -> tuple[Row, str]:
+    """The object in which the last part of a dotted name is looked up."""
+    if "." not in dotted:
+        return row, dotted if dotted in row else dotted.lower()
+    outer, _, rest = dotted.partition(".")
+    return _holder(inner, rest) if isinstance(inner := row.get(outer), dict) else ({}, rest)
+
+
+def _columns(row: Row) -> str:
+    return f"Its columns are: {some_of(row.keys() - _aliases(tuple(row)).keys(), 10) or 'none'}."
+
+
+def _messages(key: str, value: Any) -> Messages:
+    try:
+        messages = [m if isinstance(m["content"], str) else m | {"content": _joined(m["content"])} for m in value]
+        if messages and all(isinstance(message["role"], str) for message in messages):
+            return messages
+    except (TypeError, KeyError):
+        pass
+    raise ValueError(f"`{key}` must be text, or a list of messages that each have a `role` and a `content` text.")
+
+
+def _joined(parts: list[dict[str, str]]) -> str:
+    return "".join(part["text"] for part in parts)
+
+
+def _last_boxed(text: str) -> str | None:
+    _, found, rest = text.rpartition("\\boxed{")
+    depth = 1
+    for brace in re.finditer(r"\\.|[{}]", rest) if found else ():
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if not depth:
+            return rest[: brace.start()]
+    return None

@@ -1,0 +1,77 @@
+"""CSV and TSV as spreadsheets save them. Every cell is text."""
+
+import csv
+import itertools
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from typing import IO
+
+from grpo.data.text import MAX_ROW_CHARACTERS, BadRow, NumberedRows, lines_of
+
+_DELIMITERS = ",;\t|"
+_LINES_BEFORE_HEADER = 20
+
+
+def table_rows(stream: IO[str], headings: Collection[str], usual_delimiter: str) -> NumberedRows:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    lines, top, number = lines_of(stream), [], 0
+    try:
+        for line in itertools.islice(lines, _LINES_BEFORE_HEADER + 1):
+            top.append(line)
+            number += 1
+        number, delimiter = _find_header(top, headings, usual_delimiter)
+        records = _records(itertools.chain(top[number:], lines), delimiter)
+        header = next(records, [])
+        names = _names(header)
+        # Spaces around the header's names show that the columns were lined up, and are not part of the cells.
+        is_padded = any(name != name.rstrip() for name in header[:-1])
+        number += 1
+        for cells in records:
+            if cells != header and "".join(cells).strip():
+                yield number + 1, _row(names, [cell.strip() for cell in cells] if is_padded else cells, delimiter)
+            number += 1
+    except csv.Error as error:
+        advice = "A cell that holds a quote must stand in quotes, with its own quotes doubled."
+        raise BadRow(number + 1, f"{error}. {advice}") from None
+    except ValueError as error:
+        raise BadRow(number + 1, error) from None
+
+
+def _records(lines: Iterator[str], delimiter: str) -> Iterator[list[str]]:
+    return csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
+
+
+def _find_header(top: list[str], headings: Collection[str], usual: str) -> tuple[int, str]:
+    """The number of lines above the header, and the delimiter."""
+
+    def merit(candidate: tuple[int, str]) -> tuple[int, int, int]:
+        above, delimiter = candidate
+        cells: list[str] = []
+        with suppress(csv.Error):
+            cells = next(_records(iter(top[above : above + 1]), delimiter), [])
+        known = {cell.strip().lower() for cell in cells}.intersection(headings)
+        return len(known), -above if cells else -len(top), len(cells)
+
+    return max(itertools.product(range(max(len(top), 1)), usual + _DELIMITERS), key=merit)
+
+
+def _names(header: list[str]) -> list[str]:
+    names = [name.strip() for name in header]
+    while names and not names[-1]:
+        names.pop()
+    named = sorted(filter(None, names))
+    for name, following in itertools.pairwise(named):
+        if name == following:
+            raise ValueError(f"the column `{name}` stands twice.")
+    return names
+
+
+def _row(names: list[str], cells: list[str], delimiter: str) -> dict[str, str]:
+    if len(cells) < len(names) or any(map(str.strip, cells[len(names) :])):
+        raise ValueError(
+            f"it has {len(cells)} cell(s), and the header has {len(names)}. "
+            f"A cell that holds {delimiter!r} or a line break must stand in quotes."
+        )
+    row = dict(zip(names, cells, strict=False))
+    row.pop("", None)  # Such as the index that pandas writes.
+    return row

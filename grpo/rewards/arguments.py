@@ -1,0 +1,117 @@
+"""Gives a reward function what its parameters ask for, by our convention, TRL's or verl's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from grpo.errors import BadInput, some_of
+from grpo.problems import Problem
+from grpo.rewards.built_in import NEED_ANSWER, number
+from grpo.rewards.functions import Signature
+from grpo.rewards.settings import Reward
+
+_VERL_PLURALS = {
+    "solution_strs": "solution_str",
+    "ground_truths": "ground_truth",
+    "data_sources": "data_source",
+    "extra_infos": "extra_info",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Reply:
+    text: str
+    ids: np.ndarray
+    truncated: bool
+
+
+@dataclass(frozen=True)
+class Occasion:
+    step: int
+    steps: int
+    max_new_tokens: int
+
+
+class Caller:
+    def __init__(self, reward: Reward, signature: Signature) -> None:
+        self.reward, self.signature = reward, signature
+
+    def arguments(self, problem: Problem, replies: Sequence[Reply], occasion: Occasion) -> dict[str, Any]:
+        """`replies` is a whole group if the function takes one, and else a single reply."""
+        usual, on_request = self._offered(problem, replies, occasion)
+        wanted = self.signature.names | (usual.keys() if self.signature.takes_all else set())
+        return {name: value for name, value in (on_request | usual).items() if name in wanted - self.reward.args.keys()}
+
+    def check(self, problem: Problem) -> None:
+        """Finds now a row that would stop the run when its turn came."""
+        usual, on_request = self._offered(problem, [_NO_REPLY], Occasion(0, 1, 1))
+        start = f"{problem.origin}: the reward `{self.reward.label}` needs"
+        if missing := self.signature.required - usual.keys() - on_request.keys():
+            raise BadInput(
+                f"{start} `{some_of(missing)}`, but the row has only {some_of(problem.columns, 10)}."
+                + (" `data.answer_column` can name the answer." if problem.answer is None else "")
+            )
+        if self.reward.name in NEED_ANSWER and not (isinstance(problem.answer, str) and problem.answer.strip()):
+            raise BadInput(f"{start} `answer` as text or a number, not {problem.answer!r}.")
+        if self.reward.name == "number":
+            try:
+                number("", problem.answer, **self.reward.args)
+            except ValueError as error:
+                raise BadInput(f"{problem.origin}: for the reward `number`, {error}.") from None
+
+    def form(self, problem: Problem) -> str:
+        """Of TRL's `prompts` and `completions`."""
+        if self.reward.completions != "auto":
+            return self.reward.completions
+        return self.signature.annotated_form or ("text" if isinstance(problem.prompt, str) else "messages")
+
+    def _offered(
+        self, problem: Problem, replies: Sequence[Reply], occasion: Occasion
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """What `**kwargs` gets, and what only a parameter of that name gets."""
+        style, reply = self.signature.style, replies[0]
+        answer = {} if problem.answer is None else {"answer": problem.answer}
+        context = {"step": occasion.step, "max_new_tokens": occasion.max_new_tokens}
+        if style == "own":
+            about_reply = {"completion_ids": reply.ids.tolist(), "truncated": reply.truncated}
+            usual = problem.columns | answer | {"prompt": problem.prompt, "completion": reply.text}
+            return usual, _verl(problem, reply) | about_reply | context | {"messages": problem.messages}
+        if style == "trl":
+            return self._trl(problem, answer | problem.columns, replies, occasion), context
+        # An optional parameter such as `score=1.0` is not meant for a column of that name.
+        columns = {name: value for name, value in (answer | problem.columns).items() if name in self.signature.required}
+        if style == "verl":
+            return _verl(problem, reply), columns | context
+        each = [_verl(problem, reply) for reply in replies]
+        return {plural: [one.get(name) for one in each] for plural, name in _VERL_PLURALS.items()}, context
+
+    def _trl(
+        self, problem: Problem, columns: dict[str, Any], replies: Sequence[Reply], occasion: Occasion
+    ) -> dict[str, Any]:
+        as_text, count = self.form(problem) == "text", len(replies)
+        return {name: [value] * count for name, value in columns.items() if name not in ("prompt", "completion")} | {
+            "prompts": [problem.text if as_text else problem.messages] * count,
+            "completions": [r.text if as_text else [{"role": "assistant", "content": r.text}] for r in replies],
+            "completion_ids": [reply.ids.tolist() for reply in replies],
+            "trainer_state": SimpleNamespace(global_step=max(occasion.step - 1, 0), max_steps=occasion.steps),
+            # The reward's process puts functions in the place of these.
+            "log_metric": None,
+            "log_extra": None,
+        }
+
+
+def _verl(problem: Problem, reply: Reply) -> dict[str, Any]:
+    columns, reward_model = problem.columns, problem.columns.get("reward_model")
+    holder = reward_model if isinstance(reward_model, dict) else columns
+    truth = holder.get("ground_truth", problem.answer)
+    return {
+        "solution_str": reply.text,
+        "data_source": columns.get("data_source", ""),
+        "extra_info": columns.get("extra_info") or {},
+    } | ({"ground_truth": truth} if truth is not None or "ground_truth" in holder else {})
+
+
+_NO_REPLY = Reply("", np.zeros(0, np.int32), False)

@@ -1,0 +1,148 @@
+"""Loads a reward function and reads its signature. This runs in each reward process, so it imports little."""
+
+import functools
+import importlib
+import inspect
+import re
+import sys
+import traceback
+import types
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from grpo.errors import BadInput, suggestion
+
+Style = Literal["own", "verl", "trl", "verl batch"]
+
+# The first of these parameters that a function has tells whose convention it follows.
+_STYLES: dict[str, Style] = {
+    "completion": "own",
+    "solution_str": "verl",
+    "solution_strs": "verl batch",
+    "completions": "trl",
+    "completion_ids": "trl",
+    "prompts": "trl",
+}
+
+
+@dataclass(frozen=True)
+class Definition:
+    label: str
+    place: str
+    """A file's path, or a module's name."""
+    function: str
+    args: dict[str, Any]
+    code: bytes | None = None
+    workdir: str | None = None
+    """Where a module may also lie."""
+
+
+@dataclass(frozen=True)
+class Signature:
+    style: Style
+    names: frozenset[str]
+    required: frozenset[str]
+    takes_all: bool
+    is_async: bool
+    annotated_form: Literal["text", "messages"] | None
+    """What the type annotation of `completions` asks for."""
+
+    @property
+    def takes_groups(self) -> bool:
+        return self.style in ("trl", "verl batch")
+
+
+def load(definition: Definition) -> tuple[Callable[..., Any], Signature]:
+    """The function, with its `args` bound."""
+    function, args, label = _find(definition), definition.args, definition.label
+    signature = _signature(function, label)
+    for name in args:
+        if name not in signature.names and not signature.takes_all:
+            raise BadInput(f"The reward `{label}` takes no `{name}`.{suggestion(name, signature.names)}")
+    if inspect.isclass(function) or not (signature.names & _STYLES.keys() or signature.takes_all):
+        function, args = _made_by(function, signature, definition), {}
+        signature = _signature(function, label)
+        if not (signature.names & _STYLES.keys() or signature.takes_all):
+            raise _cannot_see(label)
+    unbound = replace(signature, names=signature.names.difference(args), required=signature.required.difference(args))
+    return functools.partial(function, **args), unbound
+
+
+def _made_by(factory: Callable[..., Any], signature: Signature, definition: Definition) -> Callable[..., Any]:
+    """A class, or a function that cannot see a completion, is taken for what makes the reward."""
+    if missing := signature.required - definition.args.keys():
+        raise _cannot_see(definition.label, f" If it makes the reward function, give `{min(missing)}` in `args`.")
+    try:
+        made: Callable[..., Any] = factory(**definition.args)
+    except Exception as error:
+        cause = str(error).partition("\n")[0]
+        raise BadInput(f"The reward `{definition.label}` refuses its `args`: {type(error).__name__}: {cause}") from None
+    if not callable(made):
+        raise _cannot_see(definition.label)
+    return made
+
+
+def _cannot_see(label: str, advice: str = "") -> BadInput:
+    return BadInput(
+        f"The reward `{label}` has no parameter `completion`, `completions` or `solution_str`, "
+        f"so it cannot see the reply.{advice}"
+    )
+
+
+def _signature(function: Callable[..., Any], label: str) -> Signature:
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:  # One of Python's own.
+        raise _cannot_see(label) from None
+    named = [p for p in parameters.values() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    annotation = str(parameters["completions"].annotation) if "completions" in parameters else ""
+    wants_text, wants_messages = (re.search(form, annotation, re.I) for form in (r"(?<!\[)\[str\]", r"dict|\[list"))
+    return Signature(
+        style=next((style for name, style in _STYLES.items() if name in parameters), "own"),
+        names=frozenset(p.name for p in named),
+        required=frozenset(p.name for p in named if p.default is p.empty),
+        takes_all=any(p.kind is p.VAR_KEYWORD for p in parameters.values()),
+        is_async=any(map(inspect.iscoroutinefunction, (function, type(function).__call__))),
+        annotated_form=None if bool(wants_text) == bool(wants_messages) else "text" if wants_text else "messages",
+    )
+
+
+def _find(definition: Definition) -> Callable[..., Any]:
+    place = definition.place
+    try:
+        if place.endswith(".py"):
+            module = _run_file(place, definition.code)
+        else:
+            _make_importable(definition.workdir)
+            module = importlib.import_module(place)
+        function = getattr(module, definition.function, None)
+    except (Exception, SystemExit) as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == place]
+        where = f", line {lines[-1]}" if lines else ""
+        raise BadInput(f"{place}{where} cannot be imported: {type(error).__name__}: {error}") from None
+    if not callable(function):
+        raise BadInput(
+            f"{place} has no function `{definition.function}`.{suggestion(definition.function, dir(module))}"
+        )
+    found: Callable[..., Any] = function
+    return found
+
+
+@functools.cache
+def _run_file(file: str, code: bytes) -> types.ModuleType:
+    # Not under the file's own name, which may well be `math` or `tasks`.
+    name = f"user_rewards_{len(sys.modules)}"
+    module = sys.modules[name] = types.ModuleType(name)
+    module.__file__ = file
+    _make_importable(str(Path(file).parent))
+    exec(compile(code, file, "exec"), module.__dict__)
+    return module
+
+
+def _make_importable(folder: str | None) -> None:
+    """After the standard library, and before installed packages such as our own `tasks`."""
+    if folder and folder not in sys.path:
+        installed = (at for at, path in enumerate(sys.path) if path.endswith("-packages"))
+        sys.path.insert(next(installed, len(sys.path)), folder)

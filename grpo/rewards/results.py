@@ -1,0 +1,58 @@
+"""Makes sense of what a reward function returns or raises. This runs in each reward process."""
+
+import math
+import reprlib
+import traceback
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, SupportsFloat
+
+
+@dataclass(frozen=True)
+class Verdict:
+    score: float | None
+    details: dict[str, float]
+    """Further numbers that the function reported."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: Literal["error", "wrong type", "timeout", "crash"]
+    what_happened: str
+    trace: str = ""
+
+
+Outcome = list[Verdict] | Failure
+
+
+def outcome_of(returned: Any, count: int | None, logged: Mapping[str, float]) -> Outcome:
+    """`count` is how many scores are due in a list, or None for a single one."""
+    values = [returned]
+    if count is not None:
+        values = returned.tolist() if hasattr(returned, "tolist") else returned
+        if not isinstance(values, list | tuple) or len(values) != count:
+            return Failure("wrong type", f"returned {reprlib.repr(returned)}, which is no list of {count} scores")
+    verdicts = []
+    for value in values:
+        is_report = isinstance(value, Mapping) and "score" in value
+        score, reported = (value["score"], dict(value)) if is_report else (value, {})
+        number = _number(score)
+        if score is not None and (number is None or not math.isfinite(number)):
+            what = f"returned {reprlib.repr(value)}, which is neither a finite number, None, nor a dict with `score`"
+            return Failure("wrong type" if number is None else "error", what)
+        details = {str(key): _number(item) for key, item in {**logged, **reported}.items() if key != "score"}
+        verdicts.append(Verdict(number, {key: n for key, n in details.items() if n is not None and math.isfinite(n)}))
+    return verdicts
+
+
+def failure_of(error: BaseException) -> Failure:
+    own_frames = error.__traceback__ and error.__traceback__.tb_next
+    trace = "".join(traceback.format_exception(type(error), error, own_frames))
+    return Failure("error", f"raised {type(error).__name__}: {error}", trace)
+
+
+def _number(value: Any) -> float | None:
+    try:
+        return float(value) if isinstance(value, SupportsFloat) and not isinstance(value, str) else None
+    except (TypeError, ValueError, OverflowError, RuntimeError):  # Such as a tensor with several values.
+        return None

@@ -1,0 +1,37 @@
+"""An entry of a recipe's `rewards`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from grpo.settings import Positive, Settings, Text
+
+
+class Reward(Settings):
+    name: Text
+    """A built-in reward, `file.py:function` or `package.module:function`. A bare string in `rewards` is this name."""
+    metric: Annotated[str, Field(pattern=r"^[\w-]+$")] | None = None
+    """Its scores are logged as `reward/` and this. Unset: the function's name."""
+    weight: float = 1.0
+    """Its factor in the sum of rewards."""
+    args: dict[str, Any] = {}
+    """Further keyword arguments of the function, or those of a function or class that makes it."""
+    completions: Literal["auto", "text", "messages"] = "auto"
+    """The form of TRL's `prompts` and `completions`. `auto` follows the type annotation, and else the row's prompt."""
+    timeout: Positive = 120.0
+    """Seconds for one call."""
+    retries: Annotated[int, Field(ge=0, le=20)] = 0
+    """How often a failed call is tried again, after 0.5 s and then twice as long each time."""
+    concurrency: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """Calls at once. Unset: 32 of an async function, and `cluster.scorers` of the plain ones together."""
+    max_missing: Annotated[float, Field(ge=0, le=1)] | None = None
+    """The share of a batch whose calls may fail. Unset: none by an exception, and a tenth by timeouts and crashes."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+    @property
+    def label(self) -> str:
+        return self.metric or self.name.rpartition(":")[2]

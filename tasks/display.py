@@ -1,0 +1,59 @@
+"""Keeps all that people watch a run by up to date: Prefect's artifacts, report.html and the trackers."""
+
+import time
+from collections.abc import Callable
+from types import TracebackType
+from typing import Self
+
+from prefect import get_run_logger
+
+from checkpoints.report.page import write_report
+from checkpoints.run import Run
+from tasks.artifacts import Artifacts, link_to
+from tasks.trackers.following import Followers
+
+_REFRESH_SECONDS = 15
+_LARGEST_SHARE = 0.02
+
+
+class Display:
+    def __init__(self, run: Run) -> None:
+        self._run, self._artifacts, self._due = run, Artifacts(run), 0.0
+
+    def __enter__(self) -> Self:
+        get_run_logger().info("The run folder is %s", self._run.folder.path)
+        self._followers = Followers(self._run)
+        self.refresh()
+        self._due = 0.0  # So that the first step shows at once.
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        _tolerantly("A tracker", lambda: self._followers.finish(error))
+        if error is None or isinstance(error, Exception):
+            _tolerantly("An artifact", self._artifacts.draw)
+        if error is None:
+            for publication in self._run.record.publications:
+                link_to(publication)
+
+    def refresh(self) -> None:
+        began = time.monotonic()
+        if began < self._due:
+            return
+        _tolerantly("A tracker", self._followers.report_trouble)
+        _tolerantly("An artifact", self._artifacts.draw)
+        update_report(self._run)
+        # Less often when the server is slow or down, so that this never takes more than a small share of the time.
+        self._due = began + max(_REFRESH_SECONDS, (time.monotonic() - began) / _LARGEST_SHARE)
+
+
+def update_report(run: Run) -> None:
+    _tolerantly("The report", lambda: write_report(run.folder, run.record, run.metrics))
+
+
+def _tolerantly(what: str, update: Callable[[], None]) -> None:
+    try:
+        update()
+    except Exception as error:  # A picture is no reason to stop training.
+        get_run_logger().warning("%s was not updated: %r", what, error)

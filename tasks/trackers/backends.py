@@ -1,0 +1,122 @@
+"""TensorBoard, Weights & Biases and MLflow. Each imports its library only when it is used."""
+
+import os
+import time
+import uuid
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from checkpoints.run_folder import RunFolder
+from grpo.recipe import Recipe
+from grpo.recipe_files import leaves
+
+# Not the rewards' `args`, which may hold a key.
+_SHARED_SETTINGS = {"model", "data", "steps", "seed", "rollout", "algorithm", "optimizer", "trainer", "evaluate"}
+_LONGEST_PARAMETER = 500
+
+Steps = dict[int, dict[str, float]]
+
+
+class Tracker(Protocol):
+    run_id: str
+    """Lets a resumed run go on in the same place."""
+
+    def send(self, steps: Steps) -> None: ...
+
+    def close(self, succeeded: bool) -> None:
+        """Returns once all has arrived."""
+
+
+class TensorBoard:
+    def __init__(self, folder: RunFolder, recipe: Recipe, run_id: str | None, first_step: int) -> None:
+        from tensorboardX import SummaryWriter
+
+        self.run_id = ""
+        # TensorBoard then hides what it has of this step and later ones, which the run has gone back on.
+        self._writer = SummaryWriter(
+            str(folder.path / "tensorboard"), purge_step=first_step, filename_suffix=f".{uuid.uuid4().hex[:8]}"
+        )
+
+    def send(self, steps: Steps) -> None:
+        for step, values in steps.items():
+            for name, value in values.items():
+                self._writer.add_scalar(name, value, step)
+        self._writer.flush()
+
+    def close(self, succeeded: bool) -> None:
+        self._writer.close()
+
+
+class WeightsAndBiases:
+    def __init__(self, folder: RunFolder, recipe: Recipe, run_id: str | None, first_step: int) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        import wandb
+
+        assert recipe.track.wandb
+        self.run_id = run_id or uuid.uuid4().hex[:12]
+        self._run = wandb.init(
+            **recipe.track.wandb.model_dump(),
+            id=self.run_id,
+            resume="allow",
+            name=folder.path.name,
+            dir=folder.logs,
+            config=_settings(recipe),
+            allow_val_change=True,
+            reinit="finish_previous",
+        )
+        # Its own step can only rise, and a run can go back to a checkpoint.
+        self._run.define_metric("*", step_metric="step")
+
+    def send(self, steps: Steps) -> None:
+        for step, values in steps.items():
+            self._run.log({"step": step, **values})
+
+    def close(self, succeeded: bool) -> None:
+        self._run.finish(exit_code=0 if succeeded else 1)
+
+
+class Mlflow:
+    def __init__(self, folder: RunFolder, recipe: Recipe, run_id: str | None, first_step: int) -> None:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")  # The follower tries again anyway.
+        from mlflow import MlflowClient
+        from mlflow.entities import Param
+
+        settings = recipe.track.mlflow
+        assert settings
+        self._client = client = MlflowClient(settings.uri)
+        if run_id is None:
+            known = client.get_experiment_by_name(settings.experiment)
+            experiment = known.experiment_id if known else client.create_experiment(settings.experiment)
+            run_id = str(client.create_run(experiment, run_name=folder.path.name).info.run_id)
+            parameters = [Param(key, str(value)[:_LONGEST_PARAMETER]) for key, value in _settings(recipe).items()]
+            client.log_batch(run_id, params=parameters)
+        client.update_run(run_id, status="RUNNING")
+        self.run_id = run_id
+
+    def send(self, steps: Steps) -> None:
+        from mlflow.entities import Metric
+
+        now = round(time.time() * 1000)
+        metrics = [
+            Metric("".join(c if c.isalnum() or c in "/-" else "_" for c in name), value, now, step)
+            for step, values in steps.items()
+            for name, value in values.items()
+        ]
+        self._client.log_batch(self.run_id, metrics=metrics)
+
+    def close(self, succeeded: bool) -> None:
+        self._client.set_terminated(self.run_id, "FINISHED" if succeeded else "FAILED")
+
+
+def _settings(recipe: Recipe) -> dict[str, Any]:
+    rewards = {f"rewards.{reward.label}": reward.weight for reward in recipe.rewards}
+    in_force = {f"algorithm.{key}": value for key, value in vars(recipe.algorithm.method).items()}
+    return dict(leaves(recipe.model_dump(include=_SHARED_SETTINGS))) | in_force | rewards
+
+
+TRACKERS: dict[str, Callable[[RunFolder, Recipe, str | None, int], Tracker]] = {
+    "tensorboard": TensorBoard,
+    "wandb": WeightsAndBiases,
+    "mlflow": Mlflow,
+}

@@ -1,0 +1,93 @@
+"""A process that copies metrics.jsonl to one tracker. However that hangs or fails, the run does not wait for it.
+
+It talks with the flow through files in its working folder.
+"""
+
+import sys
+import time
+import traceback
+import zlib
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from checkpoints.files import write_whole
+from checkpoints.run_folder import RunFolder
+from tasks.trackers.backends import TRACKERS, Tracker
+
+SUCCEEDED, FAILED, TROUBLE = "succeeded", "failed", "trouble"
+_POLL_SECONDS, _RETRY_SECONDS = 3, 30
+
+
+class Bookmark(BaseModel):
+    destination: str
+    run_id: str | None = None
+    arrived: list[int] = []
+    """A checksum of each line that is known to have arrived."""
+
+
+class Follower:
+    def __init__(self, name: str, folder: RunFolder) -> None:
+        self._name, self._folder, self._recipe = name, folder, folder.require_record().recipe
+        self._file = folder.path / "trackers" / f"{name}.json"
+        self._bookmark = Bookmark(destination=f"{zlib.crc32(repr(getattr(self._recipe.track, name)).encode()):x}")
+        if self._file.exists():
+            earlier = Bookmark.model_validate_json(self._file.read_bytes())
+            self._bookmark = earlier if earlier.destination == self._bookmark.destination else self._bookmark
+        self._tracker: Tracker | None = None
+        self._sent = self._bookmark.arrived
+
+    def catch_up(self) -> None:
+        lines = self._folder.metrics.read()
+        sums = [zlib.crc32(repr(line).encode()) for line in lines]
+        same = next((at for at, pair in enumerate(zip(sums, self._sent, strict=False)) if pair[0] != pair[1]), None)
+        same = min(len(sums), len(self._sent)) if same is None else same
+        if self._tracker and same < len(self._sent):  # The run has gone back.
+            self.close(succeeded=True)
+        if self._tracker is None:
+            first_step = lines[same - 1]["step"] + 1 if same else 0
+            self._tracker = TRACKERS[self._name](self._folder, self._recipe, self._bookmark.run_id, first_step)
+            self._bookmark.run_id, self._bookmark.arrived = self._tracker.run_id, sums[:same]
+            write_whole(self._file, self._bookmark.model_dump_json())
+        steps = {
+            line["step"]: {key: float(value) for key, value in line.items() if key != "step" and value is not None}
+            for line in lines[same:]
+        }
+        if steps:
+            self._tracker.send(steps)
+        self._sent = sums
+
+    def close(self, succeeded: bool) -> None:
+        assert self._tracker
+        tracker, self._tracker = self._tracker, None
+        tracker.close(succeeded)
+        self._bookmark.arrived = self._sent
+        write_whole(self._file, self._bookmark.model_dump_json())
+
+
+def _ending() -> str | None:
+    return next((name for name in (SUCCEEDED, FAILED) if Path(name).exists()), None)
+
+
+def main(name: str, folder: RunFolder, done: Path) -> None:
+    follower = Follower(name, folder)
+    while True:
+        ending, pause = _ending(), _POLL_SECONDS
+        try:
+            follower.catch_up()
+            if ending:
+                follower.close(ending == SUCCEEDED)
+                done.touch()
+        except Exception as error:
+            traceback.print_exc()
+            write_whole(Path(TROUBLE), f"{type(error).__name__}: {error}")
+            pause = _RETRY_SECONDS
+        if ending:
+            return
+        deadline = time.monotonic() + pause
+        while time.monotonic() < deadline and not _ending():
+            time.sleep(0.1)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], RunFolder(Path(sys.argv[2])), Path(sys.argv[3]))

@@ -1,0 +1,59 @@
+"""Starts a follower for each tracker of a run, and gives them a short while to finish."""
+
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from checkpoints.run import Run
+from gpu.environment import child_environment, python_module
+from gpu.tether import Tethered
+from tasks.stage import warn
+from tasks.trackers.follower import FAILED, SUCCEEDED, TROUBLE
+
+FINISH_SECONDS = 60
+_INTERRUPTED_SECONDS = 5
+
+
+class Followers:
+    def __init__(self, run: Run) -> None:
+        self._run, self._reported = run, set[str]()
+        self._receipts = tempfile.TemporaryDirectory(prefix="grpoflow-trackers-")
+        self._processes: dict[str, tuple[Tethered, Path]] = {}
+        for name in run.recipe.track.chosen:
+            scratch = Path(tempfile.mkdtemp(prefix=f"grpoflow-{name}-"))
+            command = [*python_module("tasks.trackers.follower"), name, str(run.folder.path), str(self._receipt(name))]
+            process = Tethered(command, env=child_environment(), log=self._log(name), scratch=scratch)
+            self._processes[name] = process, scratch
+
+    def report_trouble(self) -> None:
+        for name, (_, scratch) in self._processes.items():
+            if name not in self._reported:
+                with suppress(FileNotFoundError):
+                    cause = (scratch / TROUBLE).read_text(encoding="utf-8").partition("\n")[0][:300]
+                    self._reported.add(name)
+                    warn(self._run, f"`track.{name}` is not getting the metrics, and is tried again. {cause}")
+
+    def finish(self, error: BaseException | None) -> None:
+        is_interrupt = error is not None and not isinstance(error, Exception)
+        deadline = time.monotonic() + (_INTERRUPTED_SECONDS if is_interrupt else FINISH_SECONDS)
+        try:
+            for _, scratch in self._processes.values():
+                with suppress(OSError):
+                    (scratch / (FAILED if error else SUCCEEDED)).touch()
+            while any(process.is_running() for process, _ in self._processes.values()) and time.monotonic() < deadline:
+                time.sleep(0.05)
+        finally:
+            for process, _ in self._processes.values():
+                process.close()
+        with self._receipts:
+            behind = [name for name in self._processes if not self._receipt(name).exists()]
+        for name in behind:
+            advice = f"See {self._log(name)}. The same command again sends the rest."
+            warn(self._run, f"`track.{name}` has not got all the metrics. {advice}")
+
+    def _receipt(self, name: str) -> Path:
+        return Path(self._receipts.name, name)
+
+    def _log(self, name: str) -> Path:
+        return self._run.folder.logs / f"{name}.log"

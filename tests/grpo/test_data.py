@@ -1,0 +1,280 @@
+import csv
+import gzip
+import io
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from grpo.data import json_rows
+from grpo.data.settings import Data
+from grpo.data.splits import load_splits
+from grpo.errors import BadInput
+from grpo.recipe_files import load_recipe
+from tests.support.shapes import SHAPES
+
+ROWS = [
+    {"prompt": 'Größe, "roughly";\nin cm?\u2028', "answer": "007", "level": "a"},
+    {"prompt": "Two?", "answer": "1,000", "level": ""},
+]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def table(rows=ROWS, **dialect):
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n", **dialect).writerows([rows[0], *(map(row.get, rows[0]) for row in rows)])
+    return text.getvalue()
+
+
+def parquet(rows):
+    sink = io.BytesIO()
+    pq.write_table(pa.Table.from_pylist(rows), sink)
+    return sink.getvalue()
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content, name="data.jsonl", **settings):
+        if isinstance(content, list):
+            content = "".join(json.dumps(row) + "\n" for row in content)
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return load_splits(Data(train=str(tmp_path / name), **settings))
+
+    return load
+
+
+SAVED = {
+    "bom.jsonl": "\ufeff" + JSONL,
+    "crlf.jsonl": JSONL.replace("\n", "\r\n"),
+    "blank.jsonl": JSONL.replace("\n", "\n \n")[:-3],
+    "packed.jsonl.gz": gzip.compress(JSONL.encode()),
+    "lines.json": JSONL,
+    "list.JSON": json.dumps(ROWS, indent=2),
+    "plain.parquet": parquet(ROWS),
+    "plain.csv": table(),
+    "excel.csv": "\ufeffsep=;\r\n" + table(delimiter=";").replace("\n", "\r\n"),
+    "title.csv": "Questions, autumn,\n,,\n" + table(quoting=csv.QUOTE_ALL) + ",,\n\n",
+    "index.csv": table([{"": at} | row for at, row in enumerate(ROWS)]),
+    "joined.csv": table(ROWS[:1]) + "\ufeff" + table(ROWS[1:]),
+    "plain.tsv": table(delimiter="\t"),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_file_as_people_save_it_is_the_same_data(load, name):
+    data = load(SAVED[name], name).train
+    assert [(problem.columns, problem.answer) for problem in data] == [(row, row["answer"]) for row in ROWS]
+    assert data.fingerprint == load(JSONL).train.fingerprint != load(JSONL.replace("Two", "Six")).train.fingerprint
+
+
+def test_headers_may_have_another_case(load):
+    (problem,) = load("Prompt; ANSWER ;Level\nHi;1,50;3\n", "data.csv").train
+    assert (problem.prompt, problem.answer, problem.columns["level"], problem.columns["Level"]) == (
+        "Hi",
+        "1,50",
+        "3",
+        "3",
+    )
+
+
+CELLS = st.text(st.characters(codec="utf-8", exclude_characters="\r\0\ufeff"), min_size=1).filter(
+    lambda s: s == s.strip()
+)
+
+
+@given(
+    st.lists(st.fixed_dictionaries({"prompt": CELLS, "answer": CELLS}), min_size=1, max_size=4), st.sampled_from(",;\t")
+)
+def test_any_text_survives_a_table_and_a_json_list(tmp_path_factory, rows, delimiter):
+    folder = tmp_path_factory.mktemp("any")
+    (folder / "a.csv").write_text(table(rows, delimiter=delimiter))
+    (folder / "a.json").write_text(json.dumps(rows, ensure_ascii=False, indent=1))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_rows, "_BLOCK", 3)
+        for name in ("a.csv", "a.json"):
+            assert [problem.columns for problem in load_splits(Data(train=str(folder / name))).train] == rows
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_each_shape_gives_its_question_and_answer(load, shape):
+    row = SHAPES[shape]("What is it?", "12")
+    for data in (load([row]), load(parquet([row]), "data.parquet")):
+        assert (data.train[0].messages[-1], data.train[0].answer) == ({"role": "user", "content": "What is it?"}, "12")
+        assert data.train[0].columns == row
+
+
+def test_answers_stay_as_typed(load):
+    typed = ["1.50", "1e3", "7", "true", "123456789012345678901234567890"]
+    data = load("".join(f'{{"prompt": "p", "answer": {answer}}}\n' for answer in typed)).train
+    assert [problem.answer for problem in data] == typed
+    assert data[0].columns["answer"] == 1.5
+    assert (
+        load([{"problem": "p", "solution": r"\boxed{1} or $\boxed{\{\frac{1}{2}}$."}]).train[0].answer
+        == r"\{\frac{1}{2}"
+    )
+
+
+def test_settings_name_columns_and_shape_the_prompt(load):
+    rows = [{"Task": "Add {{ 1 }}", "gold": {"value": 3}, "unit": "cm"}]
+    settings = {"prompt_column": "Task", "answer_column": "gold.value", "system_prompt": "Be brief."}
+    (problem,) = load(rows, template=r"{{ prompt }} in {{ unit }}, as \boxed{answer}", **settings).train
+    assert [message["content"] for message in problem.messages] == [
+        "Be brief.",
+        r"Add {{ 1 }} in cm, as \boxed{answer}",
+    ]
+    assert problem.answer == "3"
+    assert load("Title\nx;y\n1;2\n", "data.csv", template="{{ x }}+{{ y }}").train[0].prompt == "1+2"
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"template": "Solve {prompt}"}, "uses no column"),
+        ({"template": "{{ prompt"}, "no Jinja template"),
+        ({"template": "{{ topic }}"}, "row 1: it has no `topic`"),
+        ({"prompt_column": "task"}, "row 1: it has no `task`"),
+        ({"answer_column": "gold"}, "row 1: it has no `gold`"),
+        ({"train_split": "train"}, "is for a folder or a Hub data set"),
+        ({"subset": "main"}, "is for a folder or a Hub data set"),
+        ({"holdout": 0.9}, "leaves none"),
+    ],
+)
+def test_a_setting_that_does_not_fit_the_data_is_refused(load, settings, message):
+    with pytest.raises(BadInput, match=message):
+        load(JSONL, **settings)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (b'{"prompt": "a",}', "one JSON object on each line"),
+        (b'["a"]', "no JSON object"),
+        (b'{"text": "a"}', "Its columns are: text. Name one in `data.prompt_column`"),
+        (b'{"prompt": " "}', "is empty"),
+        (b'{"prompt": null}', "is null"),
+        (b'{"prompt": 7}', "must be text"),
+        (b'{"prompt": [{"role": "user"}]}', "list of messages"),
+        (b'{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}', "list of messages"),
+        (b"{\"prompt\": \"[{'role': 'user'}]\"}", "written as text"),
+        (b'{"prompt": [{"role": "assistant", "content": "a"}]}', "assistant's turn"),
+        (b'{"instruction": "Translate", "input": "Hi"}', "`data.template`"),
+        (b'{"Prompt": "a", "PROMPT": "b"}', "could be the column"),
+        (b'{"prompt": "a", "prompt": "b"}', "stands twice"),
+        (b'{"prompt": "\xe9"}', "not UTF-8"),
+        (b'{"prompt": "\\ud800"}', "surrogate"),
+        pytest.param(b'{"prompt": "a", "x": ' + b"[" * 60 + b"]" * 60 + b"}", "nests", id="nested"),
+        pytest.param(b"[" * 100_000, "nests", id="deep"),
+        pytest.param(b" " * 17_000_000, "over 16 million", id="long"),
+    ],
+)
+def test_a_bad_row_is_named(load, line, message):
+    with pytest.raises(BadInput, match=rf"data\.jsonl, row 3: .*{message}"):
+        load(JSONL.encode() + line)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "Title\nprompt,answer\n\nHow many?,1,000\n", "row 4: it has 3 cell"),
+        ("a.csv", "prompt,answer\nHow\nmany?,1\n", "row 2: it has 1 cell"),
+        ("a.csv", 'prompt,answer\n"How many?,1\nTwo?,2\n', "row 2: unexpected end of data"),
+        ("a.tsv", 'prompt\tanswer\n"Hi", he said\t1\n', "row 2: .* own quotes doubled"),
+        ("a.csv", "prompt,prompt\na,b\n", "row 1: the column `prompt` stands twice"),
+        ("a.csv", "prompt\nGröße\n".encode("latin-1"), "row 2: it is not UTF-8"),
+        ("a.csv", "prompt\nHi\n".encode("utf-16"), "row 1: it is not UTF-8"),
+        ("a.csv", "text;gold\nHi;1\n", "row 2: .*Its columns are: gold, text"),
+        ("a.csv", "", "has no rows"),
+        ("a.json", '[{"prompt": "a"},', "row 2: the list is not closed"),
+        ("a.json", '[{"prompt": "a"}] [{"prompt": "b"}]', "text after the last row"),
+        ("a.json", '[{"prompt": "a"}, {"prompt": b}]', "row 2: Expecting value near"),
+        ("a.parquet", "PAR1", "not a whole Parquet file"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "cannot be read"),
+        ("a.xlsx", "", "is no data file"),
+    ],
+)
+def test_a_bad_file_is_named(load, name, content, message):
+    with pytest.raises(BadInput, match=f"{name}.*{message}"):
+        load(content, name)
+
+
+def numbered(numbers):
+    return [{"prompt": f"Question {n}"} for n in numbers]
+
+
+def prompts(data):
+    return [int(problem.prompt.split()[1]) for problem in data]
+
+
+def test_a_held_out_share_keeps_copies_together_and_does_not_depend_on_the_order(load):
+    data = load(numbered([*range(100), *range(100)]), holdout=0.1)
+    assert (len(data.train), len(data.eval), data.leaked()) == (180, 20, [])
+    assert set(prompts(load(numbered(reversed(range(100))), holdout=0.1).eval)) == set(prompts(data.eval))
+
+
+def test_evaluation_is_capped_and_leaks_are_found(load, tmp_path):
+    load([*numbered(range(90, 110)), {"prompt": " QUESTION 5\n"}], "eval.jsonl")
+    data = load(numbered(range(100)), eval=str(tmp_path / "eval.jsonl"))
+    assert data.leaked() == [*range(10), 20]
+    capped = load_splits(Data(train=str(tmp_path / "data.jsonl"), eval=str(tmp_path / "data.jsonl")), 7).eval
+    assert len(capped) == 7 < max(prompts(capped))
+
+
+CARD = """---
+configs:
+- config_name: main
+  data_files: [{split: train, path: main/train-*}, {split: test, path: main/test-*}]
+- config_name: other
+  data_files: other/all.csv
+---
+"""
+REPOSITORY = {
+    "README.md": CARD.encode(),
+    "main/train-00001.parquet": parquet(numbered([3])),
+    "main/train-00000.parquet": parquet(numbered([1, 2])),
+    "main/test-00000.parquet": parquet(numbered([4])),
+    "other/all.csv": b"prompt,answer\nQuestion 5,007\n",
+}
+
+
+def from_recipe(workdir, *overrides):
+    return load_splits(load_recipe("quickstart", ["data.eval=null", *overrides], workdir=workdir).data)
+
+
+def test_a_hub_data_set_is_read_by_subset_and_split(hub, tmp_path):
+    hub.files["datasets/team/sums"] = REPOSITORY
+    data = from_recipe(tmp_path, "data.train=team/sums", "data.subset=main", "data.eval_split=test")
+    assert (prompts(data.train), prompts(data.eval)) == ([1, 2, 3], [4])
+    assert data.commits == {"hf://datasets/team/sums": hub.head()}
+    assert from_recipe(tmp_path, "data.train=team/sums", "data.subset=other").train[0].answer == "007"
+    assert prompts(from_recipe(tmp_path, "data.train=hf://datasets/team/sums/main/test-00000.parquet").train) == [4]
+    for overrides, message in (
+        (["data.train=team/sums"], "one of the subsets of team/sums: main, other"),
+        (["data.train=team/sums", "data.subset=main", "data.train_split=dev"], "one of test, train"),
+        (["data.train=team/absent"], "cannot be fetched"),
+        (["data.train=hf://datasets/team/sums/absent.csv"], "no file matches"),
+    ):
+        with pytest.raises(BadInput, match=message):
+            from_recipe(tmp_path, *overrides)
+
+
+def test_folders_and_patterns_are_read_by_their_files_names(load, tmp_path):
+    from datasets import Dataset, DatasetDict
+
+    (tmp_path / "plain").mkdir()
+    for name, numbers in (("train-1", [1]), ("train-2", [2]), ("validation", [3]), ("pretraining", [4])):
+        load(numbered(numbers), f"plain/{name}.jsonl")
+    data = from_recipe(tmp_path, "data.train=plain", "data.eval=plain")
+    assert (prompts(data.train), prompts(data.eval)) == ([1, 2], [3])
+    assert prompts(from_recipe(tmp_path, "data.train=plain/*train*").train) == [4, 1, 2]
+    splits = {"train": Dataset.from_list(numbered([7])), "test": Dataset.from_list(numbered([8]))}
+    DatasetDict(splits).save_to_disk(tmp_path / "saved")
+    data = from_recipe(tmp_path, "data.train=saved", "data.eval=saved/test")
+    assert (prompts(data.train), prompts(data.eval)) == ([7], [8])
+
+
+def test_the_built_in_data_holds_out_other_prompts():
+    data = load_splits(load_recipe("quickstart").data)
+    assert (len(data.train), len(data.eval), data.leaked()) == (2000, 100, [])
