@@ -15,7 +15,7 @@ def write(folder, layers):
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     from checkpoints.base_model import fetch_model
-    from checkpoints.saving import Snapshot, write_checkpoint
+    from checkpoints.saving import Snapshot, join_shares, write_share
     from checkpoints.store import CheckpointStore, Manifest
     from grpo.recipe_files import load_recipe
 
@@ -24,7 +24,8 @@ def write(folder, layers):
     model.save_pretrained(folder / "base")
     base, store = fetch_model(str(folder / "base")), CheckpointStore(folder)
     draft = Manifest(step=1, metrics={}, evaluations={}, versions={}, model=base, recipe=load_recipe("quickstart"))
-    store.commit(folder / "new", write_checkpoint(Snapshot(model.float().state_dict(), {}), folder / "new", draft))
+    write_share(Snapshot(model.float().state_dict(), {}), folder / "new", 0)
+    store.commit(folder / "new", join_shares(folder / "new", draft))
 
 
 def publish(folder, layers):

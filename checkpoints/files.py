@@ -77,11 +77,11 @@ def whole_file(path: Path) -> Iterator[Path]:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield scratch
-            _sync(scratch)
+            sync(scratch)
             scratch.replace(path)
         finally:
             scratch.unlink(missing_ok=True)
-        _sync(path.parent)
+        sync(path.parent)
 
 
 def write_whole(path: Path, text: str) -> None:
@@ -104,7 +104,7 @@ def whole_folder(path: Path) -> Iterator[Path]:
 
 def put_in_place(scratch: Path, path: Path) -> None:
     for member in (*scratch.rglob("*"), scratch):
-        _sync(member)
+        sync(member)
     if not path.exists():
         scratch.rename(path)
     elif not _exchanged(scratch, path):
@@ -112,7 +112,7 @@ def put_in_place(scratch: Path, path: Path) -> None:
         old = path.rename(scratch_beside(path))
         scratch.rename(path)
         scratch = old
-    _sync(path.parent)
+    sync(path.parent)
     shutil.rmtree(scratch, ignore_errors=True)
 
 
@@ -128,10 +128,13 @@ def set_aside(path: Path, folder: Path) -> Path:
         return path.rename(target)
 
 
-def record_files(folder: Path) -> dict[str, FileRecord]:
-    files = sorted(path for path in folder.rglob("*") if path.is_file())
+def record_files(folder: Path, known: Mapping[str, FileRecord] | None = None) -> dict[str, FileRecord]:
+    known = known or {}
+    names = sorted({str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()} | known.keys())
     with ThreadPoolExecutor(8) as pool:
-        return dict(zip((str(file.relative_to(folder)) for file in files), pool.map(record_file, files), strict=True))
+        return dict(
+            zip(names, pool.map(lambda name: known.get(name) or record_file(folder / name), names), strict=True)
+        )
 
 
 def record_file(file: Path) -> FileRecord:
@@ -160,7 +163,7 @@ def leaves_folder(name: str) -> bool:
     return Path(name).is_absolute() or ".." in Path(name).parts
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -48,6 +48,7 @@ class Survey:
     """For `train`, and for `eval` if there is one."""
     first_prompt: str
     trials: list[Trial]
+    failed_trials: list[str]
 
 
 def read_inputs(recipe: Recipe, workdir: Path, earlier: RunRecord | None, *, is_rehearsal: bool = False) -> Inputs:

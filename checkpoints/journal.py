@@ -1,7 +1,6 @@
 """The journal: each step's completions and rewards as one Parquet file, so that none is paid for twice."""
 
 import json
-import time
 from dataclasses import asdict, dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
@@ -32,8 +31,8 @@ class Stamp:
     """How many of the groups it has scored. Dynamic sampling adds others after them."""
     seconds: dict[str, float] = field(default_factory=dict)
 
-    def having_spent(self, stage: str, began: float) -> "Stamp":
-        return replace(self, seconds=self.seconds | {stage: self.seconds.get(stage, 0) + time.monotonic() - began})
+    def having_spent(self, stage: str, seconds: float) -> "Stamp":
+        return replace(self, seconds=self.seconds | {stage: self.seconds.get(stage, 0) + seconds})
 
 
 @dataclass(frozen=True)

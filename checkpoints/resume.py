@@ -16,7 +16,7 @@ from grpo.recipe_files import differences, dump_recipe
 # These say where something is, and fingerprints tell whether it is still the same thing.
 _LOCATIONS = (
     *("output", "model.name", "model.revision", "rewards", "branch_from"),
-    *(f"data.{key}" for key in ("train", "eval", "subset", "train_split", "eval_split", "revision")),
+    *(f"data.{key}" for key in ("train", "eval", "subset", "eval_subset", "train_split", "eval_split", "revision")),
 )
 
 
@@ -74,7 +74,8 @@ def reconcile(run: Run) -> None:
     write_whole(folder.recipe_file, dump_recipe(inputs.recipe.model_dump()))
     if not is_new:
         folder.note("resumed", f"Resumed after step {earlier.step}.", step=earlier.step)
-    for key, (old, new) in changed.items():
+    for key, values in changed.items():
+        old, new = ("[hidden]", "[hidden]") if key.startswith(("track.mlflow", "cluster.env")) else values  # Passwords.
         folder.note("changed", f"`{key}` changed from {old} to {new}.", step=run.record.step, key=key, old=old, new=new)
     _keep_what_can_be_replayed(run)
     if inputs.recipe.branch_from and not run.record.step:

@@ -32,6 +32,7 @@ class Run:
         self.step: int | None = None
         self.first_failed_worker: WorkerRecord | None = None
         """In the stage under way. Those that fail after it often do so only because it did."""
+        self.on_warning: Callable[[str], object] = print
         self._survey = survey
         self._measured: Line = {}
         self._step_began = time.monotonic()
@@ -62,6 +63,17 @@ class Run:
             return False
         entry = self.rollouts(step)
         return entry is None or bool(self.unscored(entry)) or wants_another_round(entry.groups, self.recipe)
+
+    def needs_rollouts_ahead(self, step: int) -> bool:
+        """With staleness, the next step is sampled before this one is applied, and no checkpoint may pass it by."""
+        following = step + 1
+        is_due = self.recipe.rollout.staleness and 0 < step < self.recipe.steps and self.trains_at(following)
+        return bool(is_due) and not self.folder.rollouts.path(following).exists()
+
+    def sampling_version(self, step: int) -> int:
+        """No older than the last checkpoint, which matters when a run was extended, branched or changed there."""
+        saved = [at for at in self.folder.checkpoints.steps() if at < step]
+        return max(step - 1 - self.recipe.rollout.staleness, 0, *saved)
 
     def checkpoints_at(self, step: int) -> bool:
         return step > 0 and (step % self.recipe.checkpoint.every == 0 or step == self.recipe.steps)
@@ -116,6 +128,11 @@ class Run:
         self.folder.write_record(record)
         self.record = record
 
+    def warn(self, message: str) -> None:
+        """It shows in the Prefect UI, the terminal, `grpoflow status` and the report."""
+        self.folder.note("warning", message, step=self.step)
+        self.on_warning(message)
+
     def measure(self, metrics: Line) -> None:
         """Adds to the line of the step under way."""
         self._measured |= metrics
@@ -130,7 +147,8 @@ class Run:
             if step:
                 elapsed = time.monotonic() - self._step_began - line.get("time/evaluate", 0)
                 # After a resume, some of the stages ran in the process before.
-                stages = sum(line.get(f"time/{stage}", 0) for stage in ("generate", "score", "train", "refit"))
+                in_turn = ("score", "train", "refit", *([] if self.recipe.rollout.staleness else ["generate"]))
+                stages = sum(line.get(f"time/{stage}", 0) for stage in in_turn)
                 line["time/step"] = max(elapsed, stages)
                 line["time/tokens_per_second"] = line.get("tokens", 0) / line["time/step"]
             self.folder.metrics.append(line)

@@ -36,6 +36,14 @@ class WorkerRecord(BaseModel):
     """Relative to the run folder."""
 
 
+class Seat(BaseModel):
+    role: str
+    rank: int
+    node: str
+    domain: str | None
+    gpu: str | None
+
+
 class Publication(BaseModel):
     step: int | None
     to: str
@@ -55,6 +63,8 @@ class RunRecord(BaseModel):
     failed_worker: WorkerRecord | None = None
     """The first worker to fail in the task that stopped the run."""
     workers: list[WorkerRecord] = []
+    placement: list[Seat] = []
+    """The latest."""
     publications: list[Publication] = []
     versions: dict[str, str] = {}
     model: SourceModel

@@ -6,32 +6,42 @@ from pathlib import Path
 import torch
 
 from checkpoints.base_model import companion_files, copy_files
-from checkpoints.files import record_files, writing_to
+from checkpoints.files import FileRecord, record_file, record_files, sync, writing_to
 from checkpoints.publishing.export import export
 from checkpoints.publishing.own_checkpoint import from_checkpoint
 from checkpoints.safetensors_index import stored_tensors
 from checkpoints.store import Manifest
-from checkpoints.tensor_files import write_dcp
+from checkpoints.tensor_files import join_dcp, write_dcp_share
+
+_PARTS = ("weights", "optimizer")
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Copies in host memory, so that training can go on while they are written."""
+    """A rank's share of the tensors, as copies in host memory, so that training goes on while they are written."""
 
     weights: dict[str, torch.Tensor]
     """In fp32, under the names in the base model's files."""
     optimizer: dict[str, torch.Tensor]
 
 
-def write_checkpoint(snapshot: Snapshot, scratch: Path, draft: Manifest) -> Manifest:
-    """Returns `draft` with what only the writer knows."""
+def write_share(snapshot: Snapshot, scratch: Path, rank: int) -> dict[str, FileRecord]:
+    """Each rank writes and hashes files of its own."""
+    with writing_to(scratch.parent):
+        files = [file for part in _PARTS for file in write_dcp_share(getattr(snapshot, part), scratch / part, rank)]
+        for file in files:
+            sync(file)
+        return {str(file.relative_to(scratch)): record_file(file) for file in files}
+
+
+def join_shares(scratch: Path, draft: Manifest) -> Manifest:
+    """`draft` lists the files of the shares. Returns it with the rest."""
     dtypes = {name: tensor.dtype for name, tensor in stored_tensors(draft.model.folder).items()}
     manifest = draft.model_copy(update={"source_dtypes": dtypes})
     with writing_to(scratch.parent):
-        scratch.mkdir(parents=True)
         copy_files(companion_files(draft.model.folder), scratch / "base")
-        write_dcp(snapshot.weights, scratch / "weights")
-        write_dcp(snapshot.optimizer, scratch / "optimizer")
+        for part in _PARTS:
+            join_dcp(scratch / part, draft.recipe.trainer.workers)
         if draft.recipe.checkpoint.consolidated:
             export(from_checkpoint(scratch, manifest), scratch / "model", draft.recipe.publish)
-    return manifest.model_copy(update={"files": record_files(scratch)})
+    return manifest.model_copy(update={"files": record_files(scratch, draft.files)})

@@ -2,8 +2,10 @@
 
 import math
 import pickle
+import shutil
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -98,13 +100,34 @@ class DcpFolder:
             raise Damaged(f"{self._folder} cannot be read: {str(cause).partition(chr(10))[0]}") from cause
 
 
-def write_dcp(tensors: Mapping[str, torch.Tensor], folder: Path) -> None:
+def write_dcp_share(tensors: Mapping[str, torch.Tensor], folder: Path, rank: int) -> list[Path]:
+    """Writes whole tensors without a word to the other ranks. Returns the files, which `join_dcp` joins."""
+    own = folder / f"rank-{rank}"
     # With more threads, DCP drops their errors, and reports a save on a full disk as done.
-    writer = dcp.FileSystemWriter(folder, thread_count=1, per_thread_copy_ahead=0)
+    writer = dcp.FileSystemWriter(own, thread_count=1, per_thread_copy_ahead=0)
     try:
         dcp.save(dict(tensors), storage_writer=writer, no_dist=True)
     except CheckpointException as error:
         raise _first_failure(error)  # noqa: B904 (its own chain of causes holds the errno)
+    return [file.rename(folder / _share_name(file.name, rank)) for file in own.glob("*.distcp")]
+
+
+def join_dcp(folder: Path, ranks: int) -> None:
+    joined = Metadata({}, {}, {})
+    for rank in range(ranks):
+        own = folder / f"rank-{rank}"
+        part = dcp.FileSystemReader(own).read_metadata()
+        joined.state_dict_metadata |= part.state_dict_metadata
+        joined.planner_data |= part.planner_data
+        for index, piece in part.storage_data.items():
+            joined.storage_data[index] = replace(piece, relative_path=_share_name(piece.relative_path, rank))
+        joined.version = part.version
+        shutil.rmtree(own)
+    (folder / ".metadata").write_bytes(pickle.dumps(joined))
+
+
+def _share_name(name: str, rank: int) -> str:
+    return name.replace("__0_", f"__{rank}_")
 
 
 def _first_failure(error: CheckpointException) -> BaseException:

@@ -48,18 +48,23 @@ class TensorNames:
             if tensor.shape != stored[name].shape:
                 raise Damaged(f"{name} has the shape {list(stored[name].shape)} instead of {list(tensor.shape)}")
 
+    @property
+    def units(self) -> list[list[str]]:
+        """The parameters, in the smallest sets that can be converted by themselves."""
+        return [*([name] for name in self._plain), *map(list, self._converted.values())]
+
     def to_stored(self, parameters: Tensors) -> Iterator[tuple[str, torch.Tensor]]:
-        """Works for anything shaped like the parameters, such as AdamW's moments."""
-        for name, stored_names in self._plain.items():
-            for stored_name in stored_names:
-                yield stored_name, parameters[name].detach()
-        for layer in self._converted.values():
+        """Works for anything shaped like the parameters, such as AdamW's moments, and for any of the `units`."""
+        for name, tensor in parameters.items():
+            for stored_name in self._plain.get(name, ()):
+                yield stored_name, tensor.detach()
+        for layer in self._layers_in(parameters):
             yield from self._reverted({name: parameters[name].detach() for name in layer}).items()
 
     @torch.no_grad()
     def load(self, source: TensorSource, parameters: Tensors, prefix: str = "") -> None:
-        source.read_into({prefix + names[0]: parameters[name].detach() for name, names in self._plain.items()})
-        for layer in self._converted.values():
+        source.read_into({prefix + self._plain[n][0]: t.detach() for n, t in parameters.items() if n in self._plain})
+        for layer in self._layers_in(parameters):
             # Conversions only move values about. Sending positions through one shows where each value belongs.
             sizes = [tensor.numel() for tensor in layer.values()]
             positions = torch.arange(sum(sizes)).split(sizes)
@@ -73,6 +78,9 @@ class TensorNames:
                 values[at] = pieces.pop(prefix + name)
             for name, flat in zip(layer, values.split(sizes), strict=True):
                 parameters[name].copy_(flat.view(layer[name].shape))
+
+    def _layers_in(self, parameters: Tensors) -> list[dict[str, torch.Tensor]]:
+        return [layer for layer in self._converted.values() if next(iter(layer)) in parameters]
 
     def _reverted(self, parameters: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         return {self._as_stored(name): t for name, t in revert_weight_conversion(self._model, parameters).items()}

@@ -13,7 +13,7 @@ from types import FrameType
 
 from flows.terminal import say
 from gpu.environment import NO_TELEMETRY
-from grpo.errors import BadInput, LastingFault, Unavailable
+from grpo.errors import BadInput, LastingFault, Paused, Unavailable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -29,6 +29,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (LastingFault, Unavailable) as fault:
         say(f"grpoflow: {fault}", *getattr(fault, "__notes__", ()), file=sys.stderr)
         return 2 if isinstance(fault, BadInput) else 1
+    except Paused as pause:
+        say(f"grpoflow: {pause}", file=sys.stderr)
+        return os.EX_TEMPFAIL
     except KeyboardInterrupt:
         say("grpoflow: Interrupted. The same command goes on from here.", file=sys.stderr)
         return 1
@@ -77,6 +80,8 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--dtype", choices=["source", "bfloat16", "float16", "float32"], default="source")
     sub.add_argument("--shard-megabytes", type=float, metavar="MB", help="size of a safetensors file (default: 4000)")
     sub.add_argument("--public", action="store_true", help="allow a public Hub repository, and make a new one public")
+
+    command("topology", "Print this node's NVLink domain and its rank in the network, as JSON.")
 
     sub = command("up", "Start a local Prefect server with its UI and a worker, and apply the deployments.")
     sub.add_argument("--port", type=int, default=4200, help="default: 4200; 0 takes any free one")

@@ -12,7 +12,7 @@ from grpo.recipe_files import load_recipe
 from tasks.display import Display
 from tasks.opening import open_run
 from tasks.publication import publish
-from tasks.reservation import reserved_workers
+from tasks.reservation import reserved_workers, stay_within_time_limit
 from tasks.steps import checkpoint, commit, evaluate, generate, refit, score, train
 
 
@@ -22,6 +22,8 @@ class RunSummary:
     steps: int
     evaluations: dict[int, float]
     published_to: list[str]
+    paused: str | None = None
+    """Why, if the run stopped short of its end for a time limit."""
 
 
 @flow(name="grpo", persist_result=False)
@@ -39,7 +41,8 @@ def grpo(recipe: str, overrides: Sequence[str] = ()) -> RunSummary:
             _train(run, display)
         publish(run)
     published_to = [publication.to for publication in run.record.publications]
-    return RunSummary(settings.output, run.record.step, evaluation_rewards(run.metrics), published_to)
+    paused = run.record.cause if run.record.state == "paused" else None
+    return RunSummary(settings.output, run.record.step, evaluation_rewards(run.metrics), published_to, paused)
 
 
 def _train(run: Run, display: Display) -> None:
@@ -50,6 +53,8 @@ def _train(run: Run, display: Display) -> None:
                 score(run, workers, step)
             if step:  # Step 0 is only the first evaluation.
                 train(run, workers, step)
+                if run.needs_rollouts_ahead(step):  # With staleness, they were sampled meanwhile.
+                    generate(run, workers, step + 1)
                 if run.checkpoints_at(step):
                     checkpoint(run, workers, step)
                 refit(run, workers, step)
@@ -57,3 +62,4 @@ def _train(run: Run, display: Display) -> None:
                 evaluate(run, workers, step)
             commit(run, workers, step)
             display.refresh()
+            stay_within_time_limit(run, workers, step)

@@ -1,132 +1,193 @@
 """The run's worker processes: starts missing ones, calls them under time limits, and drops those that fail."""
 
 import itertools
-import os
-import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from checkpoints.run import Run
 from checkpoints.run_folder import Role, WorkerRecord
 from gpu.cluster.actor import BUILD, WorkerRaised
-from gpu.cluster.local import ClusterLost, LocalCluster, OutOfTime, WorkerLost
+from gpu.cluster.client import ClusterLost, OutOfTime, Ticket, WorkerLost
+from gpu.cluster.messages import Spawn
+from gpu.cluster.reservation import Reservation, Site
+from gpu.environment import worker_environment
 from gpu.time_limits import Limit, TimeLimits
-from grpo.errors import RetriesSpent
+from grpo.errors import LastingFault, RetriesSpent, Unavailable
+
+Calls = Mapping[str, tuple[str, tuple[Any, ...]]]
 
 
 @dataclass(eq=False)
-class Process:
-    name: str
+class Team:
+    """The processes of one role. They work in step, so they are started and replaced together."""
+
+    role: Role
+    names: list[str]
+    sites: list[Site]
     records: list[WorkerRecord]
-    """One for each role that it has."""
+    """By rank, and then once more if the trainer is also the generator."""
     version: int | None = None
     """Of the weights that it holds."""
     is_generating: bool = False
     """Whether its generator has started."""
 
+    def calls(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> Calls:
+        """For as many ranks as there are `arguments`."""
+        return {name: (method, given) for name, given in zip(self.names, arguments, strict=False)}
+
+    def all(self, method: str, *arguments: Any) -> Calls:
+        return self.calls(method, [arguments] * len(self.names))
+
 
 @dataclass(frozen=True)
-class Post:
-    """A place in the plan. The process that fills it can be replaced."""
-
-    roles: tuple[Role, ...]
-    rank: int = 0
+class Underway:
+    ticket: Ticket
+    limit: Limit
+    kind: tuple[str, str]
 
 
 class Crew:
     def __init__(self, run: Run) -> None:
-        self._run, self._settings, plan = run, run.recipe.recovery, run.plan
-        self.trainer = Post(("trainer", "generator") if plan.shares_weights else ("trainer",))
-        self.generator = self.trainer if plan.shares_weights else Post(("generator",))
-        self.scorer = Post(("scorer",))
-        self.processes: dict[Post, Process] = {}
-        self._cluster: LocalCluster | None = None
-        self._limits = TimeLimits(self._settings.timeouts)
+        self._run, self.reservation = run, Reservation(run)
+        self._generator_role: Role = "trainer" if run.plan.shares_weights else "generator"
+        self.teams: dict[Role, Team] = {}
+        self._limits = TimeLimits(run.recipe.recovery.timeouts)
+
+    @property
+    def trainer(self) -> Team:
+        return self.teams["trainer"]
+
+    @property
+    def generator(self) -> Team:
+        return self.teams[self._generator_role]
+
+    def has(self, team: Team) -> bool:
+        return self.teams.get(team.role) is team
 
     def fill(self) -> None:
-        """Gives every post a process. On a GPU the models load later, one after the other."""
-        vacant = [
-            post for post in dict.fromkeys([self.trainer, self.generator, self.scorer]) if post not in self.processes
-        ]
+        """Gives every role its processes. On a GPU the models load later, one after the other."""
+        roles: tuple[Role, ...] = ("trainer", self._generator_role, "scorer")
+        vacant = [role for role in dict.fromkeys(roles) if role not in self.teams]
         if not vacant:
             return
-        run, plan = self._run, self._run.plan
-        names = {post: self._next_name(post) for post in vacant}
-        share = 0.0 if plan.device == "cpu" else 1.0 if plan.shares_weights else 0.5
-        try:
-            if self._cluster is None:
-                self._cluster = LocalCluster(
-                    int(share > 0), run.folder.logs / "ray.log", self._settings.silence_seconds
-                )
-            gpus = {name: 0.0 if post == self.scorer else share for post, name in names.items()}
-            # Ray would give a worker one thread.
-            threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(plan.hardware.cores))}
-            places = self._cluster.spawn(gpus, run.folder.logs, run.inputs.workdir, threads)
-        except ClusterLost:
-            self.release()
-            raise
-        for post, name in names.items():
-            host, pid = places[name]
+        with self._faults_of([]):
+            cluster = self.reservation.open()
+            spawns = {role: self._spawns(role) for role in vacant}
+            places = iter(cluster.spawn([spawn for role in vacant for spawn in spawns[role]]))
+        builds: dict[str, tuple[str, tuple[Any, ...]]] = {}
+        for role in vacant:
+            names, sites = [spawn.worker for spawn in spawns[role]], self.reservation.sites[role]
             records = [
-                WorkerRecord(role=r, rank=post.rank, host=host, pid=pid, log=f"logs/{name}.log") for r in post.roles
+                WorkerRecord(role=role, rank=rank, host=host, pid=pid, log=f"logs/{name}.log")
+                for rank, (name, (host, pid)) in enumerate(zip(names, places, strict=False))
             ]
-            self.processes[post] = Process(name, records)
-        self._record_workers()
-        scorer = ("gpu.scorers.scorer:Scorer", run.inputs.rewards, plan.scorers)
-        model = ("gpu.model_worker:ModelWorker", run.inputs.model.folder, plan, self._cluster.scratch)
-        self.call_each("start", BUILD, {post: scorer if post == self.scorer else model for post in vacant})
+            if role == self._generator_role == "trainer":
+                records += [record.model_copy(update={"role": "generator"}) for record in records]
+            self.teams[role] = team = Team(role, names, sites, records)
+            builds |= team.calls(BUILD, [self._contents(role, site) for site in sites])
+        self._run.update(workers=[record for team in self.teams.values() for record in team.records])
+        self.call("start", builds)
 
-    def call(self, limit: Limit, post: Post, method: str, *arguments: Any) -> Any:
-        return self.call_each(limit, method, {post: arguments})[0]
+    def call(self, limit: Limit, calls: Calls) -> list[Any]:
+        return self.collect(self.submit(limit, calls))
 
-    def call_each(self, limit: Limit, method: str, arguments: Mapping[Post, tuple[Any, ...]]) -> list[Any]:
-        assert self._cluster
-        calls = {self.processes[post].name: (method, given) for post, given in arguments.items()}
-        began, kind = time.monotonic(), (method, self._run.stage)
+    def submit(self, limit: Limit, calls: Calls) -> Underway:
+        assert self.reservation.cluster
+        with self._faults_of(list(calls)):
+            ticket = self.reservation.cluster.submit(calls)
+        return Underway(ticket, limit, (next(iter(calls.values()))[0], self._run.stage))
+
+    def collect(self, underway: Underway) -> list[Any]:
+        assert self.reservation.cluster
+        ticket, limit, kind = underway.ticket, underway.limit, underway.kind
         try:
-            results = self._cluster.call(calls, self._limits.seconds(limit, kind))
-            for name, result in zip(calls, results, strict=True):
-                if isinstance(result, Exception):
+            with self._faults_of(ticket.workers):
+                results = self.reservation.cluster.collect(ticket, self._limits.seconds(limit, kind))
+                raised = [(name, result) for name, result in results.items() if isinstance(result, Exception)]
+                # One of our own faults tells more than what it made the other ranks raise.
+                for name, error in sorted(raised, key=lambda pair: isinstance(pair[1], WorkerRaised)):
                     self._blame(name)
-                    raise WorkerLost(name, f"raised {result}") if isinstance(result, WorkerRaised) else result
-        except ClusterLost:
-            self.release()
-            raise
-        except Exception as fault:
-            if isinstance(fault, WorkerLost):
-                self._blame(fault.worker)
-            # All of them: what hit one may have hit the others, and each may have stopped halfway through its work.
-            for post in arguments:
-                self.drop(post)
-            if isinstance(fault, OutOfTime) and self._limits.overran_again(kind):
+                    raise _Raised(name, f"raised {error}") if isinstance(error, WorkerRaised) else error
+        except OutOfTime as fault:
+            if self._limits.overran_again(kind):
                 advice = f"So did the one before. If it is only slow, raise `recovery.timeouts.{limit}`."
                 raise RetriesSpent(f"{fault} {advice}") from None
             raise
-        self._limits.finished(kind, time.monotonic() - began)
-        return results
+        self._limits.finished(kind, ticket.seconds)
+        return [results[name] for name in ticket.workers]
 
-    def drop(self, post: Post) -> None:
-        process = self.processes.pop(post, None)
-        if process and self._cluster:
+    def drop(self, team: Team) -> None:
+        if self.has(team) and (cluster := self.reservation.cluster):
+            del self.teams[team.role]
             try:
-                self._cluster.stop(process.name, process.records[0].pid)
-            except ClusterLost:
-                self.release()
+                cluster.stop({name: record.pid for name, record in zip(team.names, team.records, strict=False)})
+            except ClusterLost as fault:
+                self.reservation.after_fault(fault, fault.node)
+                self.teams.clear()
 
     def release(self) -> None:
-        cluster, self._cluster = self._cluster, None
-        self.processes.clear()
-        if cluster:
-            cluster.close()
+        try:
+            if self._run.recipe.cluster.kind == "ray":  # Its nodes live on, and must not keep a frozen worker.
+                for team in list(self.teams.values()):
+                    with suppress(Exception):
+                        self.drop(team)
+        finally:
+            self.teams.clear()
+            self.reservation.release()
 
-    def _blame(self, name: str) -> None:
-        process = next(process for process in self.processes.values() if process.name == name)
-        self._run.first_failed_worker = self._run.first_failed_worker or process.records[0]
+    @contextmanager
+    def _faults_of(self, workers: list[str]) -> Iterator[None]:
+        try:
+            yield
+        except Exception as fault:
+            node = fault.node if isinstance(fault, ClusterLost) else None
+            if isinstance(fault, WorkerLost):
+                site = self._blame(fault.worker)
+                node = None if isinstance(fault, _Raised | OutOfTime) else site.node
+            is_of_the_cluster = isinstance(fault, ClusterLost | WorkerLost | Unavailable)
+            cause = self.reservation.after_fault(fault, node) if is_of_the_cluster else fault
+            if self.reservation.cluster is None:
+                self.teams.clear()
+            # Each may have stopped halfway through its work. Only a reward's own failure leaves its process sound.
+            for team in [team for team in self.teams.values() if set(team.names) & set(workers)]:
+                if not (team.role == "scorer" and isinstance(fault, LastingFault)):
+                    self.drop(team)
+            if cause is fault:
+                raise
+            raise cause from fault
 
-    def _next_name(self, post: Post) -> str:
-        names = (f"{post.roles[0]}-{post.rank}-attempt-{attempt}" for attempt in itertools.count(1))
-        return next(name for name in names if not (self._run.folder.logs / f"{name}.log").exists())
+    def _blame(self, name: str) -> Site:
+        team = next(team for team in self.teams.values() if name in team.names)
+        rank = team.names.index(name)
+        self._run.first_failed_worker = self._run.first_failed_worker or team.records[rank]
+        return team.sites[rank]
 
-    def _record_workers(self) -> None:
-        self._run.update(workers=[record for process in self.processes.values() for record in process.records])
+    def _spawns(self, role: Role) -> list[Spawn]:
+        run, logs = self._run, self._run.folder.logs
+        attempt = next(n for n in itertools.count(1) if not (logs / f"{role}-0-attempt-{n}.log").exists())
+        spawns = []
+        for rank, site in enumerate(self.reservation.sites[role]):
+            name = f"{role}-{rank}-attempt-{attempt}"
+            env = (
+                worker_environment(role, site.gpu, site.cores, run.recipe.cluster.is_local)
+                | run.recipe.cluster.variables
+            )
+            spawns.append(Spawn(name, site.node, logs / f"{name}.log", run.inputs.workdir, env))
+        return spawns
+
+    def _contents(self, role: Role, site: Site) -> tuple[Any, ...]:
+        """The class that a process holds, and its arguments."""
+        run = self._run
+        if role == "scorer":
+            return (
+                "gpu.scorers.scorer:Scorer",
+                self.reservation.rewards,
+                run.recipe.cluster.scorers or min(site.cores, 16),
+            )
+        return "gpu.model_worker:ModelWorker", run.inputs.model.folder, run.plan, site.address
+
+
+class _Raised(WorkerLost):
+    """Its process is alive, so its node is not to blame."""

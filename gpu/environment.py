@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 
 NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",
@@ -19,11 +20,24 @@ _LOOPBACK = {
 }
 
 
-def child_environment() -> dict[str, str]:
+def child_environment(*, on_loopback: bool = True) -> dict[str, str]:
     # Under `uv run`, Ray would upload the working folder and build a new environment from it.
-    return os.environ | NO_TELEMETRY | _LOOPBACK | {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "PYTHONUNBUFFERED": "1"}
+    env = os.environ | NO_TELEMETRY | {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "PYTHONUNBUFFERED": "1"}
+    return env | _LOOPBACK if on_loopback else env
 
 
-def python_module(name: str) -> list[str]:
+def worker_environment(role: str, gpu: str | None, cores: int, is_local: bool) -> dict[str, str]:
+    """What a worker sets before it imports torch."""
+    env = NO_TELEMETRY | {
+        "CUDA_VISIBLE_DEVICES": gpu or "-1",
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(cores)) if is_local else str(cores),  # Ray sets 1.
+    }
+    if is_local:  # Ray's own processes have a scratch home.
+        env["HOME"] = str(Path.home())
+    # The model is on disk already. A reward may well fetch one of its own.
+    return env if role == "scorer" else env | {"HF_HUB_OFFLINE": "1"}
+
+
+def python_module(name: str, interpreter: str = sys.executable) -> list[str]:
     """-P keeps the working folder off the path, where a user's own `gpu/` or `tasks.py` would hide ours."""
-    return [sys.executable, "-P", "-m", name]
+    return [interpreter, "-P", "-m", name]

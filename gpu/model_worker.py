@@ -1,21 +1,28 @@
-"""A process that holds the trainer, the generator, or both. It knows which version each of them has."""
+"""A process that holds one rank of the trainer, of the generator, or of both. It knows which version each has."""
 
 import os
-from collections.abc import Collection, Sequence
+import time
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from checkpoints.saving import write_checkpoint
+from checkpoints.saving import join_shares, write_share
 from checkpoints.store import Manifest
 from checkpoints.tensor_files import SafetensorsFolder
 from checkpoints.tensor_names import TensorNames, empty_model
+from gpu import ranks
 from gpu.generators.protocol import Generator
 from gpu.generators.rollout import roll_out
 from gpu.generators.torch_generator import TorchGenerator
+from gpu.hardware import find_hardware
 from gpu.host_memory import keep_freed_memory
+from gpu.meeting import Meeting, Place
 from gpu.models import load_model
+from gpu.refit.link import Link
 from gpu.refit.relay import Offer, Slot
 from gpu.refit.transfer import Receiver, Sender
 from gpu.trainers.fsdp import FsdpTrainer
@@ -25,80 +32,116 @@ from grpo.plan import Plan
 from grpo.rollouts import Assignment, Group, Sampling
 from grpo.tokenizer import Tokenizer
 
+_ALONE = Place()
+
 
 class ModelWorker:
-    def __init__(self, model_folder: Path, plan: Plan, scratch: Path) -> None:
-        self._folder, self._plan, self._scratch = model_folder, plan, scratch
+    def __init__(self, model_folder: Path, plan: Plan, address: str = "127.0.0.1") -> None:
+        self._folder, self._address = model_folder, address
+        # Only now is a remote node's GPU known, and no model has been loaded into it yet.
+        self._plan = plan if plan.recipe.cluster.is_local else plan.on(find_hardware())
         self._trained: int | None = None
         self._sampling: int | None = None
+        self._link: Link | None = None
+        ranks.use_address(address)
         if plan.device == "cpu":
             keep_freed_memory()
             # Without this, the experts of a MoE model sum their gradients in another order in each process.
             torch.use_deterministic_algorithms(True)
             torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
-    def start_trainer(self, checkpoint: Path | None, version: int) -> None:
-        self._trainer = FsdpTrainer(self._folder, self._plan)
+    def host_meeting(self, folder: Path | None) -> Meeting:
+        return ranks.host_meeting(folder, self._address, self._plan.recipe.cluster.ports)
+
+    def start_trainer(
+        self, checkpoint: Path | None, version: int, place: Place = _ALONE, microbatch_tokens: int | None = None
+    ) -> None:
+        self._trainer = FsdpTrainer(self._folder, self._plan, ranks.join(place, self._plan.device))
+        self._trainer.microbatch_tokens = microbatch_tokens or self._trainer.microbatch_tokens
         if checkpoint:
             self._trainer.restore(checkpoint)
         self._trained = version
         # At a low priority, or on a CPU the passes' threads would all wait for the one that it displaces.
         self._saver = ThreadPoolExecutor(1, initializer=os.nice, initargs=(10,))
-        self._sender = Sender(self._trainer, int(self._plan.recipe.generator.bucket_megabytes * 10**6), self._scratch)
+        bucket_bytes = int(self._plan.recipe.generator.bucket_megabytes * 10**6)
+        self._sender = Sender(self._trainer, bucket_bytes, torch.device(self._plan.device))
         self._trainer.discard()
 
-    def start_generator(self) -> None:
-        self._tokenizer = Tokenizer(self._folder, self._plan.recipe.data)
+    def start_generator(self, place: Place = _ALONE) -> None:
+        self._tokenizer, self._speaks_for_engine = Tokenizer(self._folder, self._plan.recipe.data), place.rank == 0
         trained = TensorNames(empty_model(self._folder), SafetensorsFolder(self._folder).described).trained
-        self._generator = self._new_generator(trained)
+        self._generator = self._new_generator(trained, place)
         self._sampling = 0
         self._receiver = Receiver(self._generator, trained)
 
-    def _new_generator(self, trained: Collection[str]) -> Generator:
+    def _new_generator(self, trained: Collection[str], place: Place) -> Generator:
         if self._plan.generator == "vllm":
             from gpu.generators.vllm_generator import VllmGenerator
 
-            return VllmGenerator(self._folder, self._plan, trained)
+            return VllmGenerator(self._folder, self._plan, trained, ranks.join(place, self._plan.device))
         model = self._trainer.model if self._plan.shares_weights else load_model(self._folder, self._plan)
         return TorchGenerator(model, self._folder, self._plan.recipe.generator.max_batch)
 
     def generate(self, version: int, assignments: Sequence[Assignment], sampling: Sampling) -> list[Group]:
+        """All ranks of an engine come to the same groups, and its first returns them."""
         _require_version("generator", self._trained if self._plan.shares_weights else self._sampling, version)
-        return roll_out(self._generator, self._tokenizer, assignments, sampling)
+        groups = roll_out(self._generator, self._tokenizer, assignments, sampling) if assignments else []
+        return groups if self._speaks_for_engine else []
 
     def sleep(self) -> None:
         self._sampling = None
         self._generator.sleep()
 
-    def train(self, step: int, groups: Sequence[Group]) -> dict[str, float]:
-        """A skipped step has no groups, and only moves the version on."""
+    def train(self, step: int, shares: Sequence[Sequence[Group]], is_stale: bool = False) -> dict[str, float]:
+        """`shares` has this rank's groups for each update. A skipped step has none, and only moves the version on."""
         _require_version("trainer", self._trained, step - 1)
         self._trained = None
-        metrics = train_step(self._trainer, groups, step, self._plan) if groups else {}
+        metrics = train_step(self._trainer, shares, step, self._plan, is_stale) if shares else {}
         self._trained = step
         return metrics
 
-    def begin_save(self, scratch: Path, draft: Manifest) -> None:
-        _require_version("trainer", self._trained, draft.step)
-        self._save: Future[Manifest] = self._saver.submit(write_checkpoint, self._trainer.snapshot(), scratch, draft)
+    def begin_save(self, scratch: Path, step: int) -> None:
+        _require_version("trainer", self._trained, step)
+        self._in_background(partial(write_share, self._trainer.snapshot(), scratch, self._trainer.ranks.rank))
 
-    def finished_save(self, wait: bool) -> Manifest | None:
-        """Raises what the save raised."""
+    def begin_joining(self, scratch: Path, draft: Manifest) -> None:
+        self._in_background(partial(join_shares, scratch, draft))
+
+    def finished_save(self, wait: bool) -> tuple[Any, float] | None:
+        """The result of the work in the background, and its seconds. Raises what that raised."""
         return self._save.result() if wait or self._save.done() else None
 
-    def begin_sending(self, version: int) -> Offer:
-        _require_version("trainer", self._trained, version)
-        return self._sender.begin(version)
+    finished_joining = finished_save
 
-    def fill_bucket(self, index: int) -> list[Slot]:
-        return self._sender.fill(index)
+    def _in_background(self, work: Callable[[], Any]) -> None:
+        def timed() -> tuple[Any, float]:
+            began = time.monotonic()
+            return work(), time.monotonic() - began
+
+        self._save: Future[tuple[Any, float]] = self._saver.submit(timed)
+
+    def link(self, place: Place) -> None:
+        self.unlink()
+        self._link = Link(place, self._plan.device)
+
+    def unlink(self) -> None:
+        link, self._link = self._link, None
+        if link:
+            link.close()
+
+    def begin_sending(self, version: int, sends: bool) -> Offer:
+        _require_version("trainer", self._trained, version)
+        return self._sender.begin(version, sends, self._link)
+
+    def fill_bucket(self) -> list[Slot]:
+        return self._sender.fill()
 
     def finish_sending(self, read_back: set[str]) -> dict[str, int]:
         return self._sender.finish(read_back)
 
     def begin_receiving(self, offer: Offer) -> None:
         self._sampling, self._arriving = None, offer.version
-        self._receiver.begin(offer)
+        self._receiver.begin(offer, self._link)
 
     def load_bucket(self, slots: list[Slot]) -> None:
         self._receiver.load(slots)

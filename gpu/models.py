@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
+from checkpoints.tensor_files import SafetensorsFolder
 from grpo.architecture import Architecture
 from grpo.plan import Plan
 
@@ -25,6 +26,23 @@ def load_model(folder: Path, plan: Plan) -> PreTrainedModel:
         # transformers may leave a tensor mapped from its file, at an address that changes how kernels round.
         parameter.data = parameter.data.clone()
     return model
+
+
+def hollow_model(folder: Path, plan: Plan) -> PreTrainedModel:
+    """With its buffers, and with parameters that take no memory yet."""
+
+    def on_meta(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter | None) -> torch.nn.Parameter | None:
+        return None if parameter is None or parameter.is_meta else torch.nn.Parameter(parameter.to("meta"))
+
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    with torch.nn.modules.module.register_module_parameter_registration_hook(on_meta):  # type: ignore[arg-type]
+        model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, plan.dtype), trust_remote_code=False)
+    model.config.output_router_logits = False
+    files = SafetensorsFolder(folder)
+    for name in files.described.keys() & dict(model.named_buffers()).keys():  # Such as a router's bias.
+        model.get_buffer(name).copy_(files.read(name))
+    return model.eval()
 
 
 @contextmanager

@@ -1,8 +1,10 @@
 """Everything that can be refused before a worker is reserved. It changes nothing in the run folder."""
 
 import importlib.util
+import os
 import pickle
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -11,6 +13,8 @@ from checkpoints.publishing.destinations import destination
 from checkpoints.resume import refuse_conflicts
 from checkpoints.run_folder import RunFolder, RunRecord
 from checkpoints.space import require_space
+from gpu.cluster import slurm
+from gpu.cluster.shipping import ship_packages
 from gpu.environment import child_environment, python_module
 from grpo.errors import BadInput, LastingFault
 from grpo.recipe import Recipe
@@ -31,6 +35,9 @@ def preflight(recipe: Recipe, workdir: Path, *, is_rehearsal: bool = False) -> t
         _require_trackers(recipe)
         if recipe.steps not in folder.checkpoints.steps():
             require_space(survey(inputs).plan, folder)
+            # `check` is also of use on a machine that is not part of the cluster.
+            if recipe.cluster.kind == "slurm" and (slurm.is_installed() or not is_rehearsal):
+                slurm.require_accepted(survey(inputs).plan)
         _require_destinations(recipe, folder)
     return inputs, earlier
 
@@ -51,10 +58,11 @@ def _probe(inputs: Inputs) -> Survey:
         request, answer, log = (Path(scratch, name) for name in ("request", "answer", "log"))
         request.write_bytes(pickle.dumps(inputs))
         with log.open("wb") as output:
-            command = [*python_module("gpu.probe"), str(request), str(answer)]
+            interpreter, env = _interpreter(inputs.recipe, Path(scratch))
+            command = [*python_module("gpu.probe", interpreter), str(request), str(answer)]
             subprocess.run(
                 command,
-                env=child_environment(),
+                env=env,
                 cwd=inputs.workdir,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -69,6 +77,17 @@ def _probe(inputs: Inputs) -> Survey:
     if isinstance(result, LastingFault):
         raise result
     return result
+
+
+def _interpreter(recipe: Recipe, scratch: Path) -> tuple[str, dict[str, str]]:
+    """The workers' Python where this machine has it, and its environment."""
+    theirs, env = recipe.cluster.py_executable, child_environment() | recipe.cluster.variables
+    if theirs and os.access(theirs, os.X_OK):
+        paths = [str(ship_packages(scratch / "code")), env.get("PYTHONPATH")]
+        return theirs, env | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    if theirs and recipe.cluster.is_local:
+        raise BadInput(f"`cluster.py_executable`: {theirs} is no program.")
+    return sys.executable, env
 
 
 def _require_trackers(recipe: Recipe) -> None:

@@ -1,6 +1,5 @@
 """Asks the libraries about hardware, model, prompts and rewards. `gpu.preflight` runs it in a subprocess."""
 
-import importlib.util
 import os
 import pickle
 import sys
@@ -8,20 +7,20 @@ from contextlib import closing
 from pathlib import Path
 
 import numpy as np
-import psutil
 import torch
 
 from checkpoints.inputs import Inputs, Survey, Trial
 from checkpoints.safetensors_index import INDEX, SINGLE_FILE
 from checkpoints.tensor_files import SafetensorsFolder
 from checkpoints.tensor_names import TensorNames, empty_model
+from gpu.hardware import find_hardware
 from gpu.models import describe
 from gpu.scorers.pool import RunnerLost
 from gpu.scorers.scorer import Scorer, ToScore
 from grpo.architecture import Architecture
 from grpo.data.lengths import Examined, Gauge, examine
 from grpo.errors import BadInput, Damaged, LastingFault, RewardFailed
-from grpo.plan import Gpu, Hardware, make_plan, prompt_limit
+from grpo.plan import make_plan, prompt_limit
 from grpo.problems import Problem
 from grpo.rewards.arguments import Occasion, Reply
 from grpo.seeding import problem_order
@@ -40,15 +39,15 @@ def survey(inputs: Inputs) -> Survey:
     try:
         with closing(Scorer(inputs.rewards, 1)) as scorer:
             examined = _examine_prompts(inputs, Gauge(tokenizer, prompt_limit(recipe, architecture)), scorer)
-            trials = _try_rewards(inputs, scorer, tokenizer) if inputs.is_rehearsal else []
+            trials, failures = _try_rewards(inputs, scorer, tokenizer) if inputs.is_rehearsal else ([], [])
     except (RunnerLost, RewardFailed) as error:
         raise BadInput(str(error)) from None
     plan = make_plan(recipe, find_hardware(), architecture, max(found.longest for found in examined.values()))
-    if plan.generator == "vllm":
+    if plan.generator == "vllm" and plan.hardware.has_vllm:
         from gpu.generators.vllm_settings import require_accepted
 
         require_accepted(folder, plan)
-    return Survey(plan, examined, tokenizer.render(first), trials)
+    return Survey(plan, examined, tokenizer.render(first), trials, failures)
 
 
 def _tokenizer(inputs: Inputs) -> Tokenizer:
@@ -78,7 +77,7 @@ def _examine_prompts(inputs: Inputs, gauge: Gauge, scorer: Scorer) -> dict[str, 
     return found
 
 
-def _try_rewards(inputs: Inputs, scorer: Scorer, tokenizer: Tokenizer) -> list[Trial]:
+def _try_rewards(inputs: Inputs, scorer: Scorer, tokenizer: Tokenizer) -> tuple[list[Trial], list[str]]:
     """On the reference answer and on a wrong one, as there is no model yet to write a reply."""
     recipe, groups = inputs.recipe, []
     for index in range(min(_TRIED_ROWS, len(inputs.data.train))):
@@ -90,7 +89,7 @@ def _try_rewards(inputs: Inputs, scorer: Scorer, tokenizer: Tokenizer) -> list[T
         Trial(group.problem.origin, reply.text, score)
         for group, scores in zip(groups, scored.scores, strict=True)
         for reply, score in zip(group.replies, scores, strict=True)
-    ]
+    ], scored.warnings
 
 
 def read_architecture(folder: Path) -> Architecture:
@@ -107,24 +106,6 @@ def read_architecture(folder: Path) -> Architecture:
     except Damaged as damage:
         raise BadInput(f"`model.name`: {folder} would not load: {damage}") from None
     return describe(model, max(stored.values(), key=torch.numel).dtype == torch.float32)
-
-
-def find_hardware() -> Hardware:
-    gpu = None
-    has_bfloat16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-    if torch.cuda.is_available():
-        free, total = torch.cuda.mem_get_info()
-        gpu = Gpu(torch.cuda.get_device_name(), total, free)
-        has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    return Hardware(_cores(), gpu, has_bfloat16, has_vllm=importlib.util.find_spec("vllm") is not None)
-
-
-def _cores() -> int:
-    """A container's quota counts too: more threads than that would only wait for each other."""
-    cores = len(psutil.Process().cpu_affinity())
-    quota_file = Path("/sys/fs/cgroup/cpu.max")
-    quota, period = quota_file.read_text().split() if quota_file.exists() else ("max", "1")
-    return cores if quota == "max" else max(min(cores, int(quota) // int(period)), 1)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import psutil
@@ -30,14 +30,14 @@ class Tethered:
         command: Sequence[str],
         *,
         env: Mapping[str, str],
-        log: Path,
+        log: Path | None,
         scratch: Path,
         pass_fds: Sequence[int] = (),
         grace_seconds: float = 0,
     ) -> None:
         """The server runs in `scratch`. With `grace_seconds` it gets a SIGTERM first, and that long to exit."""
         self._scratch, self._grace = scratch, grace_seconds
-        with log.open("ab") as output:
+        with log.open("ab") if log else nullcontext() as output:
             self._supervisor = subprocess.Popen(
                 [*python_module("gpu.tether"), str(grace_seconds), *command],
                 stdin=subprocess.PIPE,

@@ -4,63 +4,84 @@ Usually they are there already. After a death it means: start new processes, loa
 the journal's steps since, refit. That is the only recovery there is, and it also serves resume and Retry.
 """
 
-import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
+from typing import Any
 
-from checkpoints.files import scratch_beside
 from checkpoints.run import Run
-from gpu.crew import Crew, Process
+from gpu.crew import Crew, Team, Underway
+from gpu.meeting import Meeting, Place
 from gpu.refit.relay import relay_refit
+from gpu.saves import Saves
 from gpu.scorers.scorer import Scored, ToScore
-from grpo.batch import training_batch
-from grpo.errors import Damaged, UnsoundStep
+from grpo.batch import training_batch, worker_shares
+from grpo.errors import Damaged, MicrobatchTooLarge, UnsoundStep
 from grpo.rewards.arguments import Occasion
 from grpo.rollouts import Assignment, Group, Sampling
 
 
 @dataclass(frozen=True)
-class _Save:
-    step: int
-    scratch: Path
-    writer: Process
+class _Generation:
+    what: tuple[object, ...]
+    team: Team
+    underway: Underway
 
 
 class Workers:
     def __init__(self, run: Run) -> None:
         self._run, self._crew = run, Crew(run)
-        self._save: _Save | None = None
+        self.reservation, self.saves = self._crew.reservation, Saves(run, self._crew)
+        self._generation: _Generation | None = None
+        self._linked: tuple[Team, Team] | None = None
+        self._microbatch_tokens = run.recipe.trainer.microbatch_tokens
 
     def start(self) -> None:
         crew, run = self._crew, self._run
         crew.fill()
-        trainer, generator = crew.processes[crew.trainer], crew.processes[crew.generator]
+        trainer, generator = crew.trainer, crew.generator
         if trainer.version is None:
             saved = run.last_checkpoint()
-            crew.call(
-                "start", crew.trainer, "start_trainer", run.folder.checkpoints.path(saved) if saved else None, saved
-            )
+            checkpoint = run.folder.checkpoints.path(saved) if saved else None
+            places = self._places(trainer, len(trainer.names))
+            arguments = [(checkpoint, saved, place, self._microbatch_tokens) for place in places]
+            crew.call("start", trainer.calls("start_trainer", arguments))
             trainer.version = saved
         if not generator.is_generating:
-            crew.call("start", crew.generator, "start_generator")
+            places = self._places(generator, run.plan.request.generator.group)
+            crew.call("start", generator.calls("start_generator", [(place,) for place in places]))
             generator.is_generating = True
             if generator is not trainer:
                 generator.version = 0
 
-    def generate(self, version: int, assignments: Sequence[Assignment], sampling: Sampling) -> list[Group]:
-        self.refit(version)
-        groups: list[Group] = self._crew.call(
-            "generate", self._crew.generator, "generate", version, assignments, sampling
-        )
-        return groups
+    def begin_generating(self, version: int, assignments: Sequence[Assignment], sampling: Sampling) -> _Generation:
+        """Returns at once. `generate` with the same arguments waits for it."""
+        what, known = (version, assignments[0].id, sampling), self._generation
+        if known is None or known.what != what or not self._crew.has(known.team):
+            self.refit(version)
+            team, request = self._crew.generator, self._run.plan.request.generator
+            engines = request.slots // request.group
+            shares = [
+                (version, assignments[rank // request.group :: engines], sampling) for rank in range(request.slots)
+            ]
+            known = self._generation = _Generation(
+                what, team, self._crew.submit("generate", team.calls("generate", shares))
+            )
+        return known
+
+    def generate(
+        self, version: int, assignments: Sequence[Assignment], sampling: Sampling
+    ) -> tuple[list[Group], float]:
+        """With the seconds that it took."""
+        underway = self.begin_generating(version, assignments, sampling).underway
+        self._generation = None
+        groups = [group for share in self._crew.collect(underway) for group in share]
+        return sorted(groups, key=lambda group: group.id), underway.ticket.seconds
 
     def score(self, groups: Sequence[ToScore], occasion: Occasion) -> Scored:
         self._crew.fill()
-        scored: Scored = self._crew.call(
-            "score", self._crew.scorer, "score", groups, occasion, self._run.folder.score_log
-        )
+        calls = self._crew.teams["scorer"].all("score", groups, occasion, self._run.folder.score_log)
+        scored: Scored = self._crew.call("score", calls)[0]
         return scored
 
     def train(self, step: int) -> dict[str, float]:
@@ -70,64 +91,68 @@ class Workers:
     def refit(self, version: int) -> None:
         self.start()
         crew = self._crew
-        if crew.processes[crew.generator].version != version:
+        if crew.generator.version != version:
             self._bring_trainer_to(version)
-        generator = crew.processes[crew.generator]
+        trainer, generator = crew.trainer, crew.generator
         if generator.version == version:
             return
         generator.version = None
         try:
-            relay_refit(partial(crew.call, "refit", crew.trainer), partial(crew.call, "refit", crew.generator), version)
+            if self._run.plan.refit == "broadcast" and self._linked != (trainer, generator):
+                self._link(trainer, generator)
+            relay_refit(
+                lambda method, arguments: crew.call("refit", trainer.calls(method, arguments)),
+                lambda method, arguments: crew.call("refit", generator.calls(method, arguments)),
+                version,
+                self._run.plan.request,
+            )
         except Exception:
             # It may be half awake, and holds on to the memory of a trainer that is gone.
-            crew.drop(crew.generator)
+            crew.drop(generator)
+            if crew.has(trainer) and self._linked:  # A broadcast that nobody takes would block its GPU.
+                with suppress(Exception):
+                    crew.call("refit", trainer.calls("unlink", [()]))
             raise
         generator.version = version
 
     def begin_save(self, step: int) -> None:
-        """Returns once the state is in host memory. `commit_save` makes it a checkpoint."""
-        if not self._is_saved_or_saving(step):
+        """Returns once the state is in host memory. `saves.commit` makes it a checkpoint."""
+        if not self.saves.covers(step):
             self._bring_trainer_to(step)
-        if self._is_saved_or_saving(step):  # Perhaps only now, by the replay.
-            return
-        self.commit_save(wait=True)
-        crew, scratch = self._crew, scratch_beside(self._run.folder.checkpoints.path(step))
-        self._save = _Save(step, scratch, crew.processes[crew.trainer])
-        crew.call("checkpoint", crew.trainer, "begin_save", scratch, self._run.draft_manifest(step))
-
-    def commit_save(self, *, wait: bool) -> None:
-        """Commits the save under way if it is written, and raises if it has failed."""
-        if self._saving() is None:
-            return
-        assert self._save
-        if manifest := self._crew.call("checkpoint", self._crew.trainer, "finished_save", wait):
-            self._run.commit_checkpoint(self._save.scratch, manifest)
-            self._save = None
+        if not self.saves.covers(step):  # It may be by now, through the replay.
+            self.saves.begin(step)
 
     def release(self) -> None:
         self._crew.release()
-        self._saving()
+        self.saves.clear_lost()
 
-    def _is_saved_or_saving(self, step: int) -> bool:
-        return step in self._run.folder.checkpoints.steps() or self._saving() == step
+    def _places(self, team: Team, size: int) -> list[Place]:
+        """Puts the team's ranks in groups of `size`."""
+        meeting = self._meeting(team) if size > 1 else None
+        return [Place(rank % size, size, meeting, f"group {rank // size}") for rank in range(len(team.names))]
 
-    def _saving(self) -> int | None:
-        """The step that is being saved. What a lost trainer had begun is cleared away, and its replay saves again."""
-        if self._save and self._save.writer is not self._crew.processes.get(self._crew.trainer):
-            shutil.rmtree(self._save.scratch, ignore_errors=True)
-            self._save = None
-        return self._save.step if self._save else None
+    def _meeting(self, host: Team) -> Meeting:
+        assert self.reservation.cluster
+        folder = self.reservation.cluster.scratch if self._run.recipe.cluster.is_local else None
+        meeting: Meeting = self._crew.call("start", host.calls("host_meeting", [(folder,)]))[0]
+        return meeting
+
+    def _link(self, trainer: Team, generator: Team) -> None:
+        meeting, size = self._meeting(trainer), 1 + len(generator.names)
+        places: list[tuple[Any, ...]] = [(Place(rank, size, meeting, "refit"),) for rank in range(size)]
+        self._crew.call("start", {**trainer.calls("link", places[:1]), **generator.calls("link", places[1:])})
+        self._linked = trainer, generator
 
     def _bring_trainer_to(self, version: int) -> None:
         crew = self._crew
-        if crew.trainer in crew.processes and (crew.processes[crew.trainer].version or 0) > version:
+        if "trainer" in crew.teams and (crew.trainer.version or 0) > version:
             crew.drop(crew.trainer)
         self.start()
-        held = crew.processes[crew.trainer].version
+        held = crew.trainer.version
         assert held is not None
         for step in range(held + 1, version + 1):
             self._apply(step)
-            if self._run.checkpoints_at(step):
+            if self._run.checkpoints_at(step) and not self._run.needs_rollouts_ahead(step):
                 self.begin_save(step)
 
     def _apply(self, step: int) -> dict[str, float]:
@@ -136,15 +161,20 @@ class Workers:
         if run.trains_at(step) and entry is None:
             run.rewind(step - 1, f"Step {step} cannot be trained again as it was.")
             raise Damaged(f"The journal has lost step {step}. Start the run again, and it goes on from there.")
-        generator = crew.processes[crew.generator]
-        if crew.generator != crew.trainer and generator.version is not None:
+        trainer, generator = crew.trainer, crew.generator
+        if generator is not trainer and run.recipe.generator.colocated and generator.version is not None:
             generator.version = None
-            crew.call("refit", crew.generator, "sleep")
-        batch = training_batch(entry.groups, run.recipe) if entry else []
+            crew.call("refit", generator.all("sleep"))
+        shares = worker_shares(training_batch(entry.groups, run.recipe) if entry else [], run.recipe)
+        is_stale = entry is not None and entry.stamp.version < step - 1
         try:
-            metrics: dict[str, float] = crew.call("train", crew.trainer, "train", step, batch)
+            results = crew.call("train", trainer.calls("train", [(step, share, is_stale) for share in shares]))
         except UnsoundStep as fault:
             run.rewind(step - 1, fault)
             raise
-        crew.processes[crew.trainer].version = step
+        except MicrobatchTooLarge:
+            self._microbatch_tokens //= 2
+            raise
+        trainer.version = step
+        metrics: dict[str, float] = results[0]
         return metrics

@@ -66,11 +66,11 @@ class Algorithm(Settings):
     kl_corrected: bool = False
     """Multiply the KL estimate by the token's ratio, which makes its gradient that of the divergence itself."""
     importance_cap: Annotated[float, Field(ge=1)] | None = None
-    """Truncated importance sampling: weigh each token by the trainer's over the generator's probability, up to this."""
+    """Truncated importance sampling: the most that a token is weighed up by. Unset: off, or 2 with staleness."""
     mask_truncated: bool = False
     """Completions that were cut off count in their group's baseline, and not in the loss."""
     max_logprob_gap: Positive | None = None
-    """Stop if trainer and generator differ by more, in nats a token. Unset: 0.01 in float32 and 0.15 in bfloat16."""
+    """Most nats a token between trainer and generator. Unset: 0.01 in float32, 0.15 in bfloat16, +0.5 if stale."""
 
     @property
     def method(self) -> Method:

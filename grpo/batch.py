@@ -1,5 +1,6 @@
 """Which of a step's groups are trained on, and in which update. With dynamic sampling, a step has several rounds."""
 
+import heapq
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -29,3 +30,26 @@ def training_batch(groups: Sequence[Group], recipe: Recipe) -> list[Group]:
 def update_shares(batch: Sequence[Group], updates: int) -> list[list[Group]]:
     """By place in the batch, which is the slot unless dynamic sampling has replaced groups."""
     return [list(batch[share::updates]) for share in range(updates)]
+
+
+def worker_shares(batch: Sequence[Group], recipe: Recipe) -> list[list[list[Group]]]:
+    """By trainer, and then by update. A skipped step has no updates."""
+    updates = update_shares(batch, recipe.algorithm.updates) if batch else []
+    dealt = [_balanced(groups, recipe.trainer.workers, bool(recipe.algorithm.kl)) for groups in updates]
+    return [[update[rank] for update in dealt] for rank in range(recipe.trainer.workers)]
+
+
+def _balanced(groups: Sequence[Group], workers: int, has_kl: bool) -> list[list[Group]]:
+    """The largest group first, each to the worker with the fewest tokens so far."""
+
+    def tokens(group: Group) -> int:
+        is_skipped = not has_kl and not group.has_spread()
+        return 1 if is_skipped else len(group.prompt_ids) + sum(len(c.ids) for c in group.completions)
+
+    loads = [(0, rank) for rank in range(workers)]
+    shares: list[list[Group]] = [[] for _ in loads]
+    for group in sorted(groups, key=tokens, reverse=True):
+        load, rank = loads[0]
+        shares[rank].append(group)
+        heapq.heapreplace(loads, (load + tokens(group), rank))
+    return [sorted(share, key=lambda group: group.id) for share in shares]

@@ -36,6 +36,18 @@ class Unavailable(Exception):
     """A service that the user asked for does not answer just now."""
 
 
+class MicrobatchTooLarge(Exception):
+    """One of several ranks is out of memory. The others are stuck in the pass, so all start again with half as much."""
+
+
+class TimeLimit(Exception):
+    """The allocation has reached its time limit."""
+
+
+class Paused(BaseException):
+    """The job that the flow runs in is about to end. Exit status 75. No task takes this for a fault."""
+
+
 class RetriesSpent(LastingFault):
     """A fault of the passing kind that did not pass."""
 

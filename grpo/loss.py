@@ -90,7 +90,8 @@ def summed_loss(
     ratio = _bounded_exp(log_ratio * targets.length if method.ratio == "product" else log_ratio)
     low, high = 1 - method.clip, 1 + method.clip_high
     if method.clipping == "weight":
-        loss, is_clipped = -ratio.detach().clamp(max=high) * advantage * current, (ratio > high) & (advantage != 0)
+        surprise = -current * targets.length if method.ratio == "product" else -current
+        loss, is_clipped = ratio.detach().clamp(max=high) * advantage * surprise, (ratio > high) & (advantage != 0)
     else:
         loss = -torch.minimum(ratio * advantage, ratio.clamp(low, high) * advantage)
         is_clipped = ((ratio > high) & (advantage > 0)) | ((ratio < low) & (advantage < 0))

@@ -33,13 +33,21 @@ def training_memory(recipe: Recipe, model: Architecture, dtype: ComputeDtype, lo
     per_parameter = size * (2 if recipe.algorithm.kl else 1)
     if not trainer.optimizer_offload:
         per_parameter += 12 if dtype == "bfloat16" else 8
-    an_update = -(-recipe.rollout.prompts // recipe.algorithm.updates) * recipe.rollout.group * longest_sequence
+    an_update = (
+        -(-recipe.rollout.prompts // (recipe.algorithm.updates * trainer.workers))
+        * recipe.rollout.group
+        * longest_sequence
+    )
     tokens = min(max(trainer.microbatch_tokens, longest_sequence), an_update)
     # For the backward pass, a layer keeps about ten vectors of the model's width and four of its MLP's, for each token.
     layer = 10 * model.width + 4 * model.mlp_width
     kept = model.layers * model.width + layer if trainer.activation_checkpointing else model.layers * layer
     logits = min(LOGITS_IN_A_CHUNK, max(tokens // 4, 1) * model.vocabulary) * _BYTES_A_LOGIT
-    return Memory(model.parameters * per_parameter + _GPU_OVERHEAD, model.parameters * 4, tokens * kept * size + logits)
+    share = model.parameters // trainer.workers
+    # A sharded model has its embeddings and two layers whole, each with a gradient in two types.
+    whole = 2 * (model.vocabulary * model.width + model.parameters // model.layers) if trainer.workers > 1 else 0
+    passing = tokens * kept * size + logits + min(whole, model.parameters) * (2 * size + 4)
+    return Memory(share * per_parameter + _GPU_OVERHEAD, share * 4, passing)
 
 
 def settings_that_fit(

@@ -24,6 +24,16 @@ def fed_tokens(completion: Completion) -> int:
     return len(completion.ids) - 1
 
 
+def completions_in(trees: Sequence[Tree]) -> list[Completion]:
+    return [branch for tree in trees for branch in tree.branches]
+
+
+def by_completion(trees: Sequence[Tree], values: np.ndarray) -> dict[Completion, np.ndarray]:
+    """Cuts up a row that has a value for each completion token."""
+    completions = completions_in(trees)
+    return dict(zip(completions, np.split(values, list(accumulate(len(c.ids) for c in completions))), strict=False))
+
+
 def fill_microbatches(trees: Sequence[Tree], budget: int) -> Iterator[list[Tree]]:
     """Keeps the order of completions. Only a single sequence that is longer than `budget` exceeds it."""
     batch: list[Tree] = []

@@ -6,12 +6,16 @@ from grpo.errors import UnsoundStep
 from grpo.recipe import ComputeDtype, Recipe
 
 _LIMITS: dict[ComputeDtype, float] = {"float32": 0.01, "bfloat16": 0.15}
+# What one step may change. Weights that were never refit are off by over twice as much.
+_ONE_STEP = 0.5
 _OUTLIER_SHARE = 0.02
 
 
-def gap_limit(recipe: Recipe, dtype: ComputeDtype) -> float:
+def gap_limit(recipe: Recipe, dtype: ComputeDtype, is_stale: bool = False) -> float:
     # A low temperature magnifies the rounding in the logits.
-    return recipe.algorithm.max_logprob_gap or _LIMITS[dtype] / min(recipe.rollout.temperature, 1.0)
+    return recipe.algorithm.max_logprob_gap or (_LIMITS[dtype] + _ONE_STEP * is_stale) / min(
+        recipe.rollout.temperature, 1.0
+    )
 
 
 def checked_logprob_error(gaps: np.ndarray, limit: float) -> float:

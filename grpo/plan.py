@@ -2,10 +2,11 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Literal
 
 from grpo.architecture import Architecture
+from grpo.cluster.placement import Need, Request
 from grpo.errors import BadInput
 from grpo.memory import GB, settings_that_fit, training_memory, value_bytes
 from grpo.recipe import ComputeDtype, Generator, Recipe
@@ -20,7 +21,11 @@ _PROMPT_SETTINGS = {
     "chat_template",
     "chat_template_args",
 }
+_WIDER = "Raise `generator.tensor_parallel`."
 _MEMORY_ARGUMENTS = ("gpu_memory_utilization", "kv_cache_memory_bytes")
+
+
+Device = Literal["cpu", "cuda"]
 
 
 @dataclass(frozen=True)
@@ -36,24 +41,38 @@ class Hardware:
     gpu: Gpu | None
     has_bfloat16: bool
     has_vllm: bool
+    gpu_ids: tuple[str, ...] = ("0",)
 
 
 @dataclass(frozen=True)
 class Plan:
     recipe: Recipe
     hardware: Hardware
+    """Of the machine that the plan was made on. On a cluster of other nodes, each worker puts in its own."""
     architecture: Architecture
+    device: Device
     dtype: ComputeDtype
     generator: Literal["torch", "vllm"]
-    refit: Literal["shared weights", "shared memory", "CUDA IPC"]
-    scorers: int
+    refit: Literal["shared weights", "shared memory", "CUDA IPC", "broadcast"]
+    request: Request
     longest_sequence: int
-    engine_memory_share: float | None
+    engine_memory_share: float | None = None
     """The share of the GPU that vLLM takes while it is awake."""
 
-    @property
-    def device(self) -> Literal["cpu", "cuda"]:
-        return "cuda" if self.hardware.gpu else "cpu"
+    def on(self, hardware: Hardware) -> "Plan":
+        """With the memory shared out for the GPU of `hardware`. Raises if that cannot hold the run."""
+        plan = replace(self, hardware=hardware)
+        if self.generator == "vllm" and not hardware.has_vllm:
+            raise BadInput("`generator.backend` is vllm, which the workers' Python lacks. Install grpoflow[vllm].")
+        if self.device == "cpu":
+            return plan
+        if (gpu := hardware.gpu) is None:
+            raise BadInput("The workers find no GPU. Set `cluster.device=cpu` to do without.")
+        spare = _spare_gpu_bytes(plan, gpu)
+        if self.generator != "vllm":
+            return plan
+        spare = spare if self.recipe.generator.colocated else gpu.free_bytes - _ENGINE_MARGIN
+        return replace(plan, engine_memory_share=_engine_bytes(plan, spare, gpu.total_bytes) / gpu.total_bytes)
 
     @property
     def shares_weights(self) -> bool:
@@ -97,62 +116,84 @@ def prompt_limit(recipe: Recipe, architecture: Architecture) -> int:
 
 
 def make_plan(recipe: Recipe, hardware: Hardware, architecture: Architecture, longest_prompt: int) -> Plan:
-    generator = _generator(recipe.generator, hardware)
-    native: ComputeDtype = "bfloat16" if hardware.has_bfloat16 else "float32"
-    dtype = native if recipe.model.dtype == "auto" else recipe.model.dtype
-    shares_weights = generator == "torch" and recipe.generator.colocated
-    longest = longest_prompt + recipe.longest_completion
-    engine_share = None
-    if hardware.gpu:
-        spare = _spare_gpu_bytes(recipe, hardware.gpu, architecture, dtype, longest)
-        if generator == "vllm":
-            total = hardware.gpu.total_bytes
-            engine_share = _engine_bytes(recipe, architecture, dtype, longest, spare, total) / total
-    return Plan(
+    cluster, colocated = recipe.cluster, recipe.generator.colocated
+    usual: Device = "cuda" if hardware.gpu or not cluster.is_local else "cpu"
+    device = usual if cluster.device == "auto" else cluster.device
+    generator = _generator(recipe.generator, device, hardware.has_vllm or not cluster.is_local)
+    # Other nodes' hardware is not known yet, and the type must not change with the node that a run resumes on.
+    has_bfloat16 = hardware.has_bfloat16 if cluster.is_local and device == usual else device == "cuda"
+    native: ComputeDtype = "bfloat16" if has_bfloat16 else "float32"
+    shares_weights = generator == "torch" and colocated and recipe.trainer.workers == 1
+    nearby: Literal["CUDA IPC", "shared memory"] = "CUDA IPC" if device == "cuda" else "shared memory"
+    plan = Plan(
         recipe=recipe,
         hardware=hardware,
         architecture=architecture,
-        dtype=dtype,
+        device=device,
+        dtype=native if recipe.model.dtype == "auto" else recipe.model.dtype,
         generator=generator,
-        refit="shared weights" if shares_weights else "CUDA IPC" if hardware.gpu else "shared memory",
-        scorers=recipe.cluster.scorers or min(hardware.cores, 16),
-        longest_sequence=longest,
-        engine_memory_share=engine_share,
+        refit="shared weights" if shares_weights else nearby if colocated else "broadcast",
+        request=_request(recipe),
+        longest_sequence=longest_prompt + recipe.longest_completion,
     )
-
-
-def _generator(settings: Generator, hardware: Hardware) -> Literal["torch", "vllm"]:
-    fastest: Literal["torch", "vllm"] = "vllm" if hardware.gpu and hardware.has_vllm else "torch"
-    backend = fastest if settings.backend == "auto" else settings.backend
-    if backend == "vllm" and not hardware.has_vllm:
-        raise BadInput("`generator.backend` is vllm, which is not installed. Install grpoflow[vllm].")
-    if backend == "torch" and (settings.vllm or settings.wake != "staged"):
+    if not cluster.is_local:
+        return plan
+    if device == "cuda" and hardware.gpu and plan.request.slots > len(hardware.gpu_ids):
         raise BadInput(
-            f"`generator.{'vllm' if settings.vllm else 'wake'}` is for vLLM, but the generator here is torch. "
-            "Remove it, or set `generator.backend=vllm`."
+            f"The run needs {plan.request.slots} GPUs, and this machine has {len(hardware.gpu_ids)}. "
+            "Lower `trainer.workers` or `generator.workers`, or set `generator.colocated` or `cluster.kind`."
         )
-    if hardware.gpu and not settings.colocated:
-        raise BadInput("`generator.colocated: false` works only on a CPU. A generator cannot have its own GPUs yet.")
+    return plan.on(hardware)
+
+
+def _generator(settings: Generator, device: Device, has_vllm: bool) -> Literal["torch", "vllm"]:
+    fastest: Literal["torch", "vllm"] = "vllm" if device == "cuda" and has_vllm else "torch"
+    backend = fastest if settings.backend == "auto" else settings.backend
+    for key in ("vllm", "wake", "tensor_parallel") if backend == "torch" else ():
+        if getattr(settings, key) != getattr(Generator(), key):
+            raise BadInput(
+                f"`generator.{key}` is for vLLM, but the generator here is torch. "
+                "Remove it, or set `generator.backend=vllm`."
+            )
     return backend
 
 
-def _spare_gpu_bytes(recipe: Recipe, gpu: Gpu, architecture: Architecture, dtype: ComputeDtype, longest: int) -> int:
+def _request(recipe: Recipe) -> Request:
+    trainers, generator, cluster = recipe.trainer.workers, recipe.generator, recipe.cluster
+    engines = generator.workers or (max(trainers // generator.tensor_parallel, 1) if generator.colocated else 1)
+    need = Need(engines * generator.tensor_parallel, generator.tensor_parallel)
+    if generator.colocated and need.slots > trainers:
+        raise BadInput(
+            f"A colocated generator runs on the trainer's {trainers} worker(s), and this one needs {need.slots}. "
+            "Raise `trainer.workers`, or set `generator.colocated=false`."
+        )
+    request = Request(Need(trainers), need, generator.colocated, cluster.gpus_per_node, cluster.segment_size)
+    for role, own in zip(("trainer", "generator"), request.needs, strict=True):
+        if own.slots % request.segment_slots:
+            raise BadInput(
+                f"The {role}'s {own.slots} GPU(s) are no whole number of segments, which have "
+                f"{cluster.segment_size} x {cluster.gpus_per_node} by `cluster.segment_size` and `gpus_per_node`."
+            )
+    return request
+
+
+def _spare_gpu_bytes(plan: Plan, gpu: Gpu) -> int:
     """What the trainer leaves free between its steps. Raises if its own steps cannot fit."""
-    memory = training_memory(recipe, architecture, dtype, longest)
+    facts = plan.recipe, plan.architecture, plan.dtype, plan.longest_sequence
+    memory = training_memory(*facts)
     if memory.resident + memory.gradient > gpu.free_bytes:
-        fitting = settings_that_fit(recipe, architecture, dtype, longest, gpu.free_bytes)
+        fitting = settings_that_fit(*facts, gpu.free_bytes)
         raise BadInput(
             f"Training needs {(memory.resident + memory.gradient) / GB:.1f} GB before any activations, and the "
             f"{gpu.name} has {gpu.free_bytes / GB:.1f} GB free. "
-            + (f"Set `{' '.join(fitting)}`." if fitting else _advice(recipe))
+            + (f"Set `{' '.join(fitting)}`." if fitting else _advice(plan.recipe))
         )
     return gpu.free_bytes - memory.resident
 
 
-def _engine_bytes(
-    recipe: Recipe, architecture: Architecture, dtype: ComputeDtype, longest: int, spare: int, total: int
-) -> float:
-    fixed = architecture.parameters * value_bytes(dtype) + _ENGINE_WORKSPACE
+def _engine_bytes(plan: Plan, spare: int, total: int) -> float:
+    recipe, architecture, longest, dtype = plan.recipe, plan.architecture, plan.longest_sequence, plan.dtype
+    fixed = architecture.parameters * value_bytes(dtype) // recipe.generator.tensor_parallel + _ENGINE_WORKSPACE
     one_sequence = longest * architecture.cache_values_per_token * value_bytes(dtype)
     spare -= int(recipe.generator.bucket_megabytes * 10**6) + _ENGINE_MARGIN
     chosen = recipe.generator.vllm
@@ -162,8 +203,12 @@ def _engine_bytes(
     if needed > spare:
         asked = [f"`generator.vllm.{key}`" for key in _MEMORY_ARGUMENTS if key in chosen]
         raise BadInput(
-            f"vLLM needs {needed / GB:.1f} GB, and the trainer leaves {spare / GB:.1f} GB of the GPU. "
-            + (f"Lower or remove {' and '.join(asked)}." if asked else _advice(recipe))
+            f"vLLM needs {needed / GB:.1f} GB, and {spare / GB:.1f} GB of the GPU are left for it. "
+            + (
+                f"Lower or remove {' and '.join(asked)}."
+                if asked
+                else f"{_WIDER} {_advice(recipe) * recipe.generator.colocated}".strip()
+            )
         )
     if share:
         return share * total
@@ -179,4 +224,4 @@ def _number(value: object) -> float:
 def _advice(recipe: Recipe) -> str:
     if not recipe.trainer.optimizer_offload:
         return "Set `trainer.optimizer_offload=true`."
-    return "Set `algorithm.kl=0`." if recipe.algorithm.kl else "Choose a smaller model or a larger GPU."
+    return "Set `algorithm.kl=0`." if recipe.algorithm.kl else "Raise `trainer.workers`."

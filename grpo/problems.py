@@ -26,6 +26,8 @@ class Problem:
     columns: Row = field(default_factory=dict)
     """The row as it stands in the file."""
     system_prompt: str | None = None
+    answer_is_named: bool = False
+    """By the recipe. It then also goes to the rewards that would read their usual column."""
 
     @property
     def messages(self) -> Messages:

@@ -5,9 +5,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from grpo.algorithm import Algorithm
+from grpo.cluster.settings import Cluster
 from grpo.data.settings import Data, Evaluate
 from grpo.rewards.settings import Reward
 from grpo.settings import Count, NonNegative, Positive, Settings, Text, TopP, refuse_clashes
+
+STALE_IMPORTANCE_CAP = 2.0
 
 ComputeDtype = Literal["bfloat16", "float32"]
 PublishDtype = Literal["source", "bfloat16", "float16", "float32"]
@@ -35,6 +38,8 @@ class Rollout(Settings):
     """Sample from the likeliest tokens that together have this probability. The trainer applies it too."""
     top_k: Annotated[int, Field(ge=2)] | None = None
     """Sample from this many of the likeliest tokens, before `top_p`. The trainer applies it too."""
+    staleness: Literal[0, 1] = 0
+    """1 generates the next step while this one trains, and corrects for that. It needs `generator.colocated: false`."""
 
 
 class Optimizer(Settings):
@@ -67,8 +72,8 @@ class Optimizer(Settings):
 class Trainer(Settings):
     backend: Literal["fsdp"] = "fsdp"
     """Trains a transformers model."""
-    workers: Literal[1] = 1
-    """Trainer processes."""
+    workers: Annotated[int, Field(ge=1, le=65536)] = 1
+    """Trainer processes, each with a GPU and its share of the model."""
     microbatch_tokens: Count = 16384
     """Tokens in one forward and backward pass. It changes memory and speed, and not the gradient."""
     activation_checkpointing: bool = False
@@ -83,22 +88,19 @@ class Generator(Settings):
     backend: Literal["auto", "torch", "vllm"] = "auto"
     """`auto` is `vllm` on a GPU where it is installed, and else `torch`."""
     colocated: bool = True
-    """Share the trainer's device. `false` gives the generator its own process and weights, on a CPU only."""
+    """Take turns with the trainer on its GPUs. `false` gives the generator GPUs of its own."""
+    workers: Annotated[int, Field(ge=1, le=65536)] | None = None
+    """Engines. Unset: as many as the trainer's GPUs hold if colocated, and else one."""
+    tensor_parallel: Count = 1
+    """GPUs for each vLLM engine."""
     max_batch: Count = 256
-    """Completions that are decoded at once."""
+    """Completions that an engine decodes at once."""
     bucket_megabytes: Positive = 512
     """Weights move to the generator in buckets of this size, or of the largest tensor's."""
     wake: Literal["staged", "combined"] = "staged"
     """vLLM takes its cache memory back after the refit (`staged`), or with the weights before it (`combined`)."""
     vllm: dict[str, Any] = {}
     """Further engine arguments, checked against the installed vLLM."""
-
-
-class Cluster(Settings):
-    kind: Literal["local"] = "local"
-    """Starts Ray on this machine."""
-    scorers: Annotated[int, Field(ge=1, le=1024)] | None = None
-    """Processes that run the plain reward functions. Unset: one for each core, and at most 16."""
 
 
 class Checkpoint(Settings):
@@ -214,6 +216,13 @@ class Recipe(Settings):
     recovery: Recovery = Recovery()
 
     @property
+    def algorithm_in_force(self) -> Algorithm:
+        """Stale rollouts always get importance correction."""
+        if self.rollout.staleness and not self.algorithm.importance_cap:
+            return self.algorithm.model_copy(update={"importance_cap": STALE_IMPORTANCE_CAP})
+        return self.algorithm
+
+    @property
     def longest_completion(self) -> int:
         return max(self.rollout.max_new_tokens, self.evaluate.max_new_tokens or 0)
 
@@ -233,6 +242,14 @@ class Recipe(Settings):
         clashes = {
             "`algorithm.updates` is above `rollout.prompts`, and each update needs a group": (
                 self.algorithm.updates > self.rollout.prompts
+            ),
+            "`rollout.staleness` needs `generator.colocated: false`": self.rollout.staleness
+            and self.generator.colocated,
+            "`rollout.staleness` does not go with dynamic sampling. Set `algorithm.rounds: 1`": (
+                self.rollout.staleness and self.algorithm.method.rounds > 1
+            ),
+            "`generator.wake` is for a colocated generator, as only that one sleeps": (
+                self.generator.wake != "staged" and not self.generator.colocated
             ),
             "`skip_steps` names a step past `steps`": any(step > self.steps for step in self.skip_steps),
             "`generator.max_batch` is below `rollout.group`": self.generator.max_batch < self.rollout.group,

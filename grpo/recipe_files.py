@@ -24,7 +24,7 @@ MAX_EXTENDS = 20
 
 _PATH_KEYS = ("output", "branch_from", "data.train", "data.eval", "publish.to")
 # In an override these are taken as typed: `output=2026` names a folder.
-_DATA_TEXTS = ("subset", "train_split", "eval_split", "revision", "prompt_column", "answer_column")
+_DATA_TEXTS = ("subset", "eval_subset", "train_split", "eval_split", "revision", "prompt_column", "answer_column")
 _PROSE_KEYS = ("data.template", "data.system_prompt")
 _TEXT_KEYS = (*_PATH_KEYS, *_PROSE_KEYS, "model.name", "model.revision", *(f"data.{key}" for key in _DATA_TEXTS))
 _SECTIONS = {key for key, field in Recipe.model_fields.items() if isinstance(field.default, Settings)}
@@ -163,6 +163,10 @@ def _anchored(tree: Tree, folder: Path) -> Tree:
         if isinstance(holder, dict) and _is_text(holder.get(key)) and not holder[key].startswith(_NOT_A_PATH):
             on_hub = section == "data" and is_hub_name(holder[key], folder)
             holder[key] = HUB + holder[key] if on_hub else _absolute(holder[key], folder)
+    cluster = tree.get("cluster")
+    if isinstance(cluster, dict) and _is_text(cluster.get("py_executable")):
+        # Without following links: an environment's Python is a link to the one that it was made from.
+        cluster["py_executable"] = os.path.normpath(folder / os.path.expanduser(cluster["py_executable"]))  # noqa: PTH111
     model = tree.get("model")
     if isinstance(model, dict) and _is_text(model.get("name")):
         path = _absolute(model["name"], folder)

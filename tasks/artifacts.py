@@ -34,6 +34,12 @@ class Artifacts:
         if curve := chart(run.metrics, REWARDS, 640, 320):
             image = base64.b64encode(curve.encode()).decode()
             self._show("image", f"data:image/svg+xml;base64,{image}", "Reward by step")
+        if len(run.record.placement) > 2 or not run.recipe.cluster.is_local:
+            seats = [
+                {key: _as_text(value) if isinstance(value, str) else value for key, value in seat}
+                for seat in run.record.placement
+            ]
+            self._show("table", json.dumps(seats), "Placement")
         if entry := run.folder.rollouts.read(step):
             rows = [
                 {
@@ -50,14 +56,17 @@ class Artifacts:
         with get_client(sync_client=True) as client:
             if self._ids is None:
                 ours = ArtifactFilter(flow_run_id=ArtifactFilterFlowRunId(any_=[flow_run.id]))
-                self._ids = {
-                    str(artifact.type): artifact.id for artifact in client.read_artifacts(artifact_filter=ours)
-                }
-            if kind in self._ids:
-                client.update_artifact(self._ids[kind], ArtifactUpdate(data=data, description=description))
+                found = client.read_artifacts(artifact_filter=ours)
+                self._ids = {_subject(artifact.description): artifact.id for artifact in found}
+            if (subject := _subject(description)) in self._ids:
+                client.update_artifact(self._ids[subject], ArtifactUpdate(data=data, description=description))
             else:
                 new = ArtifactCreate(type=kind, data=data, description=description, flow_run_id=flow_run.id)
-                self._ids[kind] = client.create_artifact(new).id
+                self._ids[subject] = client.create_artifact(new).id
+
+
+def _subject(description: str | None) -> str:
+    return (description or "").partition(" ")[0]
 
 
 def link_to(publication: Publication) -> None:

@@ -5,15 +5,17 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+from prefect import get_run_logger
+
 from checkpoints.inputs import Inputs, data_warnings
 from checkpoints.resume import reconcile
 from checkpoints.run import Run
 from checkpoints.run_folder import RunFolder, RunRecord
 from gpu.preflight import preflight, survey
-from grpo.errors import LastingFault, RetriesSpent, StorageFailed
+from grpo.errors import LastingFault, Paused, RetriesSpent, StorageFailed
 from grpo.recipe import Recipe
 from tasks.display import update_report
-from tasks.stage import retryable, stage, warn
+from tasks.stage import retryable, stage
 
 
 @contextmanager
@@ -23,9 +25,13 @@ def open_run(recipe: Recipe, workdir: Path) -> Iterator[Run]:
     with folder.locked():
         inputs, earlier = retryable(check, recipe.recovery)(recipe, workdir)
         run = Run(inputs, folder, earlier, partial(survey, inputs))
+        run.on_warning = lambda message: get_run_logger().warning("%s", message)
         try:
             resume(run)
             yield run
+        except Paused as pause:  # It ends here, so that Prefect does not take it for a crash.
+            _record_stop(run, state="paused", cause=str(pause))
+            get_run_logger().warning("%s", pause)
         except Exception as error:
             cause = "\n".join([f"{_place(run)} failed: {error}", *getattr(error, "__notes__", ())])
             _record_stop(run, state="failed", cause=cause, failed_worker=run.first_failed_worker)
@@ -48,7 +54,7 @@ def resume(run: Run) -> None:
     is_new = not run.folder.record_file.exists()
     reconcile(run)
     for warning in data_warnings(run.inputs, run.survey) if is_new else ():
-        warn(run, warning)
+        run.warn(warning)
 
 
 def _place(run: Run) -> str:

@@ -1,10 +1,12 @@
-"""Reserves the workers, and gives them back on every way out."""
+"""Reserves the workers, hands over from one allocation to the next, and gives them back on every way out."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from checkpoints.run import Run
 from gpu.workers import Workers
+from grpo.cluster.deadline import seconds_needed
+from grpo.errors import Paused, TimeLimit
 from tasks.stage import stage
 
 
@@ -14,17 +16,49 @@ def reserve(run: Run, workers: Workers) -> None:
     run.start_clock()
 
 
+@stage
+def hand_over(run: Run, workers: Workers, step: int) -> None:
+    workers.begin_save(step)
+    workers.saves.commit(wait=True)
+    workers.release()
+    run.folder.note("time limit", f"Saved step {step} and left the allocation before its time limit.", step=step)
+
+
+def stay_within_time_limit(run: Run, workers: Workers, step: int) -> None:
+    """Leaves an allocation that may not last for another step and a save."""
+    left, saves = workers.reservation.seconds_left(), workers.saves
+    if not 0 < step < run.recipe.steps or left == float("inf"):
+        return
+    if left > seconds_needed(run.plan, run.metrics, run.evaluates_at(step + 1), saves.slowest, saves.is_under_way):
+        return
+    hand_over(run, workers, step)
+    if workers.reservation.is_inherited:
+        raise Paused(f"Paused after step {step}, before the job's time limit. The same command goes on from here.")
+    reserve(run, workers)
+
+
 @contextmanager
 def reserved_workers(run: Run) -> Iterator[Workers]:
     workers = Workers(run)
     try:
         reserve(run, workers)
         yield workers
-    except Exception as error:
-        try:  # The fault may be another worker's, and the checkpoint under way worth having.
-            workers.commit_save(wait=True)
-        except Exception as also:
-            error.add_note(f"The checkpoint under way was lost too: {also}")
+    except Paused:
+        raise
+    except BaseException as error:
+        # Slurm ends the flow with its job, by a signal or by taking the workers first.
+        if workers.reservation.is_inherited and (
+            isinstance(error, TimeLimit) or workers.reservation.ending() in _REQUEUED
+        ):
+            raise Paused("The job has reached its time limit, or was preempted. The same command goes on.") from error
+        if isinstance(error, Exception):
+            try:  # The fault may be another worker's, and the checkpoint under way worth having.
+                workers.saves.commit(wait=True)
+            except Exception as also:
+                error.add_note(f"The checkpoint under way was lost too: {also}")
         raise
     finally:
         workers.release()
+
+
+_REQUEUED = ("TIMEOUT", "PREEMPTED", "REQUEUED")

@@ -4,12 +4,13 @@ import functools
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from prefect import Task, get_run_logger
+from prefect import Task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State, TaskRun
 
 from checkpoints.run import Run
-from grpo.errors import LastingFault
+from gpu.cluster.slurm import enclosing_job
+from grpo.errors import LastingFault, TimeLimit
 from grpo.recipe import Recovery
 
 Arguments = ParamSpec("Arguments")
@@ -42,7 +43,12 @@ def stage(function: Callable[Concatenate[Run, Arguments], Result]) -> Callable[C
         except LastingFault:
             raise
         except Exception as fault:
-            run.folder.note("fault", str(fault).partition("\n")[0], stage=run.stage, step=run.step)
+            run.folder.note(
+                "time limit" if isinstance(fault, TimeLimit) else "fault",
+                str(fault).partition("\n")[0],
+                stage=run.stage,
+                step=run.step,
+            )
             raise
 
     @functools.wraps(function)
@@ -55,11 +61,6 @@ def stage(function: Callable[Concatenate[Run, Arguments], Result]) -> Callable[C
     return run_as_task
 
 
-def warn(run: Run, message: str) -> None:
-    """It shows in the Prefect UI, the terminal, `grpoflow status` and the report."""
-    get_run_logger().warning("%s", message)
-    run.folder.note("warning", message, step=run.step)
-
-
 def _is_passing(_task: Task[..., Any], _run: TaskRun, state: State[Any]) -> bool:
-    return not isinstance(state.data, LastingFault)
+    # A flow that runs inside the allocation has no other to go to.
+    return not (isinstance(state.data, LastingFault) or (isinstance(state.data, TimeLimit) and enclosing_job()))

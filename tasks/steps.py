@@ -12,31 +12,34 @@ from grpo.data.data_set import DataSet
 from grpo.metrics import reward_means, rollout_metrics, stall_warning
 from grpo.rewards.arguments import Occasion, Reply
 from grpo.rollouts import Sampling
-from tasks.stage import stage, warn
+from tasks.stage import stage
 
 
 @stage
 def generate(run: Run, workers: Workers, step: int) -> None:
     """Adds a round to the step's entry, unless the last one is still to be scored."""
-    entry = run.rollouts(step) or Entry([], Stamp(step - 1, run.plan.fingerprint))
+    entry = run.rollouts(step) or Entry([], Stamp(run.sampling_version(step), run.plan.fingerprint))
     if run.unscored(entry):
         return
-    began, settings = time.monotonic(), run.recipe.rollout
-    sampling = Sampling(settings.group, settings.max_new_tokens, settings.temperature, settings.top_p, settings.top_k)
-    groups = workers.generate(entry.stamp.version, run.assignments(step, rounds_in(entry.groups)), sampling)
-    run.folder.rollouts.write(step, Entry(entry.groups + groups, entry.stamp.having_spent("generate", began)))
+    groups, seconds = workers.generate(
+        entry.stamp.version, run.assignments(step, rounds_in(entry.groups)), _sampling(run)
+    )
+    run.folder.rollouts.write(step, Entry(entry.groups + groups, entry.stamp.having_spent("generate", seconds)))
 
 
 @stage
 def score(run: Run, workers: Workers, step: int) -> None:
-    occasion = Occasion(step, run.recipe.steps, run.recipe.rollout.max_new_tokens)
-    _score(run, workers, run.folder.rollouts, run.inputs.data.train, occasion)
+    _generate_ahead(run, workers, step)
+    rollout, data = run.recipe.rollout, run.inputs.data.train
+    occasion = Occasion(step, run.recipe.steps, rollout.max_new_tokens, (step - 1) * rollout.prompts / len(data))
+    _score(run, workers, run.folder.rollouts, data, occasion)
 
 
 @stage
 def train(run: Run, workers: Workers, step: int) -> None:
     if run.record.step >= step:
         return
+    _generate_ahead(run, workers, step)
     began = time.monotonic()
     metrics: dict[str, object] = {**workers.train(step)}
     if entry := run.rollouts(step):
@@ -56,7 +59,7 @@ def checkpoint(run: Run, workers: Workers, step: int) -> None:
 
 @stage
 def refit(run: Run, workers: Workers, step: int) -> None:
-    if step < run.recipe.steps or run.evaluates_at(step):
+    if step + run.recipe.rollout.staleness < run.recipe.steps or run.evaluates_at(step):
         began = time.monotonic()
         workers.refit(step)
         run.measure({"time/refit": time.monotonic() - began})
@@ -69,8 +72,8 @@ def evaluate(run: Run, workers: Workers, step: int) -> None:
     limit = settings.max_new_tokens or run.recipe.rollout.max_new_tokens
     if run.evaluation(step) is None:
         sampling = Sampling(settings.samples, limit, settings.temperature, settings.top_p, settings.top_k)
-        groups = workers.generate(step, run.evaluation_assignments(step), sampling)
-        stamp = Stamp(step, run.plan.evaluation_fingerprint).having_spent("generate", began)
+        groups, seconds = workers.generate(step, run.evaluation_assignments(step), sampling)
+        stamp = Stamp(step, run.plan.evaluation_fingerprint).having_spent("generate", seconds)
         run.folder.evaluations.write(step, Entry(groups, stamp))
     entry = _score(run, workers, run.folder.evaluations, run.inputs.data.eval, Occasion(step, run.recipe.steps, limit))
     means = reward_means(entry.groups)
@@ -82,11 +85,22 @@ def evaluate(run: Run, workers: Workers, step: int) -> None:
 def commit(run: Run, workers: Workers, step: int) -> None:
     """Writes the step's metrics, and commits the checkpoint under way if it is written. The last step waits for it."""
     if run.finish_step(step) and (warning := stall_warning(run.metrics)):
-        warn(run, warning)
+        run.warn(warning)
     is_last = step == run.recipe.steps
     if is_last:
         workers.begin_save(step)  # In case its trainer has died since.
-    workers.commit_save(wait=is_last)
+    workers.saves.commit(wait=is_last)
+
+
+def _sampling(run: Run) -> Sampling:
+    settings = run.recipe.rollout
+    return Sampling(settings.group, settings.max_new_tokens, settings.temperature, settings.top_p, settings.top_k)
+
+
+def _generate_ahead(run: Run, workers: Workers, step: int) -> None:
+    """Sets the generator to work on the next step. That step's `generate` collects the result."""
+    if run.needs_rollouts_ahead(step):
+        workers.begin_generating(run.sampling_version(step + 1), run.assignments(step + 1, 0), _sampling(run))
 
 
 def _score(run: Run, workers: Workers, journal: Journal, data: DataSet, occasion: Occasion) -> Entry:
@@ -111,11 +125,13 @@ def _score(run: Run, workers: Workers, journal: Journal, data: DataSet, occasion
         for group, scores in zip(pending, scored.scores, strict=True)
     ]
     stamp = replace(
-        entry.stamp.having_spent("score", began), rewards=run.inputs.rewards.fingerprint, scored=len(groups)
+        entry.stamp.having_spent("score", time.monotonic() - began),
+        rewards=run.inputs.rewards.fingerprint,
+        scored=len(groups),
     )
     entry = Entry(groups, stamp)
     journal.write(occasion.step, entry)
     run.folder.score_log.unlink(missing_ok=True)
     for warning in scored.warnings:
-        warn(run, warning)
+        run.warn(warning)
     return entry

@@ -98,3 +98,11 @@ def hub(monkeypatch):
 
     with running_hub(monkeypatch) as stand_in:
         yield stand_in
+
+
+@pytest.fixture
+def forked(prefect_server, monkeypatch, vllm_on_cpu):
+    """Flows in this process, whose workers are processes that start in an instant."""
+    from tests.support.forked_cluster import install
+
+    return install(monkeypatch, vllm_on_cpu)

@@ -49,8 +49,10 @@ def write_report(folder: RunFolder, record: RunRecord, metrics: list[Line]) -> N
         events=events[-_EVENTS:],
         earlier_events=max(len(events) - _EVENTS, 0),
         samples=[_samples("Training", folder.rollouts), _samples("Evaluation", folder.evaluations)],
-        # People pass reports on, and these two may hold a key or a password.
-        settings=dump_recipe(recipe.model_dump(exclude={"rewards": {"__all__": {"args"}}, "track": True})),
+        # People pass reports on, and these may hold a key or a password.
+        settings=dump_recipe(
+            recipe.model_dump(exclude={"rewards": {"__all__": {"args"}}, "track": True, "cluster": {"env"}})
+        ),
     )
     write_whole(folder.report, page.encode(errors="backslashreplace").decode())
 

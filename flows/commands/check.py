@@ -1,10 +1,13 @@
+import shlex
 from pathlib import Path
 
 from checkpoints.inputs import Inputs, Survey, Trial, data_warnings
 from checkpoints.run_folder import RunFolder
 from checkpoints.space import require_space
 from flows.terminal import say, scores, table
+from gpu.cluster import slurm
 from gpu.preflight import preflight, survey
+from grpo.cluster.placement import nodes_needed
 from grpo.memory import GB, settings_that_fit, training_memory
 from grpo.plan import Plan
 from grpo.recipe import Recipe
@@ -20,16 +23,13 @@ def main(recipe: str, overrides: list[str]) -> None:
     settings = load_recipe(recipe, overrides)
     inputs, earlier = preflight(settings, Path.cwd(), is_rehearsal=True)
     found = survey(inputs)
-    plan, gpu, parameters = found.plan, found.plan.hardware.gpu, found.plan.architecture.parameters
+    plan, parameters = found.plan, found.plan.architecture.parameters
     space = require_space(plan, RunFolder(Path(settings.output)))
     rows = [
         ("Model", f"{settings.model.name}: {plan.architecture.name}, {_count(parameters)} parameters"),
         *_amounts(inputs, found),
         ("Algorithm", _algorithm(settings)),
-        (
-            "Hardware",
-            (f"{gpu.name} with {size(gpu.free_bytes)} free, " if gpu else "no GPU, ") + f"{plan.hardware.cores} cores",
-        ),
+        ("Hardware", _hardware(plan)),
         ("Trainer", _trainer(plan)),
         ("Generator", _generator(plan)),
         ("GPU memory", _memory(plan)),
@@ -42,7 +42,7 @@ def main(recipe: str, overrides: list[str]) -> None:
         ("Tried on", "\n".join(map(_trial, found.trials))),
         ("First prompt", _ends(found.first_prompt, _SHOWN_CHARACTERS).rstrip()),
     ]
-    say(*table(rows), *data_warnings(inputs, found))
+    say(*table(rows), *data_warnings(inputs, found), *found.failed_trials)
     if space.peak > space.available:
         say("Warning: the disk may fill up before the run ends.")
 
@@ -73,29 +73,49 @@ def _algorithm(recipe: Recipe) -> str:
     )
 
 
+def _hardware(plan: Plan) -> str:
+    gpu, cluster, request = plan.hardware.gpu, plan.recipe.cluster, plan.request
+    needed = f"{request.slots} {'GPU(s)' if plan.device == 'cuda' else 'CPU worker(s)'}"
+    if cluster.is_local:
+        found = f"{len(plan.hardware.gpu_ids)} x {gpu.name} with {size(gpu.free_bytes)} free" if gpu else "no GPU"
+        return f"{needed} on this machine, which has {found} and {plan.hardware.cores} cores"
+    nodes = f" on {nodes_needed(request)} node(s)" if cluster.gpus_per_node else ""
+    segments = f" in segments of {cluster.segment_size}" if cluster.segment_size else ""
+    if cluster.kind == "ray":
+        return f"{needed}{nodes}{segments} of a Ray cluster, which `check` does not ask"
+    source = "this job" if slurm.enclosing_job() else shlex.join(["sbatch", *slurm.sbatch_options(plan)])
+    return f"{needed}{nodes}{segments}, from {source}"
+
+
 def _trainer(plan: Plan) -> str:
     settings, obstacle = plan.recipe.trainer, plan.architecture.unusual_attention
     layout = f"plain sequences, not trees, as {obstacle}" if obstacle else "groups packed as trees"
     compiled = ", compiled layers" if plan.compiles_layers else ""
-    return f"{settings.backend} in {plan.dtype}, {settings.microbatch_tokens:,} tokens a pass, {layout}{compiled}"
+    workers = f" on {settings.workers} workers" if settings.workers > 1 else ""
+    return (
+        f"{settings.backend}{workers} in {plan.dtype}, {settings.microbatch_tokens:,} tokens a pass, {layout}{compiled}"
+    )
 
 
 def _generator(plan: Plan) -> str:
     if plan.shares_weights:
         return f"{plan.generator}, on the trainer's own weights, so a refit moves nothing"
     share = f", {plan.engine_memory_share:.0%} of the GPU while awake" if plan.engine_memory_share else ""
-    return f"{plan.generator}, in its own process, refit through {plan.refit}{share}"
+    need, where = plan.request.generator, "beside the trainer" if plan.request.colocated else "apart from the trainer"
+    stale = ", one step ahead of it" if plan.recipe.rollout.staleness else ""
+    engines = f"{need.slots // need.group} engine(s) of {need.group} worker(s)"
+    return f"{plan.generator}, {engines} {where}{stale}, refit through {plan.refit}{share}"
 
 
 def _memory(plan: Plan) -> str:
     """Without a GPU here, for the cards that the recipe may be meant for."""
-    gpu = plan.hardware.gpu
+    gpu = plan.hardware.gpu if plan.recipe.cluster.is_local else None
     dtype = plan.dtype if gpu or plan.recipe.model.dtype != "auto" else "bfloat16"
     facts = plan.recipe, plan.architecture, dtype, plan.longest_sequence
     memory = training_memory(*facts)
     lines = [
-        f"about {size(memory.peak)} in training: {size(memory.resident + memory.gradient)} for weights, optimizer "
-        f"and gradient, {size(memory.activations)} for activations"
+        f"about {size(memory.peak)} a GPU in training: {size(memory.resident + memory.gradient)} for weights, "
+        f"optimizer and gradient, {size(memory.activations)} for activations"
     ]
     cards = {"this GPU": gpu.free_bytes} if gpu else {f"{card} GB": card * GB for card in _USUAL_CARDS}
     verdicts: dict[str, str] = {}

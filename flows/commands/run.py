@@ -8,7 +8,7 @@ from flows.embedded import PrefectSession
 from flows.progress import showing_progress
 from flows.terminal import noise_sent_to, say
 from gpu.preflight import preflight
-from grpo.errors import RetriesSpent, Unavailable
+from grpo.errors import Paused, RetriesSpent, Unavailable
 from grpo.recipe_files import load_recipe
 
 
@@ -35,5 +35,7 @@ def main(recipe: str, overrides: list[str]) -> None:
         except RetriesSpent as fault:
             fault.add_note("\n".join([*failed_worker_lines(folder), f"All logs are in {folder.logs}."]))
             raise
+    if summary.paused:
+        raise Paused(summary.paused)
     say(f"Finished {summary.steps} steps.", *(f"Model: {place}" for place in summary.published_to))
     say(f"Report: {folder.report}")

@@ -10,6 +10,7 @@ from grpo.units import duration
 _LOG_LINES = 20
 _LOG_BYTES = 8000
 _RECENT_STEPS = 10
+_WORKERS = 12
 _CELL = 40
 _AVERAGED = {"Reward": "reward/mean", "Length": "length/mean", "Entropy": "entropy", "No spread": "no_spread"}
 
@@ -26,6 +27,7 @@ def _describe(folder: RunFolder) -> list[str]:
     rewards = [line for line in metrics if line.get("reward/mean") is not None]
     evaluations = list(evaluation_rewards(metrics).items())
     faults, warnings = ([event for event in events if event["event"] == kind] for kind in ("fault", "warning"))
+    workers = [] if has_vanished else record.workers
     rows = [
         ("State", state),
         ("Step", f"{record.step} of {record.recipe.steps}"),
@@ -37,7 +39,8 @@ def _describe(folder: RunFolder) -> list[str]:
         ("Checkpoints", ", ".join(map(str, folder.checkpoints.steps())) or "none"),
         *(("Faults", f"{len(faults)}, the last in `{last['stage']}`: {last['message']}") for last in faults[-1:]),
         *(("Warning", (f"Step {w['step']}: " if w["step"] else "") + w["message"]) for w in warnings[-3:]),
-        *(("Worker", f"{w.role} {w.rank} on {w.host}, pid {w.pid}") for w in record.workers if not has_vanished),
+        *(("Worker", f"{w.role} {w.rank} on {w.host}, pid {w.pid}") for w in workers[:_WORKERS]),
+        ("Workers", f"and {len(workers) - _WORKERS} more, which run.json lists" * (len(workers) > _WORKERS)),
         *(
             ("Published", place.to + (f", commit {place.commit}" if place.commit else ""))
             for place in record.publications
@@ -84,7 +87,7 @@ def _results(folder: RunFolder, record: RunRecord) -> dict[str, str]:
 
 def _settings(record: RunRecord) -> dict[str, str]:
     recipe = record.recipe
-    found = dict(leaves(recipe.model_dump(exclude={"output", "rewards"})))
+    found = dict(leaves(recipe.model_dump(exclude={"output": True, "rewards": True, "cluster": {"env"}})))
     found |= {f"algorithm.{key}": value for key, value in vars(recipe.algorithm.method).items()}
     found |= {f"rewards.{reward.label}": f"x {reward.weight:g}" for reward in recipe.rewards}
     found["rewards, fingerprint"] = record.fingerprints["rewards"]

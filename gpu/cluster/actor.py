@@ -4,17 +4,13 @@ import faulthandler
 import os
 import pickle
 import pkgutil
-import socket
 import sys
-import threading
-import time
 import traceback
-from pathlib import Path
 from typing import Any
 
 from gpu.cluster.messages import Spawn
-from gpu.cluster.pulse import BEAT_SECONDS, beat
-from grpo.errors import LastingFault
+from gpu.cluster.topology import node_name
+from grpo.errors import LastingFault, MicrobatchTooLarge
 
 BUILD = "__init__"
 
@@ -24,19 +20,21 @@ class WorkerRaised(Exception):
 
 
 class Host:
-    def settle_in(self, spawn: Spawn) -> bytes:
+    def settle_in(self, message: bytes) -> bytes:
+        spawn: Spawn = pickle.loads(message)
         with spawn.log.open("ab") as log:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
         _print_to_descriptors()
         faulthandler.enable()
         os.environ.update(spawn.env)
-        os.chdir(spawn.workdir)
-        threading.Thread(target=_beat_forever, args=(spawn.pulse,), daemon=True).start()
-        return pickle.dumps((socket.gethostname(), os.getpid()))
+        os.chdir(spawn.workdir if spawn.workdir.is_dir() else spawn.log.parent)
+        return pickle.dumps((node_name(), os.getpid()))
+
+    def ping(self) -> None:
+        """Its return is the sign of life."""
 
     def call(self, payload: bytes) -> bytes:
-        """Runs on the main thread, where the signals that math-verify times itself with can reach it."""
         result: Any = None
         try:
             method, arguments = pickle.loads(payload)
@@ -44,7 +42,7 @@ class Host:
                 self._object = pkgutil.resolve_name(arguments[0])(*arguments[1:])
             else:
                 result = getattr(self._object, method)(*arguments)
-        except LastingFault as fault:
+        except (LastingFault, MicrobatchTooLarge) as fault:
             traceback.print_exc()
             result = fault
         except Exception as error:
@@ -59,9 +57,3 @@ def _print_to_descriptors() -> None:
         open(descriptor, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
         for descriptor in (1, 2)
     )
-
-
-def _beat_forever(file: Path) -> None:
-    while True:
-        beat(file)
-        time.sleep(BEAT_SECONDS)

@@ -1,4 +1,4 @@
-"""The process that owns the Ray cluster and its actors, and calls them for the flow.
+"""The process that owns the connection to Ray and the actors, and calls them for the flow.
 
 Ray ends its driver when the cluster dies, takes over its SIGTERM handler, and hands its working folder to every
 actor. So the driver is this process, which the flow can replace, and never the flow's own.
@@ -6,50 +6,95 @@ actor. So the driver is this process, which the flow can replace, and never the 
 
 import os
 import pickle
+import subprocess
 import sys
 import threading
 import time
+import traceback
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import ray
-from ray.util.placement_group import placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from gpu.cluster import ray_nodes
 from gpu.cluster.actor import Host
-from gpu.cluster.messages import Call, Reply, Spawn, Stop
-from gpu.cluster.pulse import BEAT_SECONDS, beat
+from gpu.cluster.messages import Call, Farewell, Inspect, Reply, Reserve, Setup, Spawn, Stop
+from gpu.cluster.pulse import BEAT_SECONDS, DRIVER, beat, pulse_file
+from gpu.cluster.ray_start import OBJECT_STORE_BYTES, start_head
 from gpu.tether import kill_tree
 
-# Only small messages pass through it, and Ray's default is a third of the machine's memory.
-_OBJECT_STORE_BYTES = 2**30
+_PINGS_IN_A_SILENCE = 12
 
 
 class _Driver:
-    def __init__(self, connection: Connection, gpus: int) -> None:
-        self._connection, self._sending = connection, threading.Lock()
-        self._actors: dict[str, Any] = {}
-        self._gpu_bundle = PlacementGroupSchedulingStrategy(placement_group([{"GPU": gpus}])) if gpus else None
+    def __init__(self, connection: Connection, setup: Setup) -> None:
+        self._connection, self._setup, self._sending = connection, setup, threading.Lock()
+        self._actors: dict[str, tuple[Any, str | None]] = {}
+        self._launcher: subprocess.Popen[bytes] | None = None
+        self._nodes: set[str] = set()
+        self._reservation: Any = None
+
+    def connect(self) -> None:
+        setup, quiet = self._setup, {"log_to_driver": False}
+        try:
+            if setup.kind == "local":
+                resources = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": OBJECT_STORE_BYTES}
+                ray.init(address="local", include_dashboard=False, **resources, **quiet)
+                self._nodes = {node["NodeID"] for node in ray.nodes()}
+            elif setup.kind == "ray":
+                ray.init(address=setup.address or os.environ.get("RAY_ADDRESS") or "auto", **quiet)
+            else:
+                assert setup.address
+                head = start_head(setup.address, setup.ports)
+                self._launcher = subprocess.Popen([*setup.launcher, head], stdin=subprocess.DEVNULL)
+                ray.init(address=head, _node_ip_address=setup.address, **quiet)
+        except Exception as error:
+            traceback.print_exc()
+            self._give_up(f"Ray cannot be reached or started: {str(error).partition(chr(10))[0]}")
+        threading.Thread(target=self._watch, daemon=True).start()
 
     def serve(self) -> None:
+        # The pulse has a thread of its own, so that a worker answers while it is busy in a call.
+        actors = ray.remote(num_cpus=0, concurrency_groups={"pulse": 1})(Host)
         while True:
             request, message = self._connection.recv()
             match message:
+                case Inspect():
+                    self._in_thread(request, partial(ray_nodes.inspect, message))
+                case Reserve():
+                    self._in_thread(request, partial(self._reserve, message))
                 case Spawn():
-                    strategy = self._gpu_bundle if message.gpus else None
-                    actor = ray.remote(Host).options(num_cpus=0, num_gpus=message.gpus, scheduling_strategy=strategy)
-                    self._actors[message.worker] = actor.remote()
-                    self._answer(request, self._actors[message.worker].settle_in.remote(message))
+                    options = ray_nodes.on(message.node) | {"runtime_env": self._setup.runtime_env or None}
+                    actor = actors.options(**options).remote()
+                    self._actors[message.worker] = actor, message.node
+                    self._answer(request, actor.settle_in.remote(pickle.dumps(message)))
                 case Call():
-                    self._answer(request, self._actors[message.worker].call.remote(message.payload))
+                    self._answer(request, self._actors[message.worker][0].call.remote(message.payload))
                 case Stop():
-                    ray.kill(self._actors.pop(message.worker))
-                    if message.pid:  # `ray.kill` only asks, and a frozen process does not listen.
-                        kill_tree(message.pid)
-                    self._send(Reply(request, pickle.dumps(None)))
+                    actor, node = self._actors.pop(message.worker)
+                    ray.kill(actor)
+                    # That only asks, and a frozen process does not listen.
+                    kill = partial(ray_nodes.kill, node) if node else kill_tree
+                    self._in_thread(request, partial(kill, message.pid))
+
+    def _reserve(self, message: Reserve) -> dict[str, list[str]] | None:
+        self._reservation, gpus = ray_nodes.reserve(message)
+        self._nodes = set(gpus or ())
+        return gpus
+
+    def _in_thread(self, request: int, work: Callable[[], object]) -> None:
+        def answer() -> None:
+            try:
+                self._send(Reply(request, pickle.dumps(work())))
+            except Exception as error:
+                traceback.print_exc()
+                self._give_up(f"Ray has failed: {str(error).partition(chr(10))[0]}")
+
+        threading.Thread(target=answer, daemon=True).start()
 
     def _answer(self, request: int, result: Any) -> None:
         result.future().add_done_callback(partial(self._relay, request, result))
@@ -58,37 +103,51 @@ class _Driver:
         error = outcome.exception()
         self._send(Reply(request, None, str(error)) if error else Reply(request, outcome.result()))
 
-    def _send(self, reply: Reply) -> None:
+    def _send(self, reply: Reply | Farewell) -> None:
         with self._sending:
             self._connection.send(reply)
 
+    def _give_up(self, reason: str, node: str | None = None) -> NoReturn:
+        try:
+            self._send(Farewell(reason, node))
+        finally:
+            os._exit(1)
 
-def _beat_while_ray_lives(pulse: Path) -> None:
-    """A frozen Ray leaves this thread waiting, which the flow hears as silence."""
+    def _watch(self) -> None:
+        """A frozen Ray leaves this thread waiting, which the flow hears as silence."""
+        pings: dict[str, Any] = {}
+        try:
+            while True:
+                for node in ray.nodes():
+                    if node["NodeID"] in self._nodes and not node["Alive"]:
+                        self._give_up(f"The node {ray_nodes.name_of(node)} is lost.", node["NodeID"])
+                if self._launcher and self._launcher.poll() is not None:
+                    self._give_up(f"srun has ended with status {self._launcher.returncode}.")
+                beat(pulse_file(Path(), DRIVER))
+                pings = {name: self._ping(name, actor, pings.get(name)) for name, (actor, _) in [*self._actors.items()]}
+                time.sleep(min(max(self._setup.silence_seconds / _PINGS_IN_A_SILENCE, BEAT_SECONDS), 2))
+        finally:
+            os._exit(1)
+
+    @staticmethod
+    def _ping(worker: str, actor: Any, earlier: Any) -> Any:
+        if earlier is not None:
+            if not ray.wait([earlier], timeout=0)[0]:
+                return earlier
+            beat(pulse_file(Path(), worker))  # If the answer is its death, its call will say so.
+        return actor.ping.options(concurrency_group="pulse").remote()
+
+
+def main(descriptor: int) -> None:
+    connection = Connection(descriptor)
     try:
-        while all(node["Alive"] for node in ray.nodes()):
-            beat(pulse)
-            time.sleep(BEAT_SECONDS)
-    finally:
-        os._exit(1)
-
-
-def main(descriptor: int, gpus: int, pulse: Path) -> None:
-    ray.init(
-        address="local",
-        num_cpus=1,
-        num_gpus=gpus,
-        object_store_memory=_OBJECT_STORE_BYTES,
-        include_dashboard=False,
-        log_to_driver=False,
-    )
-    threading.Thread(target=_beat_while_ray_lives, args=(pulse,), daemon=True).start()
-    try:
-        _Driver(Connection(descriptor), gpus).serve()
-    except EOFError:
-        # With that, the supervisor ends every Ray process, faster and more surely than `ray.shutdown`.
+        driver = _Driver(connection, connection.recv())
+        driver.connect()
+        driver.serve()
+    except (EOFError, ConnectionError):
+        # With that, the supervisor ends every Ray process that we started, more surely than `ray.shutdown`.
         os._exit(0)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]))
+    main(int(sys.argv[1]))

@@ -1,15 +1,58 @@
 """What the flow's process and the Ray driver say to each other."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Setup:
+    """How the driver comes by its Ray cluster."""
+
+    kind: Literal["local", "ray", "slurm"]
+    silence_seconds: float
+    address: str | None = None
+    """Of the cluster to attach to, or at which the head is to listen."""
+    ports: list[int] | None = None
+    launcher: list[str] = field(default_factory=list)
+    """The command that has the allocation's nodes join. The head's address is added to it."""
+    runtime_env: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Inspect:
+    """Asks for a `NodeReport` of each node that answers."""
+
+    resource: str
+    paths: list[str]
+
+
+@dataclass(frozen=True)
+class NodeReport:
+    id: str
+    name: str
+    address: str
+    free: int
+    cores: int
+    domain: str | None
+    rank: str
+    unseen: list[str]
+    """Those of the paths that it cannot see."""
+
+
+@dataclass(frozen=True)
+class Reserve:
+    """Asks for the ids of the GPUs that were granted on each node, or None if another job was faster."""
+
+    resource: str
+    counts: dict[str, int]
 
 
 @dataclass(frozen=True)
 class Spawn:
     worker: str
-    gpus: float
+    node: str | None
     log: Path
-    pulse: Path
     workdir: Path
     env: dict[str, str]
 
@@ -24,7 +67,7 @@ class Call:
 @dataclass(frozen=True)
 class Stop:
     worker: str
-    pid: int | None
+    pid: int
 
 
 @dataclass(frozen=True)
@@ -33,3 +76,14 @@ class Reply:
     payload: bytes | None
     """A pickled result or exception. None if the worker has died."""
     death: str = ""
+
+
+@dataclass(frozen=True)
+class Farewell:
+    """Why the driver gives the cluster up."""
+
+    reason: str
+    node: str | None = None
+
+
+Request = Inspect | Reserve | Spawn | Call | Stop

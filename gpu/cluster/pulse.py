@@ -1,10 +1,15 @@
-"""Signs of life. A process touches a file, and the flow watches it: that works while the process is busy in a call."""
+"""Signs of life. The driver touches a file for itself and for each worker that answers, and the flow watches them."""
 
 import time
 from contextlib import suppress
 from pathlib import Path
 
 BEAT_SECONDS = 0.5
+DRIVER = "driver"
+
+
+def pulse_file(scratch: Path, name: str) -> Path:
+    return scratch / f"{name}.pulse"
 
 
 def beat(file: Path) -> None:

@@ -15,6 +15,7 @@ from vllm.v1.executor.uniproc_executor import UniProcExecutor
 from checkpoints.tensor_files import SafetensorsFolder
 from gpu.generators.protocol import Request, Sample
 from gpu.generators.vllm_settings import engine_arguments
+from gpu.ranks import Ranks
 from grpo.errors import RefitFailed, some_of
 from grpo.plan import Plan
 from grpo.rollouts import Sampling
@@ -30,12 +31,14 @@ class _PortlessExecutor(UniProcExecutor):
 
 
 class VllmGenerator:
-    def __init__(self, model_folder: Path, plan: Plan, trained: Collection[str]) -> None:
+    def __init__(self, model_folder: Path, plan: Plan, trained: Collection[str], ranks: Ranks) -> None:
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         if plan.dtype == "float32":  # Triton's kernels would round their inputs to ten bits.
             os.environ["TRITON_F32_DEFAULT"] = "ieee"
         arguments = engine_arguments(model_folder, plan)
-        self._llm = LLM(**arguments, distributed_executor_backend=_PortlessExecutor)
+        if ranks.size > 1:  # Each rank runs the whole engine on its share of the model, and sees only its own GPU.
+            os.environ |= {"RANK": str(ranks.rank), "LOCAL_RANK": "0"}
+        self._llm = LLM(**{"distributed_executor_backend": _PortlessExecutor} | arguments)
         (self._model,) = self._llm.collective_rpc("get_model")
         self._files = SafetensorsFolder(model_folder)
         self._untrained = sorted(self._files.described.keys() - set(trained))

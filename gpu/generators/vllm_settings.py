@@ -27,8 +27,9 @@ _RESERVED = {
         "speculative_config spec_method spec_model spec_tokens"
     ),
     "the refit depends on it": "enable_sleep_mode quantization quantization_config enable_lora weight_transfer_config",
-    "the engine runs on the trainer's device": (
-        "tensor_parallel_size pipeline_parallel_size data_parallel_size distributed_executor_backend"
+    "`generator.workers` and `generator.tensor_parallel` decide where engines run": (
+        "tensor_parallel_size pipeline_parallel_size data_parallel_size distributed_executor_backend "
+        "prefill_context_parallel_size nnodes disable_custom_all_reduce"
     ),
 }
 # vLLM builds these from dicts, and drops the keys that it does not know without a word.
@@ -49,8 +50,12 @@ def engine_arguments(model_folder: Path, plan: Plan) -> dict[str, Any]:
         "logprobs_mode": "processed_logprobs",  # The default leaves out the temperature.
         "max_model_len": plan.longest_sequence,
         "max_num_seqs": plan.recipe.generator.max_batch,
-        "enable_sleep_mode": plan.device == "cuda",
+        "enable_sleep_mode": plan.device == "cuda" and plan.recipe.generator.colocated,
     }
+    if (ranks := plan.recipe.generator.tensor_parallel) > 1:
+        # vLLM's own all-reduce needs to see its neighbours' GPUs.
+        ours |= {"tensor_parallel_size": ranks, "distributed_executor_backend": "external_launcher"}
+        ours |= {"disable_custom_all_reduce": True}
     if plan.engine_memory_share:
         ours |= {"gpu_memory_utilization": plan.engine_memory_share, "moe_backend": "triton"}
     return ours | {name: _checked(name, value) for name, value in plan.recipe.generator.vllm.items()}
@@ -60,6 +65,8 @@ def require_accepted(model_folder: Path, plan: Plan) -> None:
     """Has vLLM build its whole configuration, which loads no weights."""
     arguments = engine_arguments(model_folder, plan)
     if current_platform.device_type != plan.device:
+        if not plan.recipe.cluster.is_local:  # The rest shows when the workers start.
+            return
         raise BadInput(
             f"The installed vLLM does not run on this machine's {plan.device}. Set `generator.backend=torch`."
         )

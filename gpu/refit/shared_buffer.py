@@ -1,23 +1,24 @@
-"""A block of bytes that two processes on one host both map: by CUDA IPC on a GPU, through a file on a CPU."""
+"""A block of bytes that two processes on one host both map: by CUDA IPC on a GPU, as shared memory on a CPU."""
 
 import os
 import pickle
-from pathlib import Path
+import weakref
 
 import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
 
-def allocate(size: int, device: torch.device, scratch: Path) -> tuple[torch.Tensor, bytes]:
+def allocate(size: int, device: torch.device) -> tuple[torch.Tensor, bytes]:
     """The buffer, and the handle that `attach` takes."""
     if device.type == "cuda":
         buffer = torch.empty(size, dtype=torch.uint8, device=device)
         return buffer, pickle.dumps(reduce_tensor(buffer))
-    file = scratch / "bucket"
-    with file.open("ab") as stream:
-        # Without its blocks reserved, a full disk would end the process with a bus error.
-        os.posix_fallocate(stream.fileno(), 0, size)
-    return _mapped(str(file), size), pickle.dumps((_mapped, (str(file), size)))
+    descriptor = os.memfd_create("grpoflow-bucket")
+    os.ftruncate(descriptor, size)
+    file = f"/proc/{os.getpid()}/fd/{descriptor}"
+    buffer = _mapped(file, size)
+    weakref.finalize(buffer, os.close, descriptor)
+    return buffer, pickle.dumps((_mapped, (file, size)))
 
 
 def attach(handle: bytes) -> torch.Tensor:

@@ -1,12 +1,12 @@
 """Moves the trainer's weights to a generator through one reused bucket, and proves that they arrived."""
 
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterable
 
 import torch
 
 from gpu.generators.protocol import Generator
 from gpu.refit import shared_buffer
+from gpu.refit.link import Link
 from gpu.refit.relay import Offer, Slot
 from gpu.trainers.protocol import Trainer
 from grpo.errors import RefitFailed, some_of
@@ -17,35 +17,50 @@ _LARGEST_READ_BACK = 2**26
 
 
 class Sender:
-    def __init__(self, trainer: Trainer, bucket_bytes: int, scratch: Path) -> None:
-        self._trainer, self._scratch = trainer, scratch
-        self._buckets = list(_buckets(trainer.weights(), bucket_bytes))
-        self._device = next(trainer.weights())[1].device
+    def __init__(self, trainer: Trainer, bucket_bytes: int, device: torch.device) -> None:
+        sizes = [_aligned(tensor.nbytes) for tensor in trainer.described.values()]
+        self._trainer, self._device, self._size = trainer, device, max(min(bucket_bytes, sum(sizes)), *sizes)
+        self._buffer: torch.Tensor | None = None
 
-    def begin(self, version: int) -> Offer:
-        size = max(bucket[-1].end for bucket in self._buckets)
-        self._buffer, handle = shared_buffer.allocate(size, self._device, self._scratch)
+    def begin(self, version: int, sends: bool, link: Link | None) -> Offer:
+        """A rank that does not send still helps to gather the tensors."""
+        self._link, self._buffer, handle = link, None, None
+        if link:
+            self._buffer = torch.empty(self._size, dtype=torch.uint8, device=self._device)
+        elif sends:
+            self._buffer, handle = shared_buffer.allocate(self._size, self._device)
         self._tensors = self._trainer.weights()
-        return Offer(version, handle, len(self._buckets))
+        self._next = next(self._tensors, None)
+        return Offer(version, self._size, handle)
 
-    def fill(self, index: int) -> list[Slot]:
-        """Returns the slots that it has filled."""
-        filled = []
-        for slot, (name, tensor) in zip(self._buckets[index], self._tensors, strict=False):
-            if name != slot.name:
-                raise RefitFailed(f"The trainer gave {name} where {slot.name} was due.")
-            _view(self._buffer, slot).copy_(tensor)
-            filled.append(slot)
-        shared_buffer.settle(self._buffer)
-        return filled
+    def fill(self) -> list[Slot]:
+        """Returns the slots that it has filled, and none when all is sent."""
+        if self._link:
+            self._link.finish_sending()
+        slots: list[Slot] = []
+        while self._next:
+            (name, tensor), start = self._next, _aligned(slots[-1].end) if slots else 0
+            if slots and start + tensor.nbytes > self._size:
+                break
+            dtype = str(tensor.dtype).removeprefix("torch.")
+            slots.append(Slot(name, dtype, tuple(tensor.shape), start, start + tensor.nbytes))
+            if self._buffer is not None:
+                _view(self._buffer, slots[-1]).copy_(tensor)
+            self._next = next(self._tensors, None)
+        if self._buffer is not None and slots:
+            shared_buffer.settle(self._buffer)
+            if self._link:
+                self._link.send(self._buffer[: slots[-1].end])
+        return slots
 
     def finish(self, read_back: set[str]) -> dict[str, int]:
         """Returns checksums of the trainer's own tensors, and not of what it put in the bucket."""
-        del self._buffer, self._tensors
+        self._buffer = None
+        checksums = {name: _checksum(tensor) for name, tensor in self._trainer.weights(read_back) if name in read_back}
         if self._device.type == "cuda":
             torch.cuda.ipc_collect()
             torch.cuda.empty_cache()
-        return {name: _checksum(tensor) for name, tensor in self._trainer.weights() if name in read_back}
+        return checksums
 
 
 class Receiver:
@@ -53,11 +68,18 @@ class Receiver:
         """`expected` comes from the base model's files, so that a trainer that leaves a tensor out is caught."""
         self._generator, self._expected = generator, frozenset(expected)
 
-    def begin(self, offer: Offer) -> None:
+    def begin(self, offer: Offer, link: Link | None) -> None:
         self._generator.begin_refit()
-        self._buffer, self._missing = shared_buffer.attach(offer.buffer), set(self._expected)
+        self._link, self._missing = link, set(self._expected)
+        if link:
+            self._buffer = torch.empty(offer.bucket_bytes, dtype=torch.uint8, device=link.device)
+        else:
+            assert offer.buffer
+            self._buffer = shared_buffer.attach(offer.buffer)
 
     def load(self, slots: list[Slot]) -> None:
+        if self._link:
+            self._link.receive(self._buffer[: slots[-1].end])
         self._generator.load([(slot.name, _view(self._buffer, slot)) for slot in slots])
         shared_buffer.settle(self._buffer)
         self._missing -= {slot.name for slot in slots}
@@ -78,16 +100,8 @@ class Receiver:
         return {name: _checksum(tensor) for name, tensor in held[::-stride]}
 
 
-def _buckets(tensors: Iterator[tuple[str, torch.Tensor]], limit: int) -> Iterator[list[Slot]]:
-    bucket: list[Slot] = []
-    for name, tensor in tensors:
-        start = -(-bucket[-1].end // _ALIGNMENT) * _ALIGNMENT if bucket else 0
-        if bucket and start + tensor.nbytes > limit:
-            yield bucket
-            bucket, start = [], 0
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        bucket.append(Slot(name, dtype, tuple(tensor.shape), start, start + tensor.nbytes))
-    yield bucket
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
 def _view(buffer: torch.Tensor, slot: Slot) -> torch.Tensor:

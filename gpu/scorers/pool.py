@@ -143,6 +143,9 @@ class Lane:
         if len(calls) == 1:
             crash = Failure("crash", f"ended its process {ending}")
             return [*finished, (calls[0], timed_out(calls[0].seconds) if is_alive else crash)]
+        if calls and is_alive and self.width:  # They held each other up, which only blocking code does.
+            self.width = max(self.width // 4, 1)
+            print(f"`{calls[0].label}` is async, and blocks. It now gets {self.width} call(s) at once.", flush=True)
         for call in calls:
             call.is_suspect = True
         self.waiting.extend(calls)

@@ -69,7 +69,11 @@ class Scorer:
         self._fingerprints = code.fingerprints
         shared = Lane(code.definitions, processes)
         signatures = _read_signatures(code, shared)
-        self.callers = [Caller(reward, signatures[reward.label]) for reward in code.rewards]
+        try:
+            self.callers = [Caller(reward, signatures[reward.label]) for reward in code.rewards]
+        except BadInput:
+            shared.close()
+            raise
         self._lanes: dict[str, Lane] = {}
         for caller, definition in zip(self.callers, code.definitions, strict=True):
             concurrency = caller.reward.concurrency
@@ -114,7 +118,8 @@ class Scorer:
             lane.close()
 
     def _jobs(self, group: ToScore) -> list[_Job]:
-        content = hashlib.sha256(group.name.encode() + b"\0".join(r.ids.tobytes() for r in group.replies)).hexdigest()
+        asked = repr((group.name, group.problem.messages, group.problem.answer, group.problem.answer_is_named))
+        content = hashlib.sha256(asked.encode() + b"\0".join(r.ids.tobytes() for r in group.replies)).hexdigest()
         return [
             _Job(caller, group.problem, replies, f"{caller.reward.label} {fingerprint} {content[:24]} {at}")
             for caller, fingerprint in zip(self.callers, self._fingerprints, strict=True)
@@ -169,9 +174,6 @@ def _read_signatures(code: RewardCode, lane: Lane) -> dict[str, Signature]:
     try:
         while (signatures := runner.signatures) is None:
             advance([lane])
-        for reward in code.rewards:
-            if reward.completions != "auto" and signatures[reward.label].style != "trl":
-                raise BadInput(f"The reward `{reward.label}` has no parameter `completions` for that setting to shape.")
     except BaseException:
         lane.close()
         raise

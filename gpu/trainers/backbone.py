@@ -1,18 +1,18 @@
 """Runs a transformers model up to its last hidden states, micro-batch by micro-batch."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.checkpoint import checkpoint
-from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from gpu.models import attention
 from gpu.trainers import tree_attention
+from gpu.trainers.sharding import ShardedModel
 from grpo.errors import BadInput
 from grpo.packing import Tree, fill_microbatches, pack
 from grpo.plan import Plan
@@ -23,7 +23,8 @@ _FLEX_BLOCK = 128
 
 
 class Backbone:
-    def __init__(self, model: PreTrainedModel, plan: Plan) -> None:
+    def __init__(self, sharded: ShardedModel, plan: Plan) -> None:
+        self._sharded, model = sharded, sharded.model
         self._model, self._as_trees = model, plan.architecture.unusual_attention is None
         self._flex = plan.device == "cuda"
         layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
@@ -43,11 +44,10 @@ class Backbone:
     @contextmanager
     def hidden_states(self, trees: Sequence[Tree], budget: int) -> Iterator[torch.Tensor]:
         """A row for each completion token: the state that predicts it. The backward pass belongs inside the block."""
-        if not self._as_trees:
-            yield self._of_sequences(trees)
-            return
-        with attention(self._model, tree_attention.IMPLEMENTATION):
-            yield self._of_trees(trees, budget)
+        compute = partial(self._of_trees, trees, budget) if self._as_trees else partial(self._of_sequences, trees)
+        with attention(self._model, tree_attention.IMPLEMENTATION) if self._as_trees else nullcontext():
+            yield self._sharded.run(compute)
+        self._sharded.end_pass()
 
     def _of_trees(self, trees: Sequence[Tree], budget: int) -> torch.Tensor:
         packed, length = pack(trees), sum(tree.tokens for tree in trees)

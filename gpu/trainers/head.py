@@ -25,7 +25,7 @@ class Head:
         self._most_tokens = max(
             _CHUNK_VALUES[plan.device] // config.vocab_size // (_SORTING_COST if self._truncates else 1), 1
         )
-        self._require_same_logits(model)
+        self._model = model
         fuse = plan.device == "cuda" and plan.recipe.trainer.compile and not self._truncates
         self.logprobs = torch.compile(self._logprobs, dynamic=True) if fuse else self._logprobs
 
@@ -52,10 +52,11 @@ class Head:
         sampled = -torch.nn.functional.cross_entropy(logits.masked_fill(~kept, -torch.inf), ids, reduction="none")
         return TokenLogprobs(sampled, whole)
 
-    @torch.no_grad()
-    def _require_same_logits(self, model: PreTrainedModel) -> None:
+    def require_same_logits(self) -> torch.Tensor:
+        model = self._model
         ids = torch.arange(1, 5, device=model.device)[None]
         ours = self._logits(model.base_model(input_ids=ids, use_cache=False).last_hidden_state).float()
         theirs = model(input_ids=ids, use_cache=False).logits.float()
         if (ours - theirs).norm() > 0.02 * theirs.norm():
             raise BadInput(f"{type(model).__name__} changes its logits in a way that the trainer does not know.")
+        return ours

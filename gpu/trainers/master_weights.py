@@ -3,20 +3,28 @@
 import math
 
 import torch
+from torch.distributed.tensor import DTensor
 
+from gpu.ranks import Ranks
 from grpo.errors import UnsoundStep
 from grpo.recipe import Optimizer
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's rows."""
+    tensor = tensor.detach()
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
 class MasterWeights:
-    def __init__(self, model: torch.nn.Module, settings: Optimizer, offload: bool) -> None:
-        self._settings = settings
+    def __init__(self, model: torch.nn.Module, settings: Optimizer, offload: bool, ranks: Ranks) -> None:
+        self._settings, self._ranks = settings, ranks
         self._parameters = dict(model.named_parameters())
         # An fp32 parameter that stays on its device is its own master.
         self.masters = {
-            name: parameter.detach().to("cpu" if offload else parameter.device, torch.float32)
+            name: local(parameter).to("cpu" if offload else parameter.device, torch.float32)
             for name, parameter in self._parameters.items()
         }
         self._gradients: dict[torch.Tensor, torch.Tensor] = {}
@@ -53,13 +61,14 @@ class MasterWeights:
         """The sums so far. A parameter that no token reached has zeros, so that AdamW's momentum still moves it."""
         for parameter in self._parameters.values():
             if parameter not in self._gradients:
-                self._gradients[parameter] = torch.zeros_like(parameter, dtype=torch.float32)
+                self._gradients[parameter] = torch.zeros_like(local(parameter), dtype=torch.float32)
         return {name: self._gradients[parameter] for name, parameter in self._parameters.items()}
 
     def step(self, lr: float, divisor: float) -> float:
         """Returns the norm of the divided gradient."""
         gradients = self.gradients()
-        norm = float(torch.nn.utils.get_total_norm(list(gradients.values()))) / divisor
+        own = torch.nn.utils.get_total_norm([gradient for gradient in gradients.values() if gradient.numel()])
+        norm = float(self._ranks.total(own.cpu().double().square()).sqrt()) / divisor
         if not math.isfinite(norm):
             raise UnsoundStep(
                 "The gradient is not finite, so the weights were left as they were. Lower `optimizer.lr`."
@@ -83,14 +92,14 @@ class MasterWeights:
     @torch.no_grad()
     def copy_to_model(self) -> None:
         for name, parameter in self._parameters.items():
-            if parameter.data_ptr() != self.masters[name].data_ptr():
-                parameter.copy_(self.masters[name])
+            if local(parameter).data_ptr() != self.masters[name].data_ptr():
+                local(parameter).copy_(self.masters[name])
 
     def _collect(self, parameter: torch.Tensor) -> None:
         """Sums in fp32, and frees each bfloat16 gradient as soon as it is there."""
         gradient, parameter.grad = parameter.grad, None
         assert gradient is not None
         if parameter in self._gradients:
-            self._gradients[parameter].add_(gradient)
+            self._gradients[parameter].add_(local(gradient))
         else:
-            self._gradients[parameter] = gradient.float()
+            self._gradients[parameter] = local(gradient).float()

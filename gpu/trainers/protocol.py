@@ -1,6 +1,6 @@
 """What every trainer backend offers."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from checkpoints.saving import Snapshot
+from gpu.ranks import Ranks
 from grpo.rollouts import Completion, Group
 
 Logprobs = Mapping[Completion, np.ndarray]
@@ -24,7 +25,12 @@ class Update:
 
 
 class Trainer(Protocol):
+    """One rank. All ranks call each method together, each with its own groups."""
+
+    ranks: Ranks
     microbatch_tokens: int
+    described: dict[str, torch.Tensor]
+    """What `weights` yields, on the meta device."""
 
     def logprobs(self, groups: Sequence[Group]) -> Logprobs:
         """Of every completion under the current weights."""
@@ -38,8 +44,8 @@ class Trainer(Protocol):
     def discard(self) -> None:
         """Forgets what was accumulated, and frees the device's memory for the generator."""
 
-    def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """As the passes use them, under the names in the base model's files."""
+    def weights(self, only: Collection[str] | None = None) -> Iterator[tuple[str, torch.Tensor]]:
+        """Whole, as the passes use them, under the names in the base model's files. `only` lets it leave others out."""
 
     def snapshot(self) -> Snapshot: ...
 

@@ -10,8 +10,7 @@ import numpy as np
 import torch
 
 from gpu.trainers.protocol import Logprobs, Trainer
-from grpo.batch import update_shares
-from grpo.errors import LastingFault
+from grpo.errors import LastingFault, MicrobatchTooLarge
 from grpo.parity import checked_logprob_error, gap_limit
 from grpo.plan import Plan
 from grpo.rollouts import Group
@@ -19,19 +18,25 @@ from grpo.schedule import learning_rate
 
 Result = TypeVar("Result")
 
+_MOST_GAPS = 2**21
 
-def train_step(trainer: Trainer, groups: Sequence[Group], step: int, plan: Plan) -> dict[str, float]:
-    recipe = plan.recipe
-    lr = learning_rate(recipe.optimizer, step, recipe.steps)
-    first, *later = update_shares(groups, recipe.algorithm.updates)
+
+def train_step(
+    trainer: Trainer, shares: Sequence[Sequence[Group]], step: int, plan: Plan, is_stale: bool = False
+) -> dict[str, float]:
+    """`shares` has this rank's groups for each update."""
+    recipe, ranks, (first, *later) = plan.recipe, trainer.ranks, shares
+    lr, groups = learning_rate(recipe.optimizer, step, recipe.steps), [group for share in shares for group in share]
 
     def begin() -> tuple[Logprobs, Logprobs]:
-        old = trainer.logprobs([group for share in later for group in share])
-        return old, trainer.accumulate(first) or old or trainer.logprobs(first[:1])
+        old = trainer.logprobs([group for share in later for group in share]) if later else {}
+        seen = trainer.accumulate(first, None) or old
+        return old, seen if any(ranks.each(bool(seen))) else trainer.logprobs(first[:1])
 
     old, seen = _within_memory(trainer, groups, begin)
-    gaps = np.concatenate([(logprobs - c.logprobs)[c.loss_mask] for c, logprobs in seen.items()])
-    error = checked_logprob_error(gaps, gap_limit(recipe, plan.dtype))
+    own = np.concatenate([np.zeros(0), *((logprobs - c.logprobs)[c.loss_mask] for c, logprobs in seen.items())])
+    gaps = np.concatenate(ranks.each(own[:: 1 + len(own) * ranks.size // _MOST_GAPS]))
+    error = checked_logprob_error(gaps, gap_limit(recipe, plan.dtype, is_stale))
     updates = [trainer.apply(lr)]
     for share in later:
         _within_memory(trainer, groups, partial(trainer.accumulate, share, old))
@@ -50,7 +55,7 @@ def train_step(trainer: Trainer, groups: Sequence[Group], step: int, plan: Plan)
 
 def _within_memory(trainer: Trainer, groups: Sequence[Group], passes: Callable[[], Result]) -> Result:
     """Halves the micro-batch until the passes fit. The gradient does not depend on it."""
-    longest = max(len(group.prompt_ids) + len(c.ids) for group in groups for c in group.completions)
+    longest = max(len(group.prompt_ids) + len(c.ids) for group in groups for c in group.completions) if groups else 1
     while True:
         try:
             return passes()
@@ -59,6 +64,10 @@ def _within_memory(trainer: Trainer, groups: Sequence[Group], passes: Callable[[
                 raise LastingFault(
                     f"The GPU is out of memory even for one sequence of {longest} tokens. Set "
                     f"`trainer.activation_checkpointing=true` or `trainer.optimizer_offload=true`. {error}"
+                ) from None
+            if trainer.ranks.size > 1:
+                raise MicrobatchTooLarge(
+                    f"{trainer.microbatch_tokens} tokens in a pass are too many. {error}"
                 ) from None
         # Outside the handler, whose traceback holds the activations.
         gc.collect()

@@ -66,5 +66,7 @@ def _arrow_rows(name: str, file: Path, kind: str) -> Iterator[dict[str, object]]
                 if len(set(batch.schema.names)) < batch.num_columns:
                     raise BadInput(f"{name} has two columns of one name: {', '.join(batch.schema.names)}.")
                 yield from batch.to_pylist()
-    except (pa.ArrowException, UnicodeDecodeError) as error:
+    except OverflowError as error:
+        raise BadInput(f"{name} has a date or time that is out of range: {error}.") from None
+    except (pa.ArrowException, ValueError) as error:
         raise BadInput(f"{name} is not a whole {kind.title()} file: {error}") from None

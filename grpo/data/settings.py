@@ -14,6 +14,8 @@ class Data(Settings):
     """Held-out prompts, given in the same way."""
     subset: Text | None = None
     """The configuration of a Hub data set or folder that has several."""
+    eval_subset: Text | None = None
+    """The same for `data.eval`. Unset: `subset`, if that is the same data set."""
     train_split: Text | None = None
     """The split of a Hub data set or folder to train on. Unset: `train`."""
     eval_split: Text | None = None
@@ -51,6 +53,7 @@ class Data(Settings):
                 "`chat_template_args` is set, but `chat_template` is false": (
                     self.chat_template_args and not self.chat_template
                 ),
+                "`eval_subset` needs `eval` or `eval_split`": self.eval_subset and not (self.eval or self.eval_split),
                 "`revision` is for a data set on the Hub": self.revision and not self.train.startswith("hf://"),
             }
         )

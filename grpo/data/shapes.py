@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from jinja2 import StrictUndefined, Template, TemplateSyntaxError, meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -15,6 +16,7 @@ from grpo.problems import Messages, Problem, Row
 _PROMPTS = ("prompt", "question", "problem", "messages", "input")
 _ANSWERS = ("answer", "reward_model.ground_truth", "ground_truth", "solution", "output")
 _MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
+_RESULT = re.compile(r"[^#\n]+")
 _JINJA = ImmutableSandboxedEnvironment(undefined=StrictUndefined, keep_trailing_newline=True)
 
 
@@ -43,10 +45,7 @@ class Shape:
         else:
             text = ""
         for name in self._variables:
-            if name != "prompt":
-                if row.get(name) is None:
-                    raise ValueError(f"it has no `{name}`, which `data.template` uses. {_columns(row)}")
-                text += f"\n{row[name]}"
+            text += "" if name == "prompt" else f"\n{row.get(name)}"
         return text
 
     def problem(self, origin: str, row: Row) -> Problem:
@@ -54,7 +53,7 @@ class Shape:
         prompt, reply = self._prompt(row) if self._needs_prompt else ("", None)
         if self.template:
             prompt = self._filled(origin, prompt, row)
-        return Problem(origin, prompt, self._answer(row, reply), row, self.system_prompt)
+        return Problem(origin, prompt, self._answer(row, reply), row, self.system_prompt, bool(self.answer_column))
 
     @functools.cached_property
     def _variables(self) -> tuple[str, ...]:
@@ -97,24 +96,26 @@ class Shape:
         return f"it has none of `{'`, `'.join(_PROMPTS)}`. {_columns(row)} Name one in `data.prompt_column`."
 
     def _answer(self, row: Row, reply: str | None) -> Any:
-        key, answer = _first(row, (self.answer_column,) if self.answer_column else _ANSWERS)
+        keys = (self.answer_column,) if self.answer_column else _ANSWERS
+        key, answer = _first(row, tuple(key for key in keys if row.get(key) != ""))
         if key is None:
-            answer = reply
+            answer = _first(row, keys)[1] if reply is None else reply
         if answer is None or isinstance(answer, list | dict | bytes):
             return answer
         if not isinstance(answer, str):
-            return json.dumps(answer) if isinstance(answer, bool) else str(answer)
+            return _as_text(answer)
         # GSM8K's worked solutions end in `#### 72`, and MATH's have the result in \boxed{}.
-        last_line = answer.rstrip().rpartition("\n")[2]
-        if "####" in last_line:
-            return last_line.rpartition("####")[2].strip()
+        working, _, result = answer.strip().partition("####")
+        is_marked = _RESULT.fullmatch(result) and (working.strip() or any(map(str.isdigit, result)))
+        if is_marked and key != "output":
+            return result.strip()
         return (_last_boxed(answer) if key in ("solution", None) else None) or answer
 
     def _filled(self, origin: str, prompt: str | Messages, row: Row) -> str | Messages:
         assert self.template
         own = prompt if isinstance(prompt, str) else prompt[-1]["content"]
         try:
-            text = _parsed(self.template)[0].render(row | {"prompt": own})
+            text = _parsed(self.template)[0].render({k: v for k, v in row.items() if v is not None} | {"prompt": own})
         except Exception as error:  # A template is a program, and may raise anything.
             raise BadInput(f"{origin}: `data.template` fails on it: {error}") from None
         if not text.strip():
@@ -189,6 +190,13 @@ def _messages(key: str, value: Any) -> Messages:
 
 def _joined(parts: list[dict[str, str]]) -> str:
     return "".join(part["text"] for part in parts)
+
+
+def _as_text(value: Any) -> str:
+    # Parquet's float32 0.1 arrives as 0.10000000149011612.
+    if type(value) is float and len(repr(value)) > 16 and abs(value) < 1e38 and float(np.float32(value)) == value:
+        return str(np.float32(value))
+    return json.dumps(value) if isinstance(value, bool) else str(value)
 
 
 def _last_boxed(text: str) -> str | None:

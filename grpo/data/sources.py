@@ -13,7 +13,10 @@ from grpo.data.files import FORMATS, format_of
 from grpo.errors import BadInput, some_of
 
 HUB = "hf://datasets/"
-_USUAL_SPLITS = {"train": ("train",), "eval": ("test", "validation", "valid", "val", "dev")}
+_USUAL_SPLITS = {
+    "train": ("train", "training"),
+    "eval": ("test", "testing", "validation", "valid", "val", "dev", "eval", "evaluation"),
+}
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "config.json")
 
 # Gives the files that match any of the patterns, by their names within the data set.
@@ -46,8 +49,8 @@ def locate(name: str, role: str, subset: str | None, split: str | None, revision
         source = Source({file: Path(file) for file in found})
     if not source.files:
         raise BadInput(f"`data.{role}`: no file matches {name}.")
-    if split and not source.has_splits:
-        raise BadInput(f"`data.{role}_split` is for a folder or a Hub data set, and {name} names files.")
+    if (split or subset) and not source.has_splits:
+        raise BadInput(f"A {'split' if split else 'subset'} is for a folder or a Hub data set, and {name} names files.")
     return source
 
 
@@ -82,14 +85,16 @@ def _split_files(name: str, fetch: Fetch, role: str, subset: str | None, split: 
     """By the Hub's conventions: as the README's header says, or else by the files' names."""
     wanted = (split,) if split else _USUAL_SPLITS[role]
     config = _config(name, fetch(["README.md"]).get("README.md"), subset)
-    within = f"{config['data_dir'].strip('/')}/" if config.get("data_dir") else ""
+    within = f"{str(config['data_dir']).strip('/')}/" if config.get("data_dir") else ""
     if declared := _declared_splits(config.get("data_files")):
         for choice in wanted:
             if choice in declared:
-                return _data_files(fetch([within + pattern for pattern in declared[choice]]))
+                return _data_files(
+                    fetch([within + form for p in declared[choice] for form in {p, p.replace("**/", "")}])
+                )
         raise BadInput(f"{name} has no split `{wanted[0]}`. Set `data.{role}_split` to one of {some_of(declared, 20)}.")
     for choice in wanted:
-        found = fetch([f"{within}*{choice}*"])
+        found = fetch([f"{within}*{form}*" for form in {choice, choice.title(), choice.upper()}])
         if files := _data_files({key: file for key, file in found.items() if _is_named(key, choice)}):
             return files
     files = _data_files(fetch([f"{within}*.{suffix}*" for suffix in FORMATS]))
@@ -111,7 +116,9 @@ def _config(name: str, readme: Path | None, subset: str | None) -> dict[str, Any
     defaults = [key for key, config in configs.items() if config.get("default")] or ["default"]
     chosen = subset or (next(iter(configs)) if len(configs) == 1 else defaults[0])
     if chosen not in configs:
-        raise BadInput(f"Set `data.subset` to one of the subsets of {name}: {some_of(configs, 20)}.")
+        raise BadInput(
+            f"Set `data.subset` (or `data.eval_subset`) to one of the subsets of {name}: {some_of(configs, 20)}."
+        )
     return dict(configs[chosen])
 
 
@@ -128,10 +135,16 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _is_named(path: str, split: str) -> bool:
-    return bool(re.search(rf"(?<![A-Za-z]){re.escape(split)}(?![A-Za-z])", path))
+    return bool(re.search(rf"(?<![A-Za-z]){re.escape(split)}(?![A-Za-z])", path, re.IGNORECASE))
 
 
 def _data_files(files: dict[str, Path]) -> dict[str, Path]:
     formats = {name: format_of(name) for name in files if Path(name).name not in _NOT_DATA}
     best = next((kind for kind in FORMATS if kind in formats.values()), "")
-    return {name: files[name] for name, kind in formats.items() if kind == best}
+    stems = {name: Path(name).name.partition(".")[0] for name, kind in formats.items() if kind}
+    chosen = {name: files[name] for name in stems if formats[name] == best}
+    if others := [name for name, stem in stems.items() if stem not in map(stems.get, chosen)]:
+        raise BadInput(
+            f"Beside {some_of(chosen)} there is {some_of(others)} in another format. Name the files with a pattern."
+        )
+    return chosen

@@ -1,8 +1,9 @@
 """A recipe's training and evaluation data."""
 
+import hashlib
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -33,16 +34,16 @@ class Splits:
 def load_splits(settings: Data, most_evaluated: int | None = None, pinned: Mapping[str, str] | None = None) -> Splits:
     """`pinned` is the `commits` of an earlier call."""
     revisions = ({settings.train: settings.revision} if settings.revision else {}) | dict(pinned or {})
-    wanted = {"train": (settings.train, settings.train_split)}
+    wanted = {"train": (settings.train, settings.subset, settings.train_split)}
     if settings.eval or settings.eval_split:
-        wanted["eval"] = (settings.eval or settings.train, settings.eval_split)
+        name = settings.eval or settings.train
+        inherited = settings.subset if name == settings.train else None
+        wanted["eval"] = (name, settings.eval_subset or inherited, settings.eval_split)
     sources = {}
-    for role, (name, split) in wanted.items():
-        sources[role] = _source(name, role, settings.subset, split, revisions.get(name))
+    for role, (name, subset, split) in wanted.items():
+        sources[role] = _source(name, role, subset, split, revisions.get(name))
         if commit := sources[role].commit:
             revisions[name] = commit
-    if settings.subset and not any(source.has_splits for source in sources.values()):
-        raise BadInput(f"`data.subset` is for a folder or a Hub data set, and {settings.train} names files.")
     shape = Shape(settings.prompt_column, settings.answer_column, settings.template, settings.system_prompt)
     train = read_data_set(sources["train"].files, shape)
     held_out = read_data_set(sources["eval"].files, shape) if "eval" in sources else None
@@ -54,7 +55,7 @@ def load_splits(settings: Data, most_evaluated: int | None = None, pinned: Mappi
 
 
 def _source(name: str, role: str, subset: str | None, split: str | None, revision: str | None) -> Source:
-    if not name.startswith("builtin:") or split:
+    if not name.startswith("builtin:") or split or subset:
         return locate(name, role, subset, split, revision)
     if name not in TOY_DATA:
         raise BadInput(f"There is no data set {name}.{suggestion(name, TOY_DATA)}")
@@ -67,4 +68,6 @@ def _hold_out(data: DataSet, share: float) -> tuple[DataSet, DataSet]:
     is_held = data.prompt_hashes <= np.sort(data.prompt_hashes)[max(count, 1) - 1]
     if is_held.all():
         raise BadInput(f"`data.holdout` leaves none of the {len(data)} row(s) to train on.")
-    return data.only(~is_held), data.only(is_held)
+    # Settings that shape the prompts change their hashes, and a resumed run must notice if that moves the cut.
+    cut = hashlib.sha256(data.fingerprint.encode() + is_held.tobytes()).hexdigest()
+    return data.only(~is_held), replace(data.only(is_held), fingerprint=cut)

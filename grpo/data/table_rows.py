@@ -20,10 +20,11 @@ def table_rows(stream: IO[str], headings: Collection[str], usual_delimiter: str)
             top.append(line)
             number += 1
         number, delimiter = _find_header(top, headings, usual_delimiter)
-        records = _records(itertools.chain(top[number:], lines), delimiter)
+        # Spaces in the header show that those in the rows are only there for the eye.
+        is_spaced = any(f"{delimiter} " in line for line in top[number : number + 1])
+        records = _records(itertools.chain(top[number:], lines), delimiter, is_spaced)
         header = next(records, [])
         names = _names(header)
-        # Spaces around the header's names show that the columns were lined up, and are not part of the cells.
         is_padded = any(name != name.rstrip() for name in header[:-1])
         number += 1
         for cells in records:
@@ -37,20 +38,27 @@ def table_rows(stream: IO[str], headings: Collection[str], usual_delimiter: str)
         raise BadRow(number + 1, error) from None
 
 
-def _records(lines: Iterator[str], delimiter: str) -> Iterator[list[str]]:
-    return csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
+def _records(lines: Iterator[str], delimiter: str, is_spaced: bool = True) -> Iterator[list[str]]:
+    return csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
 
 
 def _find_header(top: list[str], headings: Collection[str], usual: str) -> tuple[int, str]:
     """The number of lines above the header, and the delimiter."""
 
-    def merit(candidate: tuple[int, str]) -> tuple[int, int, int]:
+    def merit(candidate: tuple[int, str]) -> tuple[int, ...]:
         above, delimiter = candidate
         cells: list[str] = []
         with suppress(csv.Error):
             cells = next(_records(iter(top[above : above + 1]), delimiter), [])
         known = {cell.strip().lower() for cell in cells}.intersection(headings)
-        return len(known), -above if cells else -len(top), len(cells)
+        # The first line with a known name, but one with several cells before what may be a title.
+        return (
+            bool(known),
+            bool(known) and sum(map(bool, cells)) > 1,
+            -above if cells else -len(top),
+            len(known),
+            len(cells),
+        )
 
     return max(itertools.product(range(max(len(top), 1)), usual + _DELIMITERS), key=merit)
 
@@ -72,6 +80,8 @@ def _row(names: list[str], cells: list[str], delimiter: str) -> dict[str, str]:
             f"it has {len(cells)} cell(s), and the header has {len(names)}. "
             f"A cell that holds {delimiter!r} or a line break must stand in quotes."
         )
+    if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+        raise ValueError("a cell starts with a quote and runs over several rows. Put it in quotes, and double its own.")
     row = dict(zip(names, cells, strict=False))
     row.pop("", None)  # Such as the index that pandas writes.
     return row

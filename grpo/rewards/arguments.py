@@ -1,7 +1,7 @@
 """Gives a reward function what its parameters ask for, by our convention, TRL's or verl's."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,6 +13,7 @@ from grpo.rewards.built_in import NEED_ANSWER, number
 from grpo.rewards.functions import Signature
 from grpo.rewards.settings import Reward
 
+_NEVER_COLUMNS = {"messages", "completion_ids", "truncated", "max_new_tokens"}
 _VERL_PLURALS = {
     "solution_strs": "solution_str",
     "ground_truths": "ground_truth",
@@ -33,17 +34,27 @@ class Occasion:
     step: int
     steps: int
     max_new_tokens: int
+    epoch: float = 0.0
 
 
 class Caller:
     def __init__(self, reward: Reward, signature: Signature) -> None:
+        if reward.completions != "auto" and signature.style != "trl":
+            if signature.names & {"completion", "solution_str", "solution_strs"}:
+                raise BadInput(f"The reward `{reward.label}` has no parameter `completions` for that setting to shape.")
+            signature = replace(signature, style="trl")  # It takes only **kwargs, which tell nothing.
         self.reward, self.signature = reward, signature
 
     def arguments(self, problem: Problem, replies: Sequence[Reply], occasion: Occasion) -> dict[str, Any]:
         """`replies` is a whole group if the function takes one, and else a single reply."""
         usual, on_request = self._offered(problem, replies, occasion)
         wanted = self.signature.names | (usual.keys() if self.signature.takes_all else set())
-        return {name: value for name, value in (on_request | usual).items() if name in wanted - self.reward.args.keys()}
+        offered = (
+            on_request
+            | usual
+            | {name: on_request[name] for name in self.signature.names & _NEVER_COLUMNS if name in on_request}
+        )
+        return {name: value for name, value in offered.items() if name in wanted - self.reward.args.keys()}
 
     def check(self, problem: Problem) -> None:
         """Finds now a row that would stop the run when its turn came."""
@@ -80,13 +91,16 @@ class Caller:
             usual = problem.columns | answer | {"prompt": problem.prompt, "completion": reply.text}
             return usual, _verl(problem, reply) | about_reply | context | {"messages": problem.messages}
         if style == "trl":
-            return self._trl(problem, answer | problem.columns, replies, occasion), context
+            columns = problem.columns | answer if problem.answer_is_named else answer | problem.columns
+            return self._trl(problem, columns, replies, occasion), context
         # An optional parameter such as `score=1.0` is not meant for a column of that name.
         columns = {name: value for name, value in (answer | problem.columns).items() if name in self.signature.required}
         if style == "verl":
             return _verl(problem, reply), columns | context
         each = [_verl(problem, reply) for reply in replies]
-        return {plural: [one.get(name) for one in each] for plural, name in _VERL_PLURALS.items()}, context
+        return {
+            plural: [one[name] for one in each] for plural, name in _VERL_PLURALS.items() if name in each[0]
+        }, context
 
     def _trl(
         self, problem: Problem, columns: dict[str, Any], replies: Sequence[Reply], occasion: Occasion
@@ -96,7 +110,9 @@ class Caller:
             "prompts": [problem.text if as_text else problem.messages] * count,
             "completions": [r.text if as_text else [{"role": "assistant", "content": r.text}] for r in replies],
             "completion_ids": [reply.ids.tolist() for reply in replies],
-            "trainer_state": SimpleNamespace(global_step=max(occasion.step - 1, 0), max_steps=occasion.steps),
+            "trainer_state": SimpleNamespace(
+                global_step=max(occasion.step - 1, 0), max_steps=occasion.steps, epoch=occasion.epoch
+            ),
             # The reward's process puts functions in the place of these.
             "log_metric": None,
             "log_extra": None,
@@ -106,7 +122,8 @@ class Caller:
 def _verl(problem: Problem, reply: Reply) -> dict[str, Any]:
     columns, reward_model = problem.columns, problem.columns.get("reward_model")
     holder = reward_model if isinstance(reward_model, dict) else columns
-    truth = holder.get("ground_truth", problem.answer)
+    own = None if problem.answer_is_named else holder.get("ground_truth")
+    truth = problem.answer if own is None else own
     return {
         "solution_str": reply.text,
         "data_source": columns.get("data_source", ""),

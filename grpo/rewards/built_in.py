@@ -22,7 +22,7 @@ def number(completion: str, answer: str, pick: str = "last") -> float:
     """The completion's last (or first) number has the answer's value."""
     if pick not in ("first", "last"):
         raise ValueError(f"`pick` is `first` or `last`, and not {pick!r}")
-    expected = _numbers(answer)
+    expected = _numbers(_written_out(answer))
     if len(expected) != 1:
         raise ValueError(f"the answer {answer[:80]!r} is not one number")
     found = _numbers(completion)
@@ -91,10 +91,15 @@ def _no_json(constant: str) -> NoReturn:
 def _parsed_answer(answer: str) -> list[Any]:
     from math_verify import parse
 
-    if _NUMBER.fullmatch(answer.strip()):
+    if _NUMBER.fullmatch((answer := _written_out(answer)).strip()):
         answer = f"{_numbers(answer)[0]:f}"
     is_delimited = "\\boxed" in answer or answer.replace("\\$", "").count("$") >= 2
     return list(parse(answer if is_delimited else f"${answer}$", fallback_mode="no_fallback"))
+
+
+def _written_out(answer: str) -> str:
+    """Programs write 0.00001 as 1e-05, in which math-verify would see Euler's number."""
+    return f"{Decimal(answer):f}" if re.fullmatch(r"-?\d+(\.\d+)?[eE][-+]?\d{1,3}", answer, re.ASCII) else answer
 
 
 def _numbers(text: str) -> list[Decimal]:

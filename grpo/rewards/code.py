@@ -41,7 +41,9 @@ def _definition(reward: Reward, workdir: Path) -> Definition:
         return Definition(reward.label, "grpo.rewards.built_in", BUILT_IN[reward.name].__name__, reward.args)
     if place.endswith(".py"):
         try:
-            return Definition(reward.label, place, function, reward.args, Path(place).read_bytes())
+            return Definition(
+                reward.label, place, function, reward.args, Path(place).read_bytes(), str(Path(place).parent)
+            )
         except OSError as error:
             raise BadInput(f"The reward file {place} cannot be read: {error.strerror}.") from None
     if not re.fullmatch(r"\w+(\.\w+)*", place) or function == "":

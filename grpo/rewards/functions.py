@@ -35,8 +35,10 @@ class Definition:
     function: str
     args: dict[str, Any]
     code: bytes | None = None
-    workdir: str | None = None
-    """Where a module may also lie."""
+    folder: str | None = None
+    """Where the modules that it imports may lie."""
+    copy_of_folder: str | None = None
+    """The same on shared storage, for a node that cannot see that one."""
 
 
 @dataclass(frozen=True)
@@ -112,11 +114,9 @@ def _signature(function: Callable[..., Any], label: str) -> Signature:
 def _find(definition: Definition) -> Callable[..., Any]:
     place = definition.place
     try:
-        if place.endswith(".py"):
-            module = _run_file(place, definition.code)
-        else:
-            _make_importable(definition.workdir)
-            module = importlib.import_module(place)
+        is_visible = definition.folder and Path(definition.folder).is_dir()
+        _make_importable(definition.folder if is_visible else definition.copy_of_folder)
+        module = _run_file(place, definition.code) if place.endswith(".py") else importlib.import_module(place)
         function = getattr(module, definition.function, None)
     except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == place]
@@ -136,7 +136,6 @@ def _run_file(file: str, code: bytes) -> types.ModuleType:
     name = f"user_rewards_{len(sys.modules)}"
     module = sys.modules[name] = types.ModuleType(name)
     module.__file__ = file
-    _make_importable(str(Path(file).parent))
     exec(compile(code, file, "exec"), module.__dict__)
     return module
 

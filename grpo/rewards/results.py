@@ -1,9 +1,10 @@
 """Makes sense of what a reward function returns or raises. This runs in each reward process."""
 
+import itertools
 import math
 import reprlib
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, SupportsFloat
 
@@ -30,6 +31,7 @@ def outcome_of(returned: Any, count: int | None, logged: Mapping[str, float]) ->
     values = [returned]
     if count is not None:
         values = returned.tolist() if hasattr(returned, "tolist") else returned
+        values = list(itertools.islice(values, count + 1)) if isinstance(values, Iterator) else values
         if not isinstance(values, list | tuple) or len(values) != count:
             return Failure("wrong type", f"returned {reprlib.repr(returned)}, which is no list of {count} scores")
     verdicts = []

@@ -1,6 +1,7 @@
 """TensorBoard, Weights & Biases and MLflow. Each imports its library only when it is used."""
 
 import os
+import re
 import time
 import uuid
 from collections.abc import Callable
@@ -20,6 +21,8 @@ Steps = dict[int, dict[str, float]]
 class Tracker(Protocol):
     run_id: str
     """Lets a resumed run go on in the same place."""
+    sends_at_once: bool
+    """If not, what a killed run sent is sent again."""
 
     def send(self, steps: Steps) -> None: ...
 
@@ -28,6 +31,8 @@ class Tracker(Protocol):
 
 
 class TensorBoard:
+    sends_at_once = False
+
     def __init__(self, folder: RunFolder, recipe: Recipe, run_id: str | None, first_step: int) -> None:
         from tensorboardX import SummaryWriter
 
@@ -48,6 +53,8 @@ class TensorBoard:
 
 
 class WeightsAndBiases:
+    sends_at_once = False
+
     def __init__(self, folder: RunFolder, recipe: Recipe, run_id: str | None, first_step: int) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
@@ -76,6 +83,8 @@ class WeightsAndBiases:
 
 
 class Mlflow:
+    sends_at_once = True
+
     def __init__(self, folder: RunFolder, recipe: Recipe, run_id: str | None, first_step: int) -> None:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")  # The follower tries again anyway.
@@ -98,8 +107,9 @@ class Mlflow:
         from mlflow.entities import Metric
 
         now = round(time.time() * 1000)
+        # With slashes, its file store could not hold both eval/reward and eval/reward/math.
         metrics = [
-            Metric("".join(c if c.isalnum() or c in "/-" else "_" for c in name), value, now, step)
+            Metric(re.sub(r"[^\w.-]", "_", name.replace("/", ".")), value, now, step)
             for step, values in steps.items()
             for name, value in values.items()
         ]

@@ -56,11 +56,16 @@ class Follower:
         if steps:
             self._tracker.send(steps)
         self._sent = sums
+        if steps and self._tracker.sends_at_once:
+            self._keep_place()
 
     def close(self, succeeded: bool) -> None:
         assert self._tracker
         tracker, self._tracker = self._tracker, None
         tracker.close(succeeded)
+        self._keep_place()
+
+    def _keep_place(self) -> None:
         self._bookmark.arrived = self._sent
         write_whole(self._file, self._bookmark.model_dump_json())
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from checkpoints.run import Run
 from gpu.environment import child_environment, python_module
 from gpu.tether import Tethered
-from tasks.stage import warn
 from tasks.trackers.follower import FAILED, SUCCEEDED, TROUBLE
 
 FINISH_SECONDS = 60
@@ -32,7 +31,7 @@ class Followers:
                 with suppress(FileNotFoundError):
                     cause = (scratch / TROUBLE).read_text(encoding="utf-8").partition("\n")[0][:300]
                     self._reported.add(name)
-                    warn(self._run, f"`track.{name}` is not getting the metrics, and is tried again. {cause}")
+                    self._run.warn(f"`track.{name}` is not getting the metrics, and is tried again. {cause}")
 
     def finish(self, error: BaseException | None) -> None:
         is_interrupt = error is not None and not isinstance(error, Exception)
@@ -50,7 +49,7 @@ class Followers:
             behind = [name for name in self._processes if not self._receipt(name).exists()]
         for name in behind:
             advice = f"See {self._log(name)}. The same command again sends the rest."
-            warn(self._run, f"`track.{name}` has not got all the metrics. {advice}")
+            self._run.warn(f"`track.{name}` has not got all the metrics. {advice}")
 
     def _receipt(self, name: str) -> Path:
         return Path(self._receipts.name, name)

@@ -7,8 +7,6 @@ import sys
 import pytest
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
-import flows.training  # noqa: F401 (imported once, in the fork server)
-import gpu.model_worker  # noqa: F401
 from tests.support.inline_cluster import install
 
 

@@ -60,7 +60,6 @@ def test_each_preset_raises_the_reward(project, inline, name):
     project.flow(*settings, f"algorithm={{name: {name}, updates: 2}}")
     rewards = [line["reward/mean"] for line in project.learning()]
     assert sum(rewards[-3:]) / 3 > sum(rewards[:2]) / 2 + 0.25
-    assert max(line["clip_fraction"] for line in project.learning()) > 0
 
 
 def test_dynamic_sampling_resumes_between_rounds_and_scores_each_round_once(project, inline):

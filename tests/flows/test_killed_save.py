@@ -1,4 +1,3 @@
-import multiprocessing
 import shutil
 import signal
 
@@ -6,22 +5,22 @@ import pytest
 
 from checkpoints.store import verify_checkpoint
 from tests.flows import killed_save
+from tests.support.forked_cluster import CONTEXT, start_fork_server
 
 pytestmark = pytest.mark.slow
 
 SETTINGS = ("checkpoint.keep=1", "data.eval=null")
 
 
-def test_a_run_killed_anywhere_in_a_save_resumes(project, inline, prefect_server):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([killed_save.__name__])
+def test_a_run_killed_anywhere_in_a_save_resumes(project, inline, prefect_server, vllm_on_cpu):
+    start_fork_server(vllm_on_cpu)
     project.flow(*SETTINGS, "steps=2")
     start = shutil.move(project.folder.path, project.path / "start")
 
     def run_until(change):
         shutil.rmtree(project.folder.path, ignore_errors=True)
         shutil.copytree(start, project.folder.path)
-        process = context.Process(target=killed_save.run_until, args=(project, prefect_server, SETTINGS, change))
+        process = CONTEXT.Process(target=killed_save.run_until, args=(project, prefect_server, SETTINGS, change))
         process.start()
         process.join()
         return process.exitcode

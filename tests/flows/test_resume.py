@@ -83,7 +83,7 @@ def test_a_resumed_run_ends_as_an_undisturbed_one_and_generates_nothing_twice(pr
 
 def test_workers_that_die_in_every_kind_of_call_are_replaced(project, inline):
     expected = undisturbed(project, *DEMANDING)
-    deaths = {"start_trainer": 1, "generate": 4, "score": 2, "sleep": 3, "train": 5, "fill_bucket": 2, "load_bucket": 5}
+    deaths = {"start_trainer": 1, "generate": 4, "score": 2, "link": 3, "train": 5, "fill_bucket": 2, "load_bucket": 5}
     deaths |= {"finish_sending": 6, "begin_save": 1, "finished_save": 2, "start_generator": 2, "__init__": 2}
     for method, call in deaths.items():
         inline.kill_worker(method, call=call)

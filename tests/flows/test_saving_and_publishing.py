@@ -27,8 +27,8 @@ def letters(completion, n):
 
 
 def test_training_goes_on_while_a_save_is_written_and_does_not_change_it(project, inline, monkeypatch):
-    write, go_on = saving.write_dcp, threading.Event()
-    monkeypatch.setattr(saving, "write_dcp", lambda *arguments: go_on.wait(60) and write(*arguments))
+    write, go_on = saving.write_dcp_share, threading.Event()
+    monkeypatch.setattr(saving, "write_dcp_share", lambda *arguments: go_on.wait(60) and write(*arguments))
     inline.saves_are_prompt = False
     inline.before("train", lambda _: go_on.set() if not project.folder.checkpoints.steps() else None, call=4)
     project.flow()
@@ -43,7 +43,7 @@ def test_a_failure_in_the_background_stops_the_run_and_harms_no_checkpoint(proje
         def write(*_):
             raise OSError(errno.EDQUOT, "Disk quota exceeded")
 
-        monkeypatch.setattr(saving, "write_dcp", write)
+        monkeypatch.setattr(saving, "write_dcp_share", write)
 
     inline.before("begin_save", spend_quota, call=2)
     with pytest.raises(StorageFailed, match="The disk quota is spent"):

@@ -1,7 +1,5 @@
 """What must hold for every generator. Functions, so that vLLM's tests can run them in a process of its own."""
 
-import tempfile
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,15 +22,14 @@ def token_ids(groups):
 
 def check_generator(folder, device, *overrides):
     plan = plan_for(folder, "optimizer.lr=3e-3", "generator.bucket_megabytes=0.05", *overrides, device=device)
-    with tempfile.TemporaryDirectory() as scratch:
-        trainer = ModelWorker(folder, plan, Path(scratch))
-        generator = trainer if plan.shares_weights else ModelWorker(folder, plan, Path(scratch))
-        trainer.start_trainer(None, 0)
-        generator.start_generator()
-        _samples_properly(generator, plan, folder)
-        _follows_the_trainer(trainer, generator, plan, folder)
-        if not plan.shares_weights:
-            _catches_bad_refits(trainer, generator, plan)
+    trainer = ModelWorker(folder, plan)
+    generator = trainer if plan.shares_weights else ModelWorker(folder, plan)
+    trainer.start_trainer(None, 0)
+    generator.start_generator()
+    _samples_properly(generator, plan, folder)
+    _follows_the_trainer(trainer, generator, plan, folder)
+    if not plan.shares_weights:
+        _catches_bad_refits(trainer, generator, plan)
 
 
 def _sampling(plan):
@@ -72,7 +69,7 @@ def _follows_the_trainer(trainer, generator, plan, folder):
         groups = scored(generator.generate(step - 1, LONG_PROMPTS, _sampling(plan)))
         if not plan.shares_weights:
             generator.sleep()
-        assert trainer.train(step, groups)["logprob_error"] < 1.001
+        assert trainer.train(step, [groups])["logprob_error"] < 1.001
         first = groups[0].completions[0]
         from_base = _plain(base, groups[0], first, plan)
         assert (np.abs(first.logprobs - from_base).max() > 0.05) == (step > 1)
@@ -81,7 +78,7 @@ def _follows_the_trainer(trainer, generator, plan, folder):
 
 
 def _catches_bad_refits(trainer, generator, plan):
-    trainer.train(5, scored(generator.generate(4, LONG_PROMPTS, _sampling(plan))))
+    trainer.train(5, [scored(generator.generate(4, LONG_PROMPTS, _sampling(plan)))])
     with pytest.raises(RefitFailed, match="holds version 4 of the weights, and version 5 is needed"):
         generator.generate(5, LONG_PROMPTS, _sampling(plan))
 

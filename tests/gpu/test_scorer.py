@@ -102,6 +102,16 @@ def mine(data_source, solution_str, ground_truth, extra_info=None, score=1.0):
     assert totals(scorer(batch), "4", "5") == [1, 0]
 
 
+def test_a_named_answer_column_wins_for_every_signature(scorer):
+    problem = Problem("", "?", "4", {"answer": "no", "ground_truth": "no", "messages": []}, answer_is_named=True)
+    for code, settings in (
+        ("def mine(solution_str, ground_truth): return ground_truth == '4'", {}),
+        ("def mine(**given): return map('4'.__eq__, given['answer'])", {"completions": "text"}),
+        ("def mine(completion, answer, messages): return answer == '4' and len(messages)", {}),
+    ):
+        assert totals(scorer(code, **settings), "a", problem=problem) == [1]
+
+
 def test_modules_classes_and_factories(scorer, tmp_path):
     (tmp_path / "team").mkdir()
     (tmp_path / "team" / "judges.py").write_text(
@@ -267,6 +277,8 @@ def test_finished_calls_are_not_paid_for_again_unless_their_code_has_changed(sco
         log.write_bytes(log.read_bytes() + b'\n["half a li')
     assert totals(scorer(FLAKY), *"abd", log=log) == [1, 1, 1]
     assert "".join(sorted((tmp_path / "calls").read_text())) == "abbbd"
+    totals(scorer(FLAKY), *"abd", log=log, problem=Problem("", "?", "another answer"))
+    assert len((tmp_path / "calls").read_text()) == 8
     assert totals(scorer(FLAKY.replace("return 1", "return 2")), *"abd", log=log) == [2, 2, 2]
 
 

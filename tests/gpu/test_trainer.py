@@ -7,6 +7,7 @@ import torch
 from gpu.trainers import tree_attention
 from gpu.trainers.fsdp import FsdpTrainer
 from gpu.trainers.step import train_step
+from grpo.batch import update_shares
 from grpo.errors import LastingFault, UnsoundStep
 from tests.support.needs import DEVICES
 from tests.support.parts import made_up_groups, plain_logprobs, plain_loss, plain_model, plan_for
@@ -148,10 +149,10 @@ def test_every_step_compares_logprobs_before_it_updates(tiny, rewards):
     plan = plan_for(tiny())
     trainer, groups = FsdpTrainer(tiny(), plan), made_up_groups(rewards)
     with pytest.raises(UnsoundStep, match="differ from the generator's"):
-        train_step(trainer, groups, 1, plan)
+        train_step(trainer, [groups], 1, plan)
     assert trainer.optimizer.updates == 0
     trainer.discard()
-    assert train_step(trainer, as_sampled(groups, trainer), 1, plan)["logprob_error"] == pytest.approx(1, abs=1e-5)
+    assert train_step(trainer, [as_sampled(groups, trainer)], 1, plan)["logprob_error"] == pytest.approx(1, abs=1e-5)
 
 
 def test_one_update_takes_one_pass_and_later_updates_are_clipped_against_the_old_policy(tiny):
@@ -160,7 +161,7 @@ def test_one_update_takes_one_pass_and_later_updates_are_clipped_against_the_old
         trainer, passes = FsdpTrainer(tiny(), plan), []
         groups = as_sampled(made_up_groups(), trainer)
         trainer.model.model.register_forward_hook(lambda *_: passes.append(torch.is_grad_enabled()))
-        return train_step(trainer, groups, 1, plan)["grad_norm"], passes
+        return train_step(trainer, update_shares(groups, plan.recipe.algorithm.updates), 1, plan)["grad_norm"], passes
 
     assert step()[1] == [True]
     tight, passes = step("algorithm.updates=2", "algorithm.clip=0.001")
@@ -180,7 +181,7 @@ def test_running_out_of_memory_halves_the_microbatch_and_keeps_the_gradient(tiny
         trainer = FsdpTrainer(tiny(), plan)
         groups = as_sampled(made_up_groups(), trainer)
         trainer.model.model.norm.register_forward_pre_hook(layer)
-        return train_step(trainer, groups, 1, plan)
+        return train_step(trainer, [groups], 1, plan)
 
     squeezed = step(room=50)
     assert squeezed["microbatch_tokens"] == 50

@@ -13,6 +13,7 @@ import pytest
 
 from checkpoints.publishing.delivery import publish_path
 from gpu.generators.protocol import Request
+from gpu.ranks import Ranks
 from grpo.errors import BadInput
 from grpo.plan import Gpu, make_plan
 from grpo.recipe import Publish
@@ -115,7 +116,7 @@ def test_on_a_gpu_the_engine_can_sleep_and_uses_triton_for_experts(tiny, on_cpu)
 def _sample_from(folder, prompt_ids):
     from gpu.generators.vllm_generator import VllmGenerator
 
-    generator = VllmGenerator(folder, plan_for(folder, "generator.backend=vllm", ENGINE_ON_CPU), ())
+    generator = VllmGenerator(folder, plan_for(folder, "generator.backend=vllm", ENGINE_ON_CPU), (), Ranks())
     return generator.generate([Request(prompt_ids, 0)], Sampling(1, 8, 1.0), frozenset())[0][0]
 
 

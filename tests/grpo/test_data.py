@@ -111,6 +111,11 @@ def test_answers_stay_as_typed(load):
     data = load("".join(f'{{"prompt": "p", "answer": {answer}}}\n' for answer in typed)).train
     assert [problem.answer for problem in data] == typed
     assert data[0].columns["answer"] == 1.5
+    hashes = ["#####", "#### Title", "4111 #### #### 1234"]
+    assert [problem.answer for problem in load([{"question": "q", "answer": a} for a in hashes]).train] == hashes
+    assert [
+        p.answer for p in load("prompt,answer,solution\na,  x,y\nb,,y\nQuestion,Answer,Solution", "a.csv").train
+    ] == ["  x", "y", "Answer"]
     assert (
         load([{"problem": "p", "solution": r"\boxed{1} or $\boxed{\{\frac{1}{2}}$."}]).train[0].answer
         == r"\{\frac{1}{2}"
@@ -134,7 +139,7 @@ def test_settings_name_columns_and_shape_the_prompt(load):
     [
         ({"template": "Solve {prompt}"}, "uses no column"),
         ({"template": "{{ prompt"}, "no Jinja template"),
-        ({"template": "{{ topic }}"}, "row 1: it has no `topic`"),
+        ({"template": "{{ topic }}"}, "row 1: `data.template` fails on it: 'topic' is undefined"),
         ({"prompt_column": "task"}, "row 1: it has no `task`"),
         ({"answer_column": "gold"}, "row 1: it has no `gold`"),
         ({"train_split": "train"}, "is for a folder or a Hub data set"),
@@ -144,7 +149,7 @@ def test_settings_name_columns_and_shape_the_prompt(load):
 )
 def test_a_setting_that_does_not_fit_the_data_is_refused(load, settings, message):
     with pytest.raises(BadInput, match=message):
-        load(JSONL, **settings)
+        load(JSONL, **settings).train[0]
 
 
 @pytest.mark.parametrize(
@@ -182,6 +187,7 @@ def test_a_bad_row_is_named(load, line, message):
         ("a.csv", "prompt,answer\nHow\nmany?,1\n", "row 2: it has 1 cell"),
         ("a.csv", 'prompt,answer\n"How many?,1\nTwo?,2\n', "row 2: unexpected end of data"),
         ("a.tsv", 'prompt\tanswer\n"Hi", he said\t1\n', "row 2: .* own quotes doubled"),
+        ("a.tsv", 'prompt\tanswer\n"To be\t1\nsize 5"\t3\n', "row 2: .*quote"),
         ("a.csv", "prompt,prompt\na,b\n", "row 1: the column `prompt` stands twice"),
         ("a.csv", "prompt\nGröße\n".encode("latin-1"), "row 2: it is not UTF-8"),
         ("a.csv", "prompt\nHi\n".encode("utf-16"), "row 1: it is not UTF-8"),
@@ -269,6 +275,14 @@ def test_folders_and_patterns_are_read_by_their_files_names(load, tmp_path):
     data = from_recipe(tmp_path, "data.train=plain", "data.eval=plain")
     assert (prompts(data.train), prompts(data.eval)) == ([1, 2], [3])
     assert prompts(from_recipe(tmp_path, "data.train=plain/*train*").train) == [4, 1, 2]
+    (tmp_path / "cased").mkdir()
+    for name, number in (("Training", 5), ("Test", 6)):
+        load(numbered([number]), f"cased/{name}.jsonl")
+    assert prompts(from_recipe(tmp_path, "data.train=cased").train) == [5]
+    load("prompt\nQuestion 7", "cased/train-more.csv")
+    load(numbered([8]), "cased/train.jsonl")
+    with pytest.raises(BadInput, match="in another format"):
+        from_recipe(tmp_path, "data.train=cased")
     splits = {"train": Dataset.from_list(numbered([7])), "test": Dataset.from_list(numbered([8]))}
     DatasetDict(splits).save_to_disk(tmp_path / "saved")
     data = from_recipe(tmp_path, "data.train=saved", "data.eval=saved/test")

@@ -106,7 +106,7 @@ def test_the_plan_follows_the_hardware():
         ("vllm", "CUDA IPC", "bfloat16"),
         ("torch", "shared weights", "bfloat16"),
         ("torch", "shared weights", "float32"),
-        ("torch", "shared memory", "float32"),
+        ("torch", "broadcast", "float32"),
     ]
     offloaded = plan_on(24, "trainer.optimizer_offload=true")
     assert 2 * QWEN.parameters < offloaded.engine_memory_share * 24 * GB < 24 * GB - 2 * QWEN.parameters
@@ -116,9 +116,14 @@ def test_the_plan_follows_the_hardware():
     ("gigabytes", "override", "message"),
     [
         (24, "seed=1", "Set `trainer.optimizer_offload=true"),
-        (80, "generator.colocated=false", "only on a CPU"),
+        (80, "generator.colocated=false", "needs 2 GPUs, and this machine has 1"),
         (80, "generator.vllm.gpu_memory_utilization=0.9", "Lower or remove `generator.vllm.gpu_memory_utilization`"),
         (80, "generator.vllm.kv_cache_memory_bytes=70000000000", "Lower or remove"),
+        (0, "generator.tensor_parallel=2", "is for vLLM"),
+        (0, "generator.workers=2", "set `generator.colocated=false`"),
+        (0, "cluster.device=cuda", "find no GPU"),
+        (0, "cluster={kind: slurm, gpus_per_node: 4, segment_size: 2}", "no whole number of segments"),
+        (0, "rollout.staleness=1", "needs `generator.colocated: false`"),
         (0, "generator.wake=combined", "is for vLLM"),
         (0, "generator.vllm.enforce_eager=true", "is for vLLM"),
     ],

@@ -29,6 +29,8 @@ from tests.support.needs import gsm8k_folder
         (math, "#### 2\nAdd them, and the answer is 9", "9", 1),
         (math, "The answer is 73", "72", 0),
         (math, "", "72", 0),
+        (math, r"\boxed{0.00001}", "1e-05", 1),
+        (number, "1000", "1E3", 1),
     ],
 )
 def test_built_in(reward, completion, answer, expected):

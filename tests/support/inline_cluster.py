@@ -6,11 +6,14 @@ The tests in tests/flows/test_processes.py and test_chaos.py run the same flow o
 import os
 import pickle
 import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from gpu import crew, preflight, probe
+from gpu import preflight, probe
+from gpu.cluster import reservation
 from gpu.cluster.actor import Host
-from gpu.cluster.local import WorkerLost
+from gpu.cluster.client import Ticket, WorkerLost
 from gpu.scorers.scorer import Scorer
 from tests.support.parts import CPU
 
@@ -54,40 +57,48 @@ def install(monkeypatch):
     inline = Inline()
 
     class Cluster:
-        def __init__(self, gpus, log, silence_seconds):
+        def __init__(self, setup, log):
             self._folder, self._hosts = tempfile.TemporaryDirectory(), {}
             self.scratch = Path(self._folder.name)
             inline.reservations, inline.is_reserved = inline.reservations + 1, True
 
-        def spawn(self, gpus, logs, workdir, env):
-            for name in gpus:
-                (logs / f"{name}.log").write_text(f"output of {name}\n")
-                self._hosts[name] = Host()
-            return dict.fromkeys(gpus, ("this-host", os.getpid()))
+        def spawn(self, spawns):
+            for spawn in spawns:
+                spawn.log.write_text(f"output of {spawn.worker}\n")
+                self._hosts[spawn.worker] = Host()
+            return [("this-host", os.getpid())] * len(spawns)
 
-        def call(self, calls, seconds):
-            results = []
+        def submit(self, calls):
+            ticket, payloads = Ticket(list(calls)), {}
             for name, call in calls.items():
                 inline._called(name, call[0])
-                if call[0] == "finished_save" and inline.saves_are_prompt:
-                    call = ("finished_save", (True,))
-                results.append(pickle.loads(self._hosts[name].call(pickle.dumps(call))))
-            return results
+                is_prompt = call[0] in ("finished_save", "finished_joining") and inline.saves_are_prompt
+                payloads[name] = pickle.dumps((call[0], (True,)) if is_prompt else call)
+            with ThreadPoolExecutor(len(calls)) as pool:  # The two ends of a link wait for each other.
+                run = pool.map if "link" in (call[0] for call in calls.values()) else map
+                ticket.replies = dict(
+                    zip(calls, run(lambda name: self._hosts[name].call(payloads[name]), calls), strict=True)
+                )
+            ticket.seconds = time.monotonic() - ticket.began
+            return ticket
 
-        def stop(self, worker, pid):
-            held = getattr(self._hosts.pop(worker), "_object", None)
-            if isinstance(held, Scorer):
-                held.close()
-            if saver := getattr(held, "_saver", None):  # A thread cannot be killed as its process would be.
-                saver.shutdown()
+        def collect(self, ticket, seconds):
+            return {name: pickle.loads(reply) for name, reply in ticket.replies.items()}
+
+        def stop(self, pids):
+            for worker in pids:
+                held = getattr(self._hosts.pop(worker), "_object", None)
+                if isinstance(held, Scorer):
+                    held.close()
+                if saver := getattr(held, "_saver", None):  # A thread cannot be killed as its process would be.
+                    saver.shutdown()
 
         def close(self):
-            for worker in list(self._hosts):
-                self.stop(worker, None)
+            self.stop(list(self._hosts))
             self._folder.cleanup()
             inline.is_reserved = False
 
-    monkeypatch.setattr(crew, "LocalCluster", Cluster)
+    monkeypatch.setattr(reservation, "Cluster", Cluster)
     probe_inline(monkeypatch)
     return inline
 

@@ -25,6 +25,11 @@ def require_program(name):
     return shutil.which(name) or _lacking(name)
 
 
+def require_root():
+    if os.geteuid():
+        _lacking("root")
+
+
 def unshared(*flags):
     """The start of a command that runs in new namespaces, as their root."""
     command = [require_program("unshare"), *([] if os.geteuid() == 0 else ["--map-root-user"]), *flags]

@@ -7,11 +7,13 @@ import torch
 from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarper
 
 from checkpoints.base_model import fetch_model
-from checkpoints.saving import write_checkpoint
+from checkpoints.saving import join_shares, write_share
 from checkpoints.store import CheckpointStore, Manifest
-from gpu.probe import find_hardware, read_architecture
+from gpu.hardware import find_hardware
+from gpu.probe import read_architecture
 from gpu.refit.relay import relay_refit
 from gpu.trainers.fsdp import FsdpTrainer
+from grpo.cluster.placement import Need, Request
 from grpo.plan import Hardware, make_plan
 from grpo.problems import Problem
 from grpo.recipe_files import load_recipe
@@ -93,14 +95,15 @@ def refit(trainer, generator, version, tamper=lambda slots: slots):
     """Between two workers in this process. Returns the number of buckets."""
     buckets = []
 
-    def call_trainer(method, *arguments):
-        result = getattr(trainer, method)(*arguments)
-        if method != "fill_bucket":
-            return result
+    def call_trainer(method, arguments):
+        result = getattr(trainer, method)(*arguments[0])
+        if method != "fill_bucket" or not result:
+            return [result]
         buckets.append(result)
-        return tamper(result)
+        return [tamper(result)]
 
-    relay_refit(call_trainer, lambda method, *arguments: getattr(generator, method)(*arguments), version)
+    request = Request(Need(1), Need(1), colocated=True)
+    relay_refit(call_trainer, lambda method, arguments: [getattr(generator, method)(*arguments[0])], version, request)
     return len(buckets)
 
 
@@ -112,5 +115,6 @@ def trained_checkpoint(folder, parent, *overrides):
     trainer.apply(1e-2)
     model = fetch_model(str(folder))
     draft = Manifest(step=1, metrics={}, evaluations={0: 0.25, 1: 0.75}, versions={}, model=model, recipe=plan.recipe)
-    store.commit(store.folder / "new", write_checkpoint(trainer.snapshot(), store.folder / "new", draft))
+    write_share(trainer.snapshot(), store.folder / "new", 0)
+    store.commit(store.folder / "new", join_shares(store.folder / "new", draft))
     return trainer, store.path(1)

@@ -1,0 +1,173 @@
+"""A Ray cluster as the flow's process sees it, through the driver. No wait here is without a limit."""
+
+import itertools
+import math
+import pickle
+import secrets
+import site
+import socket
+import struct
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from gpu.cluster.messages import Call, Farewell, Inspect, NodeReport, Reply, Request, Reserve, Setup, Spawn, Stop
+from gpu.cluster.pulse import BEAT_SECONDS, DRIVER, PulseWatch, pulse_file
+from gpu.cluster.ray_start import new_scratch
+from gpu.environment import child_environment, python_module
+from gpu.tether import Tethered
+
+_START_SECONDS = 90.0
+_NODES_SECONDS = 300.0
+# When one rank dies, the others raise. This is how long its death may take to be reported as the true cause.
+_CAUSE_SECONDS = 3.0
+
+
+class ClusterLost(Exception):
+    """Ray has died or frozen, or has lost one of the run's nodes."""
+
+    def __init__(self, message: str, node: str | None = None) -> None:
+        super().__init__(message)
+        self.node = node
+
+
+class WorkerLost(Exception):
+    def __init__(self, worker: str, what_happened: str) -> None:
+        super().__init__(f"The worker {worker} {what_happened}")
+        self.worker = worker
+
+
+class OutOfTime(WorkerLost):
+    """The worker is alive, and its call has not returned."""
+
+
+@dataclass(eq=False)
+class Ticket:
+    """Calls that are under way."""
+
+    workers: list[str]
+    began: float = field(default_factory=time.monotonic)
+    replies: dict[str, Reply] = field(default_factory=dict)
+    """In the order in which they came."""
+    seconds: float = 0.0
+    """Until the latest of them."""
+
+
+class Cluster:
+    def __init__(self, setup: Setup, log: Path) -> None:
+        self.scratch = new_scratch()
+        self._log, self._silence_limit = log, setup.silence_seconds
+        self._requests = itertools.count()
+        self._open: dict[int, tuple[Ticket, str]] = {}
+        self._watches: dict[str, PulseWatch] = {}
+        self._driver_watch, self._is_up = PulseWatch(pulse_file(self.scratch, DRIVER)), False
+        env = child_environment(on_loopback=setup.kind == "local")
+        if setup.kind != "ray":
+            env |= {"HOME": str(self.scratch), "PYTHONUSERBASE": site.getuserbase(), "RAY_TMPDIR": str(self.scratch)}
+            env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        if setup.kind == "slurm":
+            env |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
+        ours, theirs = socket.socketpair()
+        with theirs:
+            command = [*python_module("gpu.cluster.driver"), str(theirs.fileno())]
+            self._driver = Tethered(command, env=env, log=log, scratch=self.scratch, pass_fds=[theirs.fileno()])
+        for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):  # The driver may freeze in the middle of a message.
+            ours.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", int(setup.silence_seconds), 0))
+        self._connection = Connection(ours.detach())
+        self._connection.send(setup)
+
+    def inspect(self, message: Inspect) -> list[NodeReport]:
+        reports: list[NodeReport] = self._ask({DRIVER: message}, _NODES_SECONDS, "list its nodes")[0]
+        return reports
+
+    def reserve(self, message: Reserve) -> dict[str, list[str]] | None:
+        gpus: dict[str, list[str]] | None = self._ask({DRIVER: message}, _NODES_SECONDS, "reserve the nodes")[0]
+        return gpus
+
+    def spawn(self, spawns: Sequence[Spawn]) -> list[tuple[str, int]]:
+        """Starts actors, and returns each one's host and pid."""
+        seconds = self._silence_limit + 2 * len(spawns) + (0 if self._is_up and not spawns[0].node else _START_SECONDS)
+        places = self._ask({spawn.worker: spawn for spawn in spawns}, seconds, "start a worker")
+        self._watches |= {spawn.worker: PulseWatch(pulse_file(self.scratch, spawn.worker)) for spawn in spawns}
+        return places
+
+    def submit(self, calls: Mapping[str, tuple[str, tuple[Any, ...]]]) -> Ticket:
+        """Calls a method on each worker at once."""
+        return self._send({name: Call(name, pickle.dumps(call)) for name, call in calls.items()})
+
+    def collect(self, ticket: Ticket, seconds: float) -> dict[str, Any]:
+        """What a worker raised comes back as its result, and the others' may then be missing."""
+        results: dict[str, Any] = {}
+        deadline, enough = time.monotonic() + seconds, math.inf
+        while True:
+            for worker, reply in list(ticket.replies.items())[len(results) :]:
+                if reply.payload is None:
+                    raise WorkerLost(worker, f"has died.\n{reply.death}")
+                results[worker] = pickle.loads(reply.payload)
+                if isinstance(results[worker], Exception):
+                    enough = min(enough, time.monotonic() + _CAUSE_SECONDS)
+            waiting = [worker for worker in ticket.workers if worker not in results]
+            if not waiting or time.monotonic() > enough:
+                return results
+            if not self._receive():
+                self._require_life(waiting)
+                if time.monotonic() > deadline:
+                    raise OutOfTime(waiting[0], f"did not finish within its time limit of {seconds:.0f} s.")
+
+    def stop(self, pids: Mapping[str, int]) -> None:
+        for worker in pids:
+            self._watches.pop(worker, None)
+        self._open = {request: owner for request, owner in self._open.items() if owner[1] not in pids}
+        self._ask({worker: Stop(worker, pid) for worker, pid in pids.items()}, self._silence_limit, "stop a worker")
+
+    def close(self) -> None:
+        self._driver.close()
+        self._connection.close()
+
+    def _ask(self, messages: Mapping[str, Request], seconds: float, purpose: str) -> list[Any]:
+        try:
+            results = self.collect(self._send(messages), seconds)
+        except WorkerLost as error:
+            raise ClusterLost(f"Ray could not {purpose}. {error}") from None
+        return [results[name] for name in messages]
+
+    def _send(self, messages: Mapping[str, Request]) -> Ticket:
+        ticket = Ticket(list(messages))
+        for worker, message in messages.items():
+            self._open[request := next(self._requests)] = ticket, worker
+            try:
+                self._connection.send((request, message))
+            except OSError:
+                while self._receive():  # It may have said why it left.
+                    pass
+                raise self._lost("Ray has died.") from None
+        return ticket
+
+    def _receive(self) -> bool:
+        try:
+            if not self._connection.poll(BEAT_SECONDS):
+                return False
+            reply: Reply | Farewell = self._connection.recv()
+        except (EOFError, OSError):
+            raise self._lost("Ray has died.") from None
+        if isinstance(reply, Farewell):
+            raise self._lost(reply.reason, reply.node)
+        self._is_up = True
+        if reply.request in self._open:  # Others answer calls that were given up.
+            ticket, worker = self._open.pop(reply.request)
+            ticket.replies[worker], ticket.seconds = reply, time.monotonic() - ticket.began
+        return True
+
+    def _require_life(self, workers: list[str]) -> None:
+        if self._driver_watch.silence() > self._silence_limit + (0 if self._is_up else _START_SECONDS):
+            raise self._lost(f"Ray gave no sign of life for {self._silence_limit:g} s.")
+        for worker in workers:
+            is_silent = worker in self._watches and self._watches[worker].silence() > self._silence_limit
+            if is_silent and self._driver_watch.silence() < self._silence_limit / 2:  # Else it is Ray that is frozen.
+                raise WorkerLost(worker, f"is frozen: it gave no sign of life for {self._silence_limit:g} s.")
+
+    def _lost(self, reason: str, node: str | None = None) -> ClusterLost:
+        return ClusterLost(f"{reason} Ray's output is in {self._log}.", node)

@@ -1,0 +1,115 @@
+"""Starts Ray for a Slurm allocation: its head beside the driver, and, as a program under srun, each of its nodes."""
+
+import argparse
+import os
+import random
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from gpu.cluster.topology import node_labels
+from gpu.environment import python_module
+from gpu.tether import Tethered
+
+# Only small messages pass through it, and Ray's default is a third of the machine's memory.
+OBJECT_STORE_BYTES = 2**30
+# Ray puts sockets some 70 characters below its folder, and a socket's path may have 107.
+_LONGEST_TEMP_FOLDER = 18
+_HEAD_SECONDS = 120
+_PATIENCE_SECONDS = 60
+_SERVICES = (
+    "node-manager",
+    "object-manager",
+    "runtime-env-agent",
+    "dashboard-agent-grpc",
+    "dashboard-agent-listen",
+    "metrics-export",
+)
+_HEAD_SERVICES = ("ray-client-server",)
+
+
+def new_scratch() -> Path:
+    usual = tempfile.gettempdir()
+    scratch = Path(tempfile.mkdtemp(prefix="grpo-", dir=usual if len(usual) <= _LONGEST_TEMP_FOLDER else "/tmp"))
+    # Unless this file is in its home, Ray's head asks cloud metadata addresses which cloud it is on.
+    (scratch / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
+    return scratch
+
+
+def start_head(address: str, ports: list[int] | None) -> str:
+    """It takes no work itself. Returns HOST:PORT."""
+    (port,) = _free_ports(1, ports and [ports[0], ports[0] + 9])
+    options = ["--head", f"--port={port}", "--num-cpus=0", "--num-gpus=0", "--include-dashboard=false", "--no-monitor"]
+    subprocess.run(_ray_start(address, ports, _SERVICES + _HEAD_SERVICES, options), check=True, timeout=_HEAD_SECONDS)
+    return f"{address}:{port}"
+
+
+def own_address_towards(host: str) -> str:
+    family, _, _, _, target = socket.getaddrinfo(host, 9, socket.AF_INET, socket.SOCK_DGRAM)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(target)  # This only looks the route up.
+        address: str = probe.getsockname()[0]
+    # Ray would replace this one with its own guess.
+    return "127.0.0.2" if address == "127.0.0.1" else address
+
+
+def _ray_start(address: str, ports: list[int] | None, services: tuple[str, ...], options: list[str]) -> list[str]:
+    """Of a range, the first ten ports are for the head, the next forty for services, and the rest for workers."""
+    chosen = _free_ports(len(services), [ports[0] + 10, ports[0] + 49]) if ports else [0] * len(services)
+    first, last = (ports[0] + 50, ports[1]) if ports else (0, 0)
+    return [
+        *python_module("ray.scripts.scripts"),
+        *("start", f"--node-ip-address={address}", f"--object-store-memory={OBJECT_STORE_BYTES}"),
+        *(f"--{service}-port={port}" for service, port in zip(services, chosen, strict=True)),
+        *(f"--min-worker-port={first}", f"--max-worker-port={last}", "--disable-usage-stats", *options),
+    ]
+
+
+def _free_ports(count: int, span: list[int] | None) -> list[int]:
+    """Ray cannot take a bound socket. In random order, two that start at once rarely meet, and a retry mends that."""
+    candidates = random.sample(range(span[0], span[1] + 1), span[1] + 1 - span[0]) if span else [0] * count
+    found: list[int] = []
+    for port in candidates:
+        with suppress(OSError), socket.socket() as probe:
+            probe.bind(("", port))
+            found.append(probe.getsockname()[1])
+        if len(found) == count:
+            return found
+    raise OSError(f"Too few ports are free from {span} of `cluster.ports`.")
+
+
+def _join(head: str, resources: list[str], ports: list[int] | None) -> None:
+    """Stays for as long as the head does, so that a step whose srun was killed leaves nothing behind."""
+    host, _, port = head.rpartition(":")
+    labels = ",".join(f"{key}={value}" for key, value in node_labels().items())
+    options = [f"--address={head}", f"--labels={labels}", "--block", *resources]
+    scratch = new_scratch()
+    command = _ray_start(own_address_towards(host), ports, _SERVICES, options)
+    ray = Tethered(command, env=os.environ, log=None, scratch=scratch)
+    last_seen = time.monotonic()
+    try:
+        while ray.is_running() and time.monotonic() - last_seen < _PATIENCE_SECONDS:
+            try:
+                socket.create_connection((host, int(port)), 10).close()
+                last_seen = time.monotonic()
+            except ConnectionRefusedError:
+                return
+            except OSError as error:
+                print(f"The head at {head} cannot be reached: {error}. See `cluster.slurm.head_address`.", flush=True)
+            time.sleep(1)
+    finally:
+        ray.close()
+    sys.exit(1)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--resource", action="append", default=[])
+    parser.add_argument("--ports", type=int, nargs=2)
+    parser.add_argument("head")
+    given = parser.parse_args()
+    _join(given.head, [f"--{resource}" for resource in given.resource], given.ports)

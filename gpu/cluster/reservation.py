@@ -1,0 +1,233 @@
+"""The nodes that a run holds, on any kind of cluster: gets them, places the ranks, and gives them back."""
+
+import os
+import time
+import uuid
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from checkpoints.files import write_whole
+from checkpoints.run import Run
+from checkpoints.run_folder import Seat
+from gpu.cluster import slurm
+from gpu.cluster.client import Cluster, ClusterLost
+from gpu.cluster.messages import Inspect, NodeReport, Reserve, Setup
+from gpu.cluster.shipping import ship_packages, ship_rewards
+from gpu.cluster.topology import node_name
+from grpo.cluster.placement import Node, Placement, Shortage, nodes_needed, place
+from grpo.errors import BadInput, LastingFault, TimeLimit, Unavailable, some_of
+
+_RAY_WAIT_SECONDS = 600.0
+_JOIN_SECONDS = 1800.0  # A container image can take this long to arrive.
+_STRIKES = 2
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where one worker runs."""
+
+    node: str | None
+    """Ray's id. None on a local cluster."""
+    address: str
+    gpu: str | None
+    cores: int
+
+
+class Reservation:
+    def __init__(self, run: Run) -> None:
+        self._run, self._plan, self._settings = run, run.plan, run.recipe.cluster
+        self.cluster: Cluster | None = None
+        self.sites: dict[str, list[Site]] = {}
+        self.rewards = run.inputs.rewards
+        self._allocation: slurm.Allocation | None = None
+        self._reports: dict[str, NodeReport] = {}
+        self._strikes: Counter[str] = Counter()
+        self._runtime_env: dict[str, object] | None = None
+        self._code = run.folder.path / ".code"
+
+    def open(self) -> Cluster:
+        if self.cluster is None:
+            try:
+                self.cluster = Cluster(self._setup(), self._run.folder.logs / "ray.log")
+                placement, gpus = self._local_placement() if self._settings.is_local else self._take_nodes(self.cluster)
+            except BaseException:
+                self.close_cluster()
+                raise
+            self._settle(placement, gpus)
+        return self.cluster
+
+    def close_cluster(self) -> None:
+        """An allocation is kept, so that Ray's death does not mean another wait in the queue."""
+        cluster, self.cluster = self.cluster, None
+        if cluster:
+            cluster.close()
+
+    def release(self) -> None:
+        allocation, self._allocation = self._allocation, None
+        try:
+            self.close_cluster()
+        finally:
+            if allocation:
+                allocation.release()
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether the flow itself runs in the allocation, and ends with it."""
+        return self._settings.kind == "slurm" and slurm.enclosing_job() is not None
+
+    def seconds_left(self) -> float:
+        return self._allocation.seconds_left() if self._allocation else float("inf")
+
+    def ending(self) -> str | None:
+        return self._allocation.ending() if self._allocation else None
+
+    def after_fault(self, fault: Exception, node: str | None) -> Exception:
+        """Gives up what cannot be used again, and returns the fault by its true cause. `node` is the one to blame."""
+        if self._allocation and (ending := self.ending()):
+            job = self._allocation.job
+            self.release()
+            if ending == "TIMEOUT":
+                return TimeLimit(f"The Slurm job {job} reached its time limit in the middle of a step.")
+            return ClusterLost(f"The Slurm job {job} has ended as {ending}.")
+        if node in self._reports:
+            self._strikes[key := self._key(self._reports[node])] += 1
+            if self._strikes[key] == _STRIKES:
+                self._shun(self._reports[node].name)
+        if isinstance(fault, ClusterLost):
+            self.close_cluster()
+        return fault
+
+    def _shun(self, name: str) -> None:
+        if self._allocation:
+            if self.is_inherited or not self._slurm_can_avoid():
+                return
+            self.release()
+        self.close_cluster()
+        self._run.warn(f"The node {name} has failed {_STRIKES} times, and is avoided from now on if others can do.")
+
+    def _key(self, report: NodeReport) -> str:
+        """Slurm's nodes get new ids with each start of Ray, and another cluster's may share a name."""
+        return report.name if self._settings.kind == "slurm" else report.id
+
+    @property
+    def _shunned(self) -> frozenset[str]:
+        return frozenset(key for key, strikes in self._strikes.items() if strikes >= _STRIKES)
+
+    def _slurm_can_avoid(self) -> bool:
+        try:
+            slurm.require_accepted(self._plan, self._shunned)
+        except (BadInput, Unavailable):
+            return False
+        return True
+
+    def _setup(self) -> Setup:
+        settings, silence = self._settings, self._run.recipe.recovery.silence_seconds
+        if self._runtime_env is None:
+            self._runtime_env = self._ship()
+        if settings.kind != "slurm":
+            return Setup(settings.kind, silence, settings.address, runtime_env=self._runtime_env)
+        if self._allocation is None:
+            self._allocation = allocation = slurm.Allocation(self._plan, self._run.folder.path)
+            allocation.submit(self._shunned if self._shunned and self._slurm_can_avoid() else frozenset())
+            self._run.folder.note("allocation", f"Using the Slurm job {allocation.job}.", job=allocation.job)
+        self._allocation.wait_until_granted()
+        address, launcher = self._allocation.head_address(), self._allocation.launcher(self._code / "packages")
+        return Setup("slurm", silence, address, settings.ports, launcher)
+
+    def _ship(self) -> dict[str, object]:
+        settings, variables = self._settings, self._settings.variables
+        if not settings.is_local:
+            self.rewards = ship_rewards(self._run.inputs.rewards, self._code / "rewards")
+        if settings.py_executable or not settings.is_local:
+            code = str(ship_packages(self._code / "packages"))
+            theirs = variables.get("PYTHONPATH") or (os.environ.get("PYTHONPATH") if settings.is_local else None)
+            variables["PYTHONPATH"] = os.pathsep.join(filter(None, [code, theirs]))
+        chosen = {"env_vars": variables, "py_executable": settings.py_executable}
+        return {key: value for key, value in chosen.items() if value}
+
+    def _local_placement(self) -> tuple[Placement, dict[str, list[str]]]:
+        hardware, request = self._plan.hardware, self._plan.request
+        node = Node("", node_name(), request.slots)
+        self._reports = {}
+        return place([node], request), {"": list(hardware.gpu_ids) if self._plan.device == "cuda" else []}
+
+    def _take_nodes(self, cluster: Cluster) -> tuple[Placement, dict[str, list[str]]]:
+        resource = "GPU" if self._plan.device == "cuda" else "CPU"
+        patience = _JOIN_SECONDS if self._allocation else self._settings.wait_seconds
+        patience = _RAY_WAIT_SECONDS if patience is None else patience
+        began, has_said = time.monotonic(), False
+        # A new name, so that a folder of the same path on a node's own disk cannot pass for the shared one.
+        proof = self._code / f"proof-{uuid.uuid4().hex}"
+        write_whole(proof, "")
+        try:
+            while True:
+                self._reports = {
+                    report.id: report for report in cluster.inspect(Inspect(resource, self._needed(proof)))
+                }
+                try:
+                    placement = self._best_placement()
+                except Shortage as shortage:
+                    missing = str(shortage)
+                else:
+                    counts = Counter(slot.node.id for slot in {*placement.trainer, *placement.generator})
+                    self._require_storage([self._reports[node] for node in counts], proof)
+                    if gpus := cluster.reserve(Reserve(resource, dict(counts))):
+                        return placement, gpus
+                    missing = "Another job took the nodes first."
+                if time.monotonic() - began >= patience or self._all_have_joined():
+                    raise LastingFault(f"{missing} The run has waited {time.monotonic() - began:.0f} s for that.")
+                if not has_said and not self._allocation:
+                    self._run.folder.note("waiting", f"{missing} Waiting up to {patience:g} s.")
+                has_said = True
+                time.sleep(min(0.5 + (time.monotonic() - began) / 10, 15))
+        finally:
+            proof.unlink()
+
+    def _all_have_joined(self) -> bool:
+        full = [report for report in self._reports.values() if report.free == self._settings.gpus_per_node]
+        return self._allocation is not None and len(full) >= nodes_needed(self._plan.request)
+
+    def _needed(self, proof: Path) -> list[str]:
+        interpreter = self._settings.py_executable if self._settings.kind == "ray" else None
+        return [str(proof), str(self._run.inputs.model.folder / "config.json"), *filter(None, [interpreter])]
+
+    def _best_placement(self) -> Placement:
+        nodes = {
+            Node(r.id, r.name, r.free, r.domain, r.rank): self._key(r) in self._shunned for r in self._reports.values()
+        }
+        try:
+            return place([node for node, is_shunned in nodes.items() if not is_shunned], self._plan.request)
+        except Shortage:
+            return place(list(nodes), self._plan.request)
+
+    def _require_storage(self, reports: list[NodeReport], proof: Path) -> None:
+        if blind := [report for report in reports if report.unseen]:
+            path = blind[0].unseen[0]
+            what = f"the run folder {self._run.folder.path}" if path == str(proof) else path
+            raise BadInput(
+                f"{len(blind)} node(s) cannot see {what}: {some_of(report.name for report in blind)}. "
+                "`output` and the model (or HF_HOME) must be on storage that every node mounts at the same path."
+            )
+
+    def _settle(self, placement: Placement, gpus: dict[str, list[str]]) -> None:
+        seats = []
+        for role in ("trainer", "generator"):
+            slots = getattr(placement, role)
+            # Trainer and generator take turns, unless the run is stale.
+            at_once = [*placement.trainer, *placement.generator] if self._run.recipe.rollout.staleness else slots
+            sharing = Counter(slot.node for slot in at_once)
+            self.sites[role] = []
+            for rank, (node, index) in enumerate(slots):
+                report, gpu = self._reports.get(node.id), gpus[node.id][index] if gpus[node.id] else None
+                cores = max((report.cores if report else self._plan.hardware.cores) // sharing[node], 1)
+                self.sites[role].append(Site(node.id or None, report.address if report else "127.0.0.1", gpu, cores))
+                seats.append(Seat(role=role, rank=rank, node=node.name, domain=node.domain, gpu=gpu))
+        first, report = self.sites["trainer"][0], self._reports.get(placement.trainer[0].node.id)
+        self.sites["scorer"] = [
+            Site(first.node, first.address, None, report.cores if report else self._plan.hardware.cores)
+        ]
+        if seats != self._run.record.placement:
+            self._run.update(placement=seats)
+            for warning in placement.warnings:
+                self._run.warn(warning)

@@ -1,0 +1,222 @@
+"""A Slurm allocation: one that the flow submits and cancels, or the one that it was started in."""
+
+import getpass
+import hashlib
+import math
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from gpu.cluster.ray_start import own_address_towards
+from gpu.environment import python_module
+from grpo.cluster.placement import nodes_needed
+from grpo.errors import BadInput, LastingFault, Unavailable
+from grpo.plan import Plan
+
+_COMMAND_SECONDS = 120
+_REFRESH_SECONDS = 10
+_LEAVING_SECONDS = 60
+_WAITING = ("PENDING", "CONFIGURING", "REQUEUED")
+_PASSING_REFUSALS = ("Unable to contact slurm controller", "Socket timed out", "temporarily")
+# It only holds the nodes, and lets them go if the flow's machine has stopped renewing the lease in $1.
+_BATCH_SCRIPT = """#!/bin/sh
+misses=0
+while [ $misses -lt 3 ]; do
+    if [ -n "$(find "$1" -mmin -15)" ]; then misses=0; else misses=$((misses + 1)); fi
+    sleep 30
+done
+"""
+
+
+def enclosing_job() -> str | None:
+    return os.environ.get("SLURM_JOB_ID")
+
+
+def sbatch_options(plan: Plan, excluded: frozenset[str] = frozenset()) -> list[str]:
+    cluster, slurm = plan.recipe.cluster, plan.recipe.cluster.slurm
+    named = {
+        "nodes": nodes_needed(plan.request),
+        "ntasks-per-node": 1,
+        "gpus-per-node": cluster.gpus_per_node if plan.device == "cuda" else None,
+        "segment": cluster.segment_size if cluster.segment_size and _has_segments() else None,
+        "partition": slurm.partition,
+        "account": slurm.account,
+        "time": slurm.time,
+    }
+    theirs = [option.removeprefix("--exclude=") for option in slurm.sbatch if option.startswith("--exclude=")]
+    return [
+        *(f"--{name}={value}" for name, value in named.items() if value),
+        *(["--exclusive"] if slurm.exclusive else []),
+        "--no-requeue",
+        *slurm.sbatch,
+        *([f"--exclude={','.join([*theirs, *sorted(excluded)])}"] if excluded else []),
+    ]
+
+
+def require_accepted(plan: Plan, excluded: frozenset[str] = frozenset()) -> None:
+    """Asks Slurm whether it would take the request, and submits nothing."""
+    if enclosing_job() is None:
+        _sbatch(["--test-only", *sbatch_options(plan, excluded)], [])
+    elif (held := int(os.environ.get("SLURM_JOB_NUM_NODES", 1))) < (needed := nodes_needed(plan.request)):
+        raise BadInput(f"The run needs {needed} node(s), and the Slurm job that it was started in has {held}.")
+
+
+def is_installed() -> bool:
+    return shutil.which("sbatch") is not None
+
+
+class Allocation:
+    def __init__(self, plan: Plan, folder: Path) -> None:
+        self._plan, self._logs = plan, folder / "logs"
+        self._name = f"grpoflow-{hashlib.sha256(bytes(folder)).hexdigest()[:12]}"
+        self._keeper: subprocess.Popen[bytes] | None = None
+        self.job = enclosing_job()
+        self.is_inherited = self.job is not None
+        self._end, self._refreshed = math.inf, -math.inf
+        self._nodes = ""
+
+    def submit(self, excluded: frozenset[str]) -> None:
+        if self.is_inherited:
+            return
+        cancel_by_name(self._name)  # One may be left from a flow whose machine was lost.
+        lease = self._logs / ".lease"
+        lease.touch()
+        # Before the job exists, so that no moment's SIGKILL leaves it behind.
+        command = [*python_module("gpu.cluster.slurm_keeper"), self._name, str(lease)]
+        self._keeper = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+        where = [f"--job-name={self._name}", f"--chdir={self._logs}"]
+        options = ["--output=slurm-%j.log", *sbatch_options(self._plan, excluded), *where, "--parsable"]
+        self.job = _sbatch(options, [str(lease)]).strip().splitlines()[-1].partition(";")[0]
+
+    def wait_until_granted(self) -> None:
+        limit, began = self._plan.recipe.cluster.wait_seconds, time.monotonic()
+        while (state := self._state(default="PENDING")) in _WAITING:
+            waited = time.monotonic() - began
+            if limit is not None and waited > limit:
+                reason = _run(["squeue", "--noheader", f"--job={self.job}", "--format=%r"]).stdout.strip()
+                raise LastingFault(
+                    f"Slurm has not granted the {nodes_needed(self._plan.request)} node(s) within the {limit:g} s of "
+                    f"`cluster.wait_seconds`. Its reason: {reason}."
+                )
+            time.sleep(min(0.5 + waited / 20, 30))
+        if state != "RUNNING":
+            raise Unavailable(f"The Slurm job {self.job} became {state} before the run could use it.")
+
+    def seconds_left(self) -> float:
+        """By Slurm's own count, which an administrator can change."""
+        if time.monotonic() - self._refreshed > _REFRESH_SECONDS:
+            self._state(default="RUNNING")
+        return self._end - time.monotonic()
+
+    def ending(self) -> str | None:
+        """How the job has ended, such as TIMEOUT or PREEMPTED. None while it runs."""
+        end, state = self._end, self._state(default="RUNNING")
+        if time.monotonic() > (self._end if state == "RUNNING" else end) - 2:
+            return "TIMEOUT"
+        return None if state == "RUNNING" else state
+
+    def head_address(self) -> str:
+        if address := self._plan.recipe.cluster.slurm.head_address:
+            return address
+        listed = _run(
+            ["sinfo", "--noheader", "--all", "--Node", f"--nodes={self._nodes}", "--format=%o"]
+        ).stdout.split()
+        if not listed:
+            raise Unavailable(f"sinfo gives no address for {self._nodes}. Set `cluster.slurm.head_address`.")
+        return own_address_towards(listed[0])
+
+    def launcher(self, code: Path) -> list[str]:
+        """The srun that starts Ray on the nodes."""
+        cluster, on_gpus, nodes = (
+            self._plan.recipe.cluster,
+            self._plan.device == "cuda",
+            nodes_needed(self._plan.request),
+        )
+        resources = (
+            [f"num-gpus={cluster.gpus_per_node}"] if on_gpus else [f"num-cpus={cluster.gpus_per_node}", "num-gpus=0"]
+        )
+        # The driver has a home and a folder of its own, which the nodes lack.
+        variables = {
+            "HOME": str(Path.home()),
+            "RAY_TMPDIR": "/tmp",
+            "PYTHONPATH": python_path(code),
+        } | cluster.variables
+        return [
+            *("srun", f"--jobid={self.job}", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"),
+            *("--overlap", "--whole", "--kill-on-bad-exit=1", "--export=ALL", "--mpi=none", f"--chdir={self._logs}"),
+            *([f"--gpus-per-node={cluster.gpus_per_node}"] if on_gpus and not self.is_inherited else []),
+            *cluster.slurm.srun,
+            *("env", *(f"{name}={value}" for name, value in variables.items())),
+            *python_module("gpu.cluster.ray_start", cluster.py_executable or sys.executable),
+            *(f"--resource={resource}" for resource in resources),
+            *(["--ports", *map(str, cluster.ports)] if cluster.ports else []),
+        ]
+
+    def release(self) -> None:
+        if self._keeper:
+            assert self._keeper.stdin
+            self._keeper.stdin.close()
+            with suppress(subprocess.TimeoutExpired):
+                self._keeper.wait(_LEAVING_SECONDS)
+            cancel_by_name(self._name)
+            deadline = time.monotonic() + _LEAVING_SECONDS
+            while _run(["squeue", "--noheader", f"--name={self._name}"]).stdout and time.monotonic() < deadline:
+                time.sleep(0.25)
+            self._keeper = None
+
+    def _state(self, default: str) -> str:
+        """`default` if the controller does not answer just now."""
+        done = _run(["squeue", "--noheader", "--states=all", f"--job={self.job}", "--format=%T %L %N"])
+        self._refreshed = time.monotonic()
+        if not done.stdout.strip():
+            return "GONE" if not done.returncode or "Invalid job id" in done.stderr else default
+        state, left, *nodes = done.stdout.splitlines()[0].split()
+        if state == "RUNNING":
+            self._end, self._nodes = time.monotonic() + parse_duration(left), nodes[0]
+        return state
+
+
+def python_path(code: Path) -> str:
+    return os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")]))
+
+
+def parse_duration(text: str) -> float:
+    """As squeue writes what is left: [[DAYS-]HOURS:]MINUTES:SECONDS, or a word."""
+    if not re.fullmatch(r"(\d+-)?\d+(:\d+){1,2}", text):
+        return 0.0 if text == "INVALID" else math.inf
+    parts = map(int, reversed(re.split("[-:]", text)))
+    return float(sum(part * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=False)))
+
+
+def cancel_by_name(name: str) -> None:
+    _run(["scancel", f"--name={name}", f"--user={getpass.getuser()}"])
+
+
+def _has_segments() -> bool:
+    return not is_installed() or "--segment" in _run(["sbatch", "--help"]).stdout
+
+
+def _sbatch(options: list[str], arguments: list[str]) -> str:
+    done = _run(["sbatch", *options, *(["/dev/stdin", *arguments] if arguments else [])], _BATCH_SCRIPT)
+    if done.returncode:
+        is_passing = done.returncode < 0 or any(text in done.stderr for text in _PASSING_REFUSALS)
+        raise (Unavailable if is_passing else BadInput)(
+            f"Slurm refuses the allocation: {' '.join(done.stderr.split())}"
+        )
+    return done.stdout
+
+
+def _run(command: list[str], text: str = "") -> subprocess.CompletedProcess[str]:
+    # These would change what the commands list and print.
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SINFO_", "SCANCEL_"))}
+    try:
+        return subprocess.run(command, input=text, env=env, capture_output=True, text=True, timeout=_COMMAND_SECONDS)
+    except FileNotFoundError:
+        raise BadInput(f"`cluster.kind` is slurm, but this machine has no `{command[0]}`.") from None
+    except subprocess.TimeoutExpired:
+        return subprocess.CompletedProcess(command, -1, "", f"{command[0]} did not answer.")

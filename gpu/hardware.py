@@ -1,0 +1,30 @@
+"""What this machine has."""
+
+import importlib.util
+import os
+from pathlib import Path
+
+import psutil
+import torch
+
+from grpo.plan import Gpu, Hardware
+
+
+def find_hardware() -> Hardware:
+    has_vllm = importlib.util.find_spec("vllm") is not None
+    if not torch.cuda.is_available():
+        has_bfloat16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+        return Hardware(_cores(), None, has_bfloat16, has_vllm)
+    (free, total), count = torch.cuda.mem_get_info(), torch.cuda.device_count()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    ids = [part.strip() for part in visible.split(",")][:count] if visible else map(str, range(count))
+    gpu = Gpu(torch.cuda.get_device_name(), total, free)
+    return Hardware(_cores(), gpu, torch.cuda.is_bf16_supported(including_emulation=False), has_vllm, tuple(ids))
+
+
+def _cores() -> int:
+    """A container's quota counts too: more threads than that would only wait for each other."""
+    cores = len(psutil.Process().cpu_affinity())
+    quota_file = Path("/sys/fs/cgroup/cpu.max")
+    quota, period = quota_file.read_text().split() if quota_file.exists() else ("max", "1")
+    return cores if quota == "max" else max(min(cores, int(quota) // int(period)), 1)

@@ -1,0 +1,71 @@
+"""The checkpoint under way. Each rank writes its share while training goes on, and the first then joins them."""
+
+import shutil
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from checkpoints.files import scratch_beside
+from checkpoints.run import Run
+from checkpoints.store import Manifest
+from gpu.crew import Crew, Team
+
+
+@dataclass
+class _Save:
+    draft: Manifest
+    scratch: Path
+    writers: Team
+    began: float = field(default_factory=time.monotonic)
+    is_joining: bool = False
+    seconds: float = 0.0
+    """What the workers have spent on it."""
+
+
+class Saves:
+    def __init__(self, run: Run, crew: Crew) -> None:
+        self._run, self._crew = run, crew
+        self._save: _Save | None = None
+        self.slowest: float | None = None
+        """Seconds, of those so far."""
+
+    def covers(self, step: int) -> bool:
+        self.clear_lost()
+        return step in self._run.folder.checkpoints.steps() or bool(self._save and self._save.draft.step == step)
+
+    def begin(self, step: int) -> None:
+        self.commit(wait=True)
+        scratch = scratch_beside(self._run.folder.checkpoints.path(step))
+        self._save = save = _Save(self._run.draft_manifest(step), scratch, self._crew.trainer)
+        self._crew.call("checkpoint", save.writers.all("begin_save", scratch, step))
+        save.seconds = time.monotonic() - save.began
+
+    def commit(self, *, wait: bool) -> None:
+        """Commits the save under way if it is written, and raises if it has failed."""
+        self.clear_lost()
+        if (save := self._save) is None:
+            return
+        if not save.is_joining:
+            shares = self._crew.call("checkpoint", save.writers.all("finished_save", wait))
+            if None in shares:
+                return
+            files = {name: record for written, _ in shares for name, record in written.items()}
+            draft = save.draft.model_copy(update={"files": files})
+            self._crew.call("checkpoint", save.writers.calls("begin_joining", [(save.scratch, draft)]))
+            save.is_joining, save.seconds = True, save.seconds + max(seconds for _, seconds in shares)
+        is_quick = not self._run.recipe.checkpoint.consolidated
+        if joined := self._crew.call("checkpoint", save.writers.calls("finished_joining", [(wait or is_quick,)]))[0]:
+            (manifest, seconds), began = joined, time.monotonic()
+            self._run.commit_checkpoint(save.scratch, manifest)
+            self.slowest = max(self.slowest or 0, save.seconds + seconds + time.monotonic() - began)
+            self._save = None
+
+    @property
+    def is_under_way(self) -> bool:
+        return self._save is not None
+
+    def clear_lost(self) -> None:
+        """What lost trainers had begun is cleared away, and their replay saves again."""
+        if self._save and not self._crew.has(self._save.writers):
+            shutil.rmtree(self._save.scratch, ignore_errors=True)
+            self._save = None

@@ -1,0 +1,131 @@
+"""A transformers model spread over the trainers by FSDP2. With one trainer, it is just the model."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from checkpoints.tensor_files import SafetensorsFolder, TensorSource
+from checkpoints.tensor_names import TensorNames
+from gpu.models import hollow_model, load_model
+from gpu.ranks import Ranks
+from gpu.trainers.master_weights import local
+from grpo.plan import Plan
+
+Tensors = Mapping[str, torch.Tensor]
+
+
+class _Root(torch.nn.Module):
+    """Owns what no layer does: embeddings, last norm and output layer. They stay whole from a pass to its end."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, compute: Callable[[], torch.Tensor]) -> torch.Tensor:
+        return compute()
+
+
+class ShardedModel:
+    """Its methods take and give a rank's own rows of each parameter, or of anything that is shaped like them.
+
+    All ranks must call them together. None holds more of the whole than one tensor, or one layer's experts.
+    """
+
+    def __init__(self, folder: Path, plan: Plan, ranks: Ranks) -> None:
+        self._ranks, self._device, files = ranks, torch.device(plan.device), SafetensorsFolder(folder)
+        self.model = load_model(folder, plan) if ranks.size == 1 else hollow_model(folder, plan)
+        self.names = TensorNames(self.model, files.described)
+        self._shapes = {name: torch.empty_like(p, device="meta") for name, p in self.model.named_parameters()}
+        self.described = dict(self.names.to_stored(self._shapes))
+        # The largest first, so that dealing them out in turn gives each rank about as much.
+        self._units = sorted(self.names.units, key=lambda unit: -sum(self._shapes[name].numel() for name in unit))
+        self._root = _Root(self.model)
+        if ranks.size > 1:
+            self._shard()
+            self.load(files, self.parameters())
+
+    def parameters(self) -> dict[str, torch.Tensor]:
+        return {name: local(parameter) for name, parameter in self.model.named_parameters()}
+
+    def run(self, compute: Callable[[], torch.Tensor]) -> torch.Tensor:
+        result: torch.Tensor = self._root(compute)
+        return result
+
+    def end_pass(self) -> None:
+        if isinstance(self._root, FSDPModule):
+            self._root.reshard()
+
+    def whole(self, tensors: Tensors, only: Collection[str] | None = None) -> Iterator[tuple[str, torch.Tensor]]:
+        """Under the names in the model's files."""
+        for unit in self.names.units:
+            if only is None or any(
+                name in only for name, _ in self.names.to_stored({n: self._shapes[n] for n in unit})
+            ):
+                yield from self.names.to_stored({name: self._gathered(name, tensors[name]) for name in unit})
+
+    def share_on_host(self, tensors: Tensors, prefix: str = "") -> dict[str, torch.Tensor]:
+        """Copies of the whole tensors that fall to this rank."""
+        share: dict[str, torch.Tensor] = {}
+        for at, unit in enumerate(self._units):
+            gathered = {name: self._gathered(name, tensors[name]) for name in unit}
+            if at % self._ranks.size == self._ranks.rank:
+                stored = self.names.to_stored(gathered)
+                share |= {prefix + name: torch.empty(t.shape, dtype=t.dtype).copy_(t) for name, t in stored}
+        return share
+
+    @torch.no_grad()
+    def load(self, source: TensorSource, tensors: Tensors, prefix: str = "") -> None:
+        """Each tensor is read by one rank, so that the storage serves the model once."""
+        rank, size = self._ranks.rank, self._ranks.size
+        if size == 1:
+            self.names.load(source, tensors, prefix)
+            return
+        for start in range(0, len(self._units), size):
+            turn = self._units[start : start + size]
+            read = {name: self._empty(name, tensors[name], "cpu") for unit in turn[rank : rank + 1] for name in unit}
+            if read:
+                self.names.load(source, read, prefix)
+            for reader, unit in enumerate(turn):
+                for name in unit:
+                    whole = (
+                        read.pop(name).to(self._device)
+                        if reader == rank
+                        else self._empty(name, tensors[name], self._device)
+                    )
+                    dist.broadcast(whole, reader)
+                    rows = -(-len(whole) // size)
+                    tensors[name].copy_(whole[rank * rows : (rank + 1) * rows])
+
+    def _empty(self, name: str, like: torch.Tensor, device: str | torch.device) -> torch.Tensor:
+        return torch.empty(self._shapes[name].shape, dtype=like.dtype, device=device)
+
+    def _gathered(self, name: str, own: torch.Tensor) -> torch.Tensor:
+        if self._ranks.size == 1:
+            return own
+        length, *rest = self._shapes[name].shape
+        padded = torch.zeros((-(-length // self._ranks.size), *rest), dtype=own.dtype, device=self._device)
+        padded[: len(own)] = own
+        whole = padded.new_empty((len(padded) * self._ranks.size, *rest))
+        dist.all_gather_into_tensor(whole, padded)
+        return whole[:length]
+
+    def _shard(self) -> None:
+        mesh, policy = (
+            init_device_mesh(self._device.type, (self._ranks.size,)),
+            MixedPrecisionPolicy(reduce_dtype=torch.float32),
+        )
+        buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
+        layers = [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        for module in (*layers, self._root):
+            sharded = fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=module is not self._root)
+            # The loss is a sum, which is divided once, at the update.
+            sharded.set_gradient_divide_factor(1.0)
+            sharded.set_force_sum_reduction_for_comms(True)
+        self._root.to_empty(device=self._device)
+        for name, buffer in self.model.named_buffers():
+            buffer.copy_(buffers[name])

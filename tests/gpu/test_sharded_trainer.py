@@ -1,0 +1,107 @@
+"""FSDP2 between real processes."""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import torch
+
+from checkpoints.saving import write_share
+from checkpoints.tensor_files import join_dcp
+from gpu import ranks
+from gpu.meeting import Place
+from gpu.trainers.fsdp import FsdpTrainer
+from gpu.trainers.step import train_step
+from grpo.batch import training_batch, worker_shares
+from tests.gpu.test_trainer import as_sampled
+from tests.support.forked_cluster import CONTEXT, start_fork_server
+from tests.support.needs import DEVICES
+from tests.support.parts import made_up_groups, plan_for
+
+pytestmark = pytest.mark.slow
+
+SETTINGS = ("algorithm={kl: 0.1, updates: 2}", "trainer.microbatch_tokens=30", "optimizer={lr: 1e-2, eps: 1e-3}")
+
+
+@pytest.fixture
+def on_ranks(tmp_path, vllm_on_cpu):
+    def on_ranks(size, device, function, *arguments):
+        start_fork_server(vllm_on_cpu)
+        meeting = tmp_path / f"meeting-{len(list(tmp_path.iterdir()))}"
+        context = CONTEXT if device == "cpu" else multiprocessing.get_context("spawn")
+        with ProcessPoolExecutor(size, context) as pool:
+            places = [Place(rank, size, meeting) for rank in range(size)]
+            futures = [pool.submit(_joined, place, device, function, arguments) for place in places]
+            try:
+                return [future.result(300) for future in futures]
+            finally:
+                for process in pool._processes.values():
+                    process.kill()
+
+    return on_ranks
+
+
+def _joined(place, device, function, arguments):
+    # With host ids of their own, NCCL lets two ranks share one GPU.
+    os.environ |= {"NCCL_HOSTID": f"rank{place.rank}", "NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
+    return function(ranks.join(place, device), *arguments)
+
+
+def arrays(named):
+    return {name: tensor.float().cpu().numpy().copy() for name, tensor in named}
+
+
+def _gradient(own, folder, plan, shares):
+    trainer = FsdpTrainer(folder, plan, own)
+    trainer.accumulate(shares[own.rank])
+    held = sum(master.numel() for master in trainer.optimizer.masters.values())
+    return arrays(trainer._sharded.whole(trainer.optimizer.gradients())), trainer.apply(0.0), held
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "moe", "router-bias", "recurrent"])
+def test_one_two_and_three_workers_give_one_gradient_with_skewed_and_empty_shares(tiny, on_ranks, kind, device):
+    plan, groups = (
+        plan_for(tiny(kind), *SETTINGS, "trainer.activation_checkpointing=true", device=device),
+        made_up_groups(),
+    )
+    expected, update, whole = _gradient(ranks.Ranks(), tiny(kind), plan, [groups])
+    for shares in ([groups[:1], groups[1:]], [groups[1:], [], groups[:1]]):
+        for found, theirs, held in on_ranks(len(shares), device, _gradient, tiny(kind), plan, shares):
+            torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-3)
+            assert vars(theirs) == pytest.approx(vars(update), rel=1e-4, abs=1e-6)
+            assert held < 1.3 * whole / len(shares)
+
+
+def _step(own, folder, plan, groups, restore_from, save_to):
+    trainer = FsdpTrainer(folder, plan, own)
+    if restore_from:
+        trainer.restore(restore_from)
+    recipe = plan.recipe.model_copy(update={"trainer": plan.recipe.trainer.model_copy(update={"workers": own.size})})
+    shares = worker_shares(training_batch(as_sampled(groups, trainer), recipe), recipe)
+    train_step(trainer, shares[own.rank], 1, plan)
+    snapshot = trainer.snapshot()
+    write_share(snapshot, save_to, own.rank)
+    return arrays(trainer.weights()), sum(tensor.numel() for tensor in snapshot.weights.values())
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("kind", "extra"),
+    [("llama", "trainer.optimizer_offload=true"), ("moe", "seed=0"), ("qwen3", "model.dtype=bfloat16")],
+)
+def test_a_checkpoint_resumes_on_another_number_of_workers(tiny, on_ranks, tmp_path, kind, extra, device):
+    plan, results = plan_for(tiny(kind), *SETTINGS, extra, device=device), []
+    for sizes in ((1, 1, 1), (2, 3, 1)):
+        saved = None
+        for step, size in enumerate(sizes):
+            earlier, saved = saved, tmp_path / f"{sizes[0]}-{step}"
+            arguments = tiny(kind), plan, made_up_groups(), earlier, saved
+            found = on_ranks(size, device, _step, *arguments) if size > 1 else [_step(ranks.Ranks(), *arguments)]
+            whole = sum(values.size for values in found[0][0].values())
+            assert size == 1 or max(held for _, held in found) < 0.7 * whole
+            for part in ("weights", "optimizer"):
+                join_dcp(saved / part, size)
+        results.append(found[0][0])
+    torch.testing.assert_close(*results, atol=2e-2 if "bfloat16" in extra else 1e-4, rtol=0)
