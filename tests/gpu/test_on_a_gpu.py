@@ -8,8 +8,10 @@ import torch
 from benchmarks.workload import WORK, prepare
 from gpu.trainers.fsdp import FsdpTrainer
 from tests.support.needs import require_module
+from tests.support.network import private_network
 from tests.support.parts import made_up_groups, plan_for
 from tests.support.project import wait_for
+from tests.support.ray_nodes import HEAD, RayNodes
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -44,6 +46,28 @@ def test_the_generator_follows_the_trainer_through_sleep_and_refit(on_gpu, tiny,
     on_gpu.write_rows("train.jsonl", [{"prompt": "Tell me all about it. " * 12}])
     on_gpu.command("run", "recipe.yaml", f"model.name={tiny(kind)}", *LEARNING, *settings)
     assert max(errors(on_gpu)) < (1.001 if "model.dtype=float32" in settings else 1.1)
+    assert not on_gpu.events("fault")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["generator={colocated: false, vllm: {gpu_memory_utilization: 0.2}}"],
+        ["generator={colocated: false, backend: torch}", "rollout.staleness=1", "optimizer.lr=1e-5"],
+        ["trainer.workers=2", "generator={tensor_parallel: 2, vllm: {gpu_memory_utilization: 0.2}}"],
+    ],
+)
+def test_two_ranks_on_one_gpu_refit_and_shard_over_nccl(on_gpu, settings):
+    del on_gpu.env["PREFECT_API_URL"]  # That server is outside the private network.
+    with private_network() as inside:
+        nodes = RayNodes(inside, on_gpu.env)
+        on_gpu.env |= nodes.client_env
+        for name in ("first", "second"):
+            # Both declare the same GPU. With host ids of their own, NCCL takes them for two machines.
+            nodes.add(name, "--num-cpus=2", "--num-gpus=1", env={"NCCL_HOSTID": name, "NCCL_SOCKET_IFNAME": "lo"})
+        cluster = f"cluster={{kind: ray, address: '{HEAD}'}}"
+        on_gpu.command("run", "recipe.yaml", "model.dtype=bfloat16", *LEARNING, cluster, *settings, prefix=inside)
+    assert max(errors(on_gpu)) < 1.1
     assert not on_gpu.events("fault")
 
 
