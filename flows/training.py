@@ -12,7 +12,7 @@ from grpo.recipe_files import load_recipe
 from tasks.display import Display
 from tasks.opening import open_run
 from tasks.publication import publish
-from tasks.reservation import reserved_workers, stay_within_time_limit
+from tasks.reservation import pausing_with_the_job, reserved_workers, stay_within_time_limit
 from tasks.steps import checkpoint, commit, evaluate, generate, refit, score, train
 
 
@@ -36,7 +36,7 @@ def grpo(recipe: str, overrides: Sequence[str] = ()) -> RunSummary:
     """
     workdir = working_folder()
     settings = load_recipe(recipe, overrides, workdir=workdir, output_suffix=output_suffix())
-    with open_run(settings, workdir) as run, Display(run) as display:
+    with open_run(settings, workdir) as run, Display(run) as display, pausing_with_the_job(run):
         if run.remaining_steps():
             _train(run, display)
         publish(run)

@@ -1,6 +1,7 @@
 """The run's worker processes: starts missing ones, calls them under time limits, and drops those that fail."""
 
 import itertools
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -15,8 +16,13 @@ from gpu.cluster.reservation import Reservation, Site
 from gpu.environment import worker_environment
 from gpu.time_limits import Limit, TimeLimits
 from grpo.errors import LastingFault, RetriesSpent, Unavailable
+from grpo.plan import Hardware
 
 Calls = Mapping[str, tuple[str, tuple[Any, ...]]]
+
+_DEVICE_FAULT = re.compile(
+    r"uncorrectable (ECC|NVLink)|unspecified launch failure|CUDA-capable device|CUDA unknown error"
+)
 
 
 @dataclass(eq=False)
@@ -53,6 +59,7 @@ class Crew:
         self._run, self.reservation = run, Reservation(run)
         self._generator_role: Role = "trainer" if run.plan.shares_weights else "generator"
         self.teams: dict[Role, Team] = {}
+        self._hardware: dict[tuple[str | None, str | None], Hardware] = {}
         self._limits = TimeLimits(run.recipe.recovery.timeouts)
 
     @property
@@ -89,6 +96,10 @@ class Crew:
             builds |= team.calls(BUILD, [self._contents(role, site) for site in sites])
         self._run.update(workers=[record for team in self.teams.values() for record in team.records])
         self.call("start", builds)
+        for team in (self.teams[role] for role in vacant if role != "scorer"):
+            if not self._run.recipe.cluster.is_local:
+                found = self.call("start", team.all("hardware"))
+                self._hardware |= {(site.node, site.gpu): own for site, own in zip(team.sites, found, strict=True)}
 
     def call(self, limit: Limit, calls: Calls) -> list[Any]:
         return self.collect(self.submit(limit, calls))
@@ -145,7 +156,9 @@ class Crew:
             node = fault.node if isinstance(fault, ClusterLost) else None
             if isinstance(fault, WorkerLost):
                 site = self._blame(fault.worker)
-                node = None if isinstance(fault, _Raised | OutOfTime) else site.node
+                node = site.node if _points_at_its_node(fault) else None
+                if self._run.recipe.cluster.kind == "ray":  # While there still is a connection to kill it through.
+                    self.drop(self._team_of(fault.worker))
             is_of_the_cluster = isinstance(fault, ClusterLost | WorkerLost | Unavailable)
             cause = self.reservation.after_fault(fault, node) if is_of_the_cluster else fault
             if self.reservation.cluster is None:
@@ -158,8 +171,11 @@ class Crew:
                 raise
             raise cause from fault
 
+    def _team_of(self, name: str) -> Team:
+        return next(team for team in self.teams.values() if name in team.names)
+
     def _blame(self, name: str) -> Site:
-        team = next(team for team in self.teams.values() if name in team.names)
+        team = self._team_of(name)
         rank = team.names.index(name)
         self._run.first_failed_worker = self._run.first_failed_worker or team.records[rank]
         return team.sites[rank]
@@ -186,8 +202,17 @@ class Crew:
                 self.reservation.rewards,
                 run.recipe.cluster.scorers or min(site.cores, 16),
             )
-        return "gpu.model_worker:ModelWorker", run.inputs.model.folder, run.plan, site.address
+        # A replacement would count as taken what the other role already holds of their GPU.
+        known = self._hardware.get((site.node, site.gpu))
+        return "gpu.model_worker:ModelWorker", run.inputs.model.folder, run.plan, site.address, known
 
 
 class _Raised(WorkerLost):
-    """Its process is alive, so its node is not to blame."""
+    """Its process is alive."""
+
+
+def _points_at_its_node(fault: WorkerLost) -> bool:
+    """A scorer dies of the user's code, and a slow or failed call is rarely the node's fault."""
+    if fault.worker.startswith("scorer") or isinstance(fault, OutOfTime):
+        return False
+    return not isinstance(fault, _Raised) or bool(_DEVICE_FAULT.search(str(fault)))

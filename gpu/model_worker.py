@@ -28,7 +28,7 @@ from gpu.refit.transfer import Receiver, Sender
 from gpu.trainers.fsdp import FsdpTrainer
 from gpu.trainers.step import train_step
 from grpo.errors import RefitFailed
-from grpo.plan import Plan
+from grpo.plan import Hardware, Plan
 from grpo.rollouts import Assignment, Group, Sampling
 from grpo.tokenizer import Tokenizer
 
@@ -36,10 +36,12 @@ _ALONE = Place()
 
 
 class ModelWorker:
-    def __init__(self, model_folder: Path, plan: Plan, address: str = "127.0.0.1") -> None:
+    def __init__(
+        self, model_folder: Path, plan: Plan, address: str = "127.0.0.1", hardware: Hardware | None = None
+    ) -> None:
         self._folder, self._address = model_folder, address
         # Only now is a remote node's GPU known, and no model has been loaded into it yet.
-        self._plan = plan if plan.recipe.cluster.is_local else plan.on(find_hardware())
+        self._plan = plan if plan.recipe.cluster.is_local else plan.on(hardware or find_hardware())
         self._trained: int | None = None
         self._sampling: int | None = None
         self._link: Link | None = None
@@ -49,6 +51,9 @@ class ModelWorker:
             # Without this, the experts of a MoE model sum their gradients in another order in each process.
             torch.use_deterministic_algorithms(True)
             torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+    def hardware(self) -> Hardware:
+        return self._plan.hardware
 
     def host_meeting(self, folder: Path | None) -> Meeting:
         return ranks.host_meeting(folder, self._address, self._plan.recipe.cluster.ports)

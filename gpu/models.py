@@ -1,15 +1,17 @@
 """Loads transformers models, and tells what kind each is."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
 
 from checkpoints.tensor_files import SafetensorsFolder
 from grpo.architecture import Architecture
+from grpo.errors import BadInput
 from grpo.plan import Plan
 
 
@@ -32,17 +34,35 @@ def hollow_model(folder: Path, plan: Plan) -> PreTrainedModel:
     """With its buffers, and with parameters that take no memory yet."""
 
     def on_meta(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter | None) -> torch.nn.Parameter | None:
-        return None if parameter is None or parameter.is_meta else torch.nn.Parameter(parameter.to("meta"))
+        if parameter is None or parameter.is_meta:
+            return None
+        return torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     torch.backends.cuda.enable_cudnn_sdp(False)
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     with torch.nn.modules.module.register_module_parameter_registration_hook(on_meta):  # type: ignore[arg-type]
         model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, plan.dtype), trust_remote_code=False)
     model.config.output_router_logits = False
-    files = SafetensorsFolder(folder)
-    for name in files.described.keys() & dict(model.named_buffers()).keys():  # Such as a router's bias.
-        model.get_buffer(name).copy_(files.read(name))
+    _load_buffers(model, SafetensorsFolder(folder), model._get_dtype_plan(getattr(torch, plan.dtype)))
     return model.eval()
+
+
+def _load_buffers(model: PreTrainedModel, files: SafetensorsFolder, kept_in_float32: Collection[str]) -> None:
+    """Those that files hold, such as a router's bias."""
+    saved = model.state_dict().keys()
+    for name, buffer in [*model.named_buffers()]:
+        if name not in saved:
+            continue
+        stored = [name] if name in files.described else [*revert_weight_conversion(model, {name: buffer})]
+        if len(stored) != 1 or stored[0] not in files.described:
+            raise BadInput(f"{type(model).__name__} cannot be sharded, as its files do not hold {name} as it is.")
+        is_exact = any(re.search(pattern, name) for pattern in kept_in_float32)
+        owner, _, own_name = name.rpartition(".")
+        setattr(
+            model.get_submodule(owner),
+            own_name,
+            files.read(stored[0]).to(torch.float32 if is_exact else buffer.dtype, copy=True),
+        )
 
 
 @contextmanager

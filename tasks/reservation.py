@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from checkpoints.run import Run
+from gpu.cluster import slurm
 from gpu.workers import Workers
 from grpo.cluster.deadline import seconds_needed
 from grpo.errors import Paused, TimeLimit
@@ -43,22 +44,28 @@ def reserved_workers(run: Run) -> Iterator[Workers]:
     try:
         reserve(run, workers)
         yield workers
-    except Paused:
-        raise
-    except BaseException as error:
-        # Slurm ends the flow with its job, by a signal or by taking the workers first.
-        if workers.reservation.is_inherited and (
-            isinstance(error, TimeLimit) or workers.reservation.ending() in _REQUEUED
-        ):
-            raise Paused("The job has reached its time limit, or was preempted. The same command goes on.") from error
-        if isinstance(error, Exception):
-            try:  # The fault may be another worker's, and the checkpoint under way worth having.
-                workers.saves.commit(wait=True)
-            except Exception as also:
-                error.add_note(f"The checkpoint under way was lost too: {also}")
+    except Exception as error:
+        try:  # The fault may be another worker's, and the checkpoint under way worth having.
+            workers.saves.commit(wait=True)
+        except Exception as also:
+            error.add_note(f"The checkpoint under way was lost too: {also}")
         raise
     finally:
         workers.release()
 
 
-_REQUEUED = ("TIMEOUT", "PREEMPTED", "REQUEUED")
+@contextmanager
+def pausing_with_the_job(run: Run) -> Iterator[None]:
+    """Slurm ends a flow that runs inside a job with that job, by a signal or by taking the workers first."""
+    try:
+        yield
+    except Paused:
+        raise
+    except BaseException as error:
+        if run.recipe.cluster.kind == "slurm" and (enclosing := slurm.enclosing_job()):
+            job = slurm.look_up(enclosing)
+            if isinstance(error, TimeLimit) or (job and job.ending in ("TIMEOUT", "PREEMPTED")):
+                raise Paused(
+                    "The job has reached its time limit, or was preempted. The same command goes on."
+                ) from error
+        raise

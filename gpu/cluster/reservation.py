@@ -4,6 +4,7 @@ import os
 import time
 import uuid
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,10 +50,13 @@ class Reservation:
     def open(self) -> Cluster:
         if self.cluster is None:
             try:
+                self._reports = {}
                 self.cluster = Cluster(self._setup(), self._run.folder.logs / "ray.log")
                 placement, gpus = self._local_placement() if self._settings.is_local else self._take_nodes(self.cluster)
-            except BaseException:
+            except BaseException as error:
                 self.close_cluster()
+                if isinstance(error, ClusterLost) and self._allocation and (blind := self._allocation.blind_nodes()):
+                    raise _unseen(f"the run folder {self._run.folder.path}", blind) from None
                 raise
             self._settle(placement, gpus)
         return self.cluster
@@ -79,24 +83,31 @@ class Reservation:
     def seconds_left(self) -> float:
         return self._allocation.seconds_left() if self._allocation else float("inf")
 
-    def ending(self) -> str | None:
-        return self._allocation.ending() if self._allocation else None
-
     def after_fault(self, fault: Exception, node: str | None) -> Exception:
         """Gives up what cannot be used again, and returns the fault by its true cause. `node` is the one to blame."""
-        if self._allocation and (ending := self.ending()):
-            job = self._allocation.job
+        job, ending = (self._allocation.job, self._allocation.ending()) if self._allocation else (None, None)
+        if ending in (None, "NODE_FAIL"):
+            for key, name in self._suspects(node):
+                self._strikes[key] += 1
+                if self._strikes[key] == _STRIKES:
+                    self._shun(name)
+        if ending:
             self.release()
             if ending == "TIMEOUT":
                 return TimeLimit(f"The Slurm job {job} reached its time limit in the middle of a step.")
-            return ClusterLost(f"The Slurm job {job} has ended as {ending}.")
-        if node in self._reports:
-            self._strikes[key := self._key(self._reports[node])] += 1
-            if self._strikes[key] == _STRIKES:
-                self._shun(self._reports[node].name)
+            # A flow that runs inside the job has no other to go to.
+            return (LastingFault if self.is_inherited else ClusterLost)(f"The Slurm job {job} has ended as {ending}.")
         if isinstance(fault, ClusterLost):
             self.close_cluster()
         return fault
+
+    def _suspects(self, node: str | None) -> list[tuple[str, str]]:
+        """Keys and names: of that node, or else of those that did not join Ray when others did."""
+        if node in self._reports:
+            return [(self._key(self._reports[node]), self._reports[node].name)]
+        joined = {report.name for report in self._reports.values()}
+        held = self._allocation.node_names() if self._allocation and joined and not self.is_inherited else []
+        return [(name, name) for name in held if name not in joined]
 
     def _shun(self, name: str) -> None:
         if self._allocation:
@@ -149,7 +160,6 @@ class Reservation:
     def _local_placement(self) -> tuple[Placement, dict[str, list[str]]]:
         hardware, request = self._plan.hardware, self._plan.request
         node = Node("", node_name(), request.slots)
-        self._reports = {}
         return place([node], request), {"": list(hardware.gpu_ids) if self._plan.device == "cuda" else []}
 
     def _take_nodes(self, cluster: Cluster) -> tuple[Placement, dict[str, list[str]]]:
@@ -176,7 +186,8 @@ class Reservation:
                         return placement, gpus
                     missing = "Another job took the nodes first."
                 if time.monotonic() - began >= patience or self._all_have_joined():
-                    raise LastingFault(f"{missing} The run has waited {time.monotonic() - began:.0f} s for that.")
+                    kind = ClusterLost if self._suspects(None) else LastingFault
+                    raise kind(f"{missing} The run has waited {time.monotonic() - began:.0f} s for that.")
                 if not has_said and not self._allocation:
                     self._run.folder.note("waiting", f"{missing} Waiting up to {patience:g} s.")
                 has_said = True
@@ -205,10 +216,7 @@ class Reservation:
         if blind := [report for report in reports if report.unseen]:
             path = blind[0].unseen[0]
             what = f"the run folder {self._run.folder.path}" if path == str(proof) else path
-            raise BadInput(
-                f"{len(blind)} node(s) cannot see {what}: {some_of(report.name for report in blind)}. "
-                "`output` and the model (or HF_HOME) must be on storage that every node mounts at the same path."
-            )
+            raise _unseen(what, [report.name for report in blind])
 
     def _settle(self, placement: Placement, gpus: dict[str, list[str]]) -> None:
         seats = []
@@ -231,3 +239,10 @@ class Reservation:
             self._run.update(placement=seats)
             for warning in placement.warnings:
                 self._run.warn(warning)
+
+
+def _unseen(what: str, nodes: Collection[str]) -> BadInput:
+    return BadInput(
+        f"{len(nodes)} node(s) cannot see {what}: {some_of(nodes)}. "
+        "`output` and the model (or HF_HOME) must be on storage that every node mounts at the same path."
+    )

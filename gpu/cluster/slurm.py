@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from gpu.cluster.ray_start import own_address_towards
@@ -23,6 +24,8 @@ _REFRESH_SECONDS = 10
 _LEAVING_SECONDS = 60
 _WAITING = ("PENDING", "CONFIGURING", "REQUEUED")
 _PASSING_REFUSALS = ("Unable to contact slurm controller", "Socket timed out", "temporarily")
+_UNSEEN = "That happens, for one, when its nodes cannot see the run folder."
+_IF_SEEN = 'test -r "$0" && exec "$@"; echo "job $SLURM_JOB_ID is blind on $SLURMD_NODENAME"; exit 1'
 # It only holds the nodes, and lets them go if the flow's machine has stopped renewing the lease in $1.
 _BATCH_SCRIPT = """#!/bin/sh
 misses=0
@@ -35,6 +38,34 @@ done
 
 def enclosing_job() -> str | None:
     return os.environ.get("SLURM_JOB_ID")
+
+
+@dataclass(frozen=True)
+class Job:
+    state: str
+    seconds_left: float = math.inf
+    nodes: str = ""
+    is_preempted: bool = False
+    """Also during its grace time, while it is still RUNNING."""
+
+    @property
+    def ending(self) -> str | None:
+        """How it has ended or is about to. squeue says only COMPLETING while the job's processes live."""
+        if self.is_preempted:
+            return "PREEMPTED"
+        if self.seconds_left <= 2:
+            return "TIMEOUT"
+        return None if self.state == "RUNNING" else self.state
+
+
+def look_up(job: str | None) -> Job | None:
+    """None if the controller does not answer just now."""
+    fields = "--Format=State:|,TimeLeft:|,NodeList:|,PreemptTime:"
+    done = _run(["squeue", "--noheader", "--states=all", f"--job={job}", fields])
+    if not done.stdout.strip():
+        return Job("GONE") if not done.returncode or "Invalid job id" in done.stderr else None
+    state, left, nodes, preempted = done.stdout.splitlines()[0].strip().split("|")
+    return Job(state, parse_duration(left), nodes, preempted[:1].isdigit())
 
 
 def sbatch_options(plan: Plan, excluded: frozenset[str] = frozenset()) -> list[str]:
@@ -91,11 +122,14 @@ class Allocation:
         self._keeper = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
         where = [f"--job-name={self._name}", f"--chdir={self._logs}"]
         options = ["--output=slurm-%j.log", *sbatch_options(self._plan, excluded), *where, "--parsable"]
-        self.job = _sbatch(options, [str(lease)]).strip().splitlines()[-1].partition(";")[0]
+        assert self._keeper.stdin
+        # With the pipe, an sbatch that outlives the flow makes the keeper wait for it.
+        printed = _sbatch(options, [str(lease)], self._keeper.stdin.fileno())
+        self.job = printed.strip().splitlines()[-1].partition(";")[0]
 
     def wait_until_granted(self) -> None:
         limit, began = self._plan.recipe.cluster.wait_seconds, time.monotonic()
-        while (state := self._state(default="PENDING")) in _WAITING:
+        while (state := self._refresh(default="PENDING").state) in _WAITING:
             waited = time.monotonic() - began
             if limit is not None and waited > limit:
                 reason = _run(["squeue", "--noheader", f"--job={self.job}", "--format=%r"]).stdout.strip()
@@ -105,28 +139,31 @@ class Allocation:
                 )
             time.sleep(min(0.5 + waited / 20, 30))
         if state != "RUNNING":
-            raise Unavailable(f"The Slurm job {self.job} became {state} before the run could use it.")
+            raise Unavailable(f"The Slurm job {self.job} became {state} before the run could use it. {_UNSEEN}")
 
     def seconds_left(self) -> float:
         """By Slurm's own count, which an administrator can change."""
         if time.monotonic() - self._refreshed > _REFRESH_SECONDS:
-            self._state(default="RUNNING")
+            self._refresh(default="RUNNING")
         return self._end - time.monotonic()
 
     def ending(self) -> str | None:
         """How the job has ended, such as TIMEOUT or PREEMPTED. None while it runs."""
-        end, state = self._end, self._state(default="RUNNING")
-        if time.monotonic() > (self._end if state == "RUNNING" else end) - 2:
-            return "TIMEOUT"
-        return None if state == "RUNNING" else state
+        return self._refresh(default="RUNNING").ending
+
+    def node_names(self) -> list[str]:
+        return self._of_nodes("%N")
+
+    def blind_nodes(self) -> set[str]:
+        """Those on which Ray did not start because they cannot see the run folder."""
+        return set(
+            re.findall(rf"job {self.job} is blind on (\S+)", (self._logs / "ray.log").read_text("utf-8", "replace"))
+        )
 
     def head_address(self) -> str:
         if address := self._plan.recipe.cluster.slurm.head_address:
             return address
-        listed = _run(
-            ["sinfo", "--noheader", "--all", "--Node", f"--nodes={self._nodes}", "--format=%o"]
-        ).stdout.split()
-        if not listed:
+        if not (listed := self._of_nodes("%o")):
             raise Unavailable(f"sinfo gives no address for {self._nodes}. Set `cluster.slurm.head_address`.")
         return own_address_towards(listed[0])
 
@@ -141,16 +178,15 @@ class Allocation:
             [f"num-gpus={cluster.gpus_per_node}"] if on_gpus else [f"num-cpus={cluster.gpus_per_node}", "num-gpus=0"]
         )
         # The driver has a home and a folder of its own, which the nodes lack.
-        variables = {
-            "HOME": str(Path.home()),
-            "RAY_TMPDIR": "/tmp",
-            "PYTHONPATH": python_path(code),
-        } | cluster.variables
+        variables = {"HOME": str(Path.home()), "RAY_TMPDIR": "/tmp"} | cluster.variables
+        theirs = variables.get("PYTHONPATH") or os.environ.get("PYTHONPATH")
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(code), theirs]))
         return [
             *("srun", f"--jobid={self.job}", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"),
             *("--overlap", "--whole", "--kill-on-bad-exit=1", "--export=ALL", "--mpi=none", f"--chdir={self._logs}"),
             *([f"--gpus-per-node={cluster.gpus_per_node}"] if on_gpus and not self.is_inherited else []),
             *cluster.slurm.srun,
+            *("sh", "-c", _IF_SEEN, str(code)),
             *("env", *(f"{name}={value}" for name, value in variables.items())),
             *python_module("gpu.cluster.ray_start", cluster.py_executable or sys.executable),
             *(f"--resource={resource}" for resource in resources),
@@ -169,20 +205,17 @@ class Allocation:
                 time.sleep(0.25)
             self._keeper = None
 
-    def _state(self, default: str) -> str:
-        """`default` if the controller does not answer just now."""
-        done = _run(["squeue", "--noheader", "--states=all", f"--job={self.job}", "--format=%T %L %N"])
-        self._refreshed = time.monotonic()
-        if not done.stdout.strip():
-            return "GONE" if not done.returncode or "Invalid job id" in done.stderr else default
-        state, left, *nodes = done.stdout.splitlines()[0].split()
-        if state == "RUNNING":
-            self._end, self._nodes = time.monotonic() + parse_duration(left), nodes[0]
-        return state
+    def _refresh(self, default: str) -> Job:
+        job, self._refreshed = look_up(self.job), time.monotonic()
+        if job is None or job.state == "GONE":
+            return Job(job.state if job else default, self._end - time.monotonic())
+        if job.state == "RUNNING":
+            self._end, self._nodes = time.monotonic() + (0 if job.is_preempted else job.seconds_left), job.nodes
+        return job
 
-
-def python_path(code: Path) -> str:
-    return os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")]))
+    def _of_nodes(self, field: str) -> list[str]:
+        command = ["sinfo", "--noheader", "--all", "--Node", f"--nodes={self._nodes}", f"--format={field}"]
+        return list(dict.fromkeys(_run(command).stdout.split()))
 
 
 def parse_duration(text: str) -> float:
@@ -201,8 +234,8 @@ def _has_segments() -> bool:
     return not is_installed() or "--segment" in _run(["sbatch", "--help"]).stdout
 
 
-def _sbatch(options: list[str], arguments: list[str]) -> str:
-    done = _run(["sbatch", *options, *(["/dev/stdin", *arguments] if arguments else [])], _BATCH_SCRIPT)
+def _sbatch(options: list[str], arguments: list[str], *inherited: int) -> str:
+    done = _run(["sbatch", *options, *(["/dev/stdin", *arguments] if arguments else [])], _BATCH_SCRIPT, inherited)
     if done.returncode:
         is_passing = done.returncode < 0 or any(text in done.stderr for text in _PASSING_REFUSALS)
         raise (Unavailable if is_passing else BadInput)(
@@ -211,11 +244,13 @@ def _sbatch(options: list[str], arguments: list[str]) -> str:
     return done.stdout
 
 
-def _run(command: list[str], text: str = "") -> subprocess.CompletedProcess[str]:
+def _run(command: list[str], text: str = "", inherited: tuple[int, ...] = ()) -> subprocess.CompletedProcess[str]:
     # These would change what the commands list and print.
     env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SINFO_", "SCANCEL_"))}
     try:
-        return subprocess.run(command, input=text, env=env, capture_output=True, text=True, timeout=_COMMAND_SECONDS)
+        return subprocess.run(
+            command, input=text, env=env, capture_output=True, text=True, timeout=_COMMAND_SECONDS, pass_fds=inherited
+        )
     except FileNotFoundError:
         raise BadInput(f"`cluster.kind` is slurm, but this machine has no `{command[0]}`.") from None
     except subprocess.TimeoutExpired:

@@ -19,6 +19,7 @@ def main(job_name: str, lease: Path) -> None:
             with suppress(OSError):
                 lease.touch()
     finally:
+        # Once only: a later try could hit the job of a restarted flow. If it fails, the lease runs out.
         subprocess.run(["scancel", f"--name={job_name}", f"--user={getuser()}"], timeout=120)
 
 

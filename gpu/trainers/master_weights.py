@@ -29,12 +29,17 @@ class MasterWeights:
         }
         self._gradients: dict[torch.Tensor, torch.Tensor] = {}
         for parameter in self._parameters.values():
-            parameter.register_post_accumulate_grad_hook(self._collect)
+            if parameter.requires_grad:
+                parameter.register_post_accumulate_grad_hook(self._collect)
         masters = self.masters.values()
+        decayed = {name for name, p in self._parameters.items() if p.ndim > 1 and p.requires_grad}
         self._adamw = torch.optim.AdamW(
             [
-                {"params": [master for master in masters if master.ndim > 1], "weight_decay": settings.weight_decay},
-                {"params": [master for master in masters if master.ndim <= 1], "weight_decay": 0.0},
+                {
+                    "params": [m for name, m in self.masters.items() if name in decayed],
+                    "weight_decay": settings.weight_decay,
+                },
+                {"params": [m for name, m in self.masters.items() if name not in decayed], "weight_decay": 0.0},
             ],
             betas=(settings.betas[0], settings.betas[1]),
             eps=settings.eps,

@@ -121,7 +121,7 @@ class ShardedModel:
         )
         buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
         layers = [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
-        for module in (*layers, self._root):
+        for module in (*_in_another_type(self.model, self.model.dtype), *layers, self._root):
             sharded = fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=module is not self._root)
             # The loss is a sum, which is divided once, at the update.
             sharded.set_gradient_divide_factor(1.0)
@@ -129,3 +129,13 @@ class ShardedModel:
         self._root.to_empty(device=self._device)
         for name, buffer in self.model.named_buffers():
             buffer.copy_(buffers[name])
+
+
+def _in_another_type(module: torch.nn.Module, usual: torch.dtype) -> Iterator[torch.nn.Module]:
+    """Such as an fp32 router. What FSDP2 gathers together must be of one type."""
+    for child in module.children():
+        types = {parameter.dtype for parameter in child.parameters()}
+        if types and usual not in types:
+            yield child
+        elif len(types) > 1:
+            yield from _in_another_type(child, usual)

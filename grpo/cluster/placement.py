@@ -47,10 +47,16 @@ class Request:
     @property
     def needs(self) -> tuple[Need, Need]:
         """Of separate slots. A colocated generator takes the trainer's first ones."""
+        return self.trainer, Need(0) if self.colocated else self.generator
+
+    @property
+    def parts(self) -> tuple[Need, Need]:
+        """What is placed in turn: the two roles or, colocated, the slots that must suit both and the rest."""
         if not self.colocated:
-            return self.trainer, self.generator
-        both = math.lcm(self.trainer.group, self.generator.group)
-        return Need(self.trainer.slots, both if self.trainer.slots % both == 0 else self.trainer.group), Need(0)
+            return self.needs
+        slots, both = self.trainer.slots, math.lcm(self.trainer.group, self.generator.group)
+        shared = slots - slots % math.lcm(both, self.segment_slots)
+        return Need(shared, both), Need(slots - shared, self.trainer.group)
 
     @property
     def slots(self) -> int:
@@ -79,15 +85,16 @@ def place(nodes: Sequence[Node], request: Request) -> Placement:
             "No node has an NVLink domain, so `cluster.segment_size` only follows the order in the network."
         )
     unit, sizes = request.segment_slots, [len(cell) for cell in cells]
-    whole = [math.lcm(need.group, unit) for need in request.needs]
+    whole = [math.lcm(need.group, unit) for need in request.parts]
     # If not all groups can be kept within a domain, then those of one role at least.
     for pieces in dict.fromkeys([(whole[0], whole[1]), (whole[0], unit), (unit, whole[1]), (unit, unit)]):
-        if shares := _shares(sizes, [need.slots for need in request.needs], pieces):
+        if shares := _shares(sizes, [need.slots for need in request.parts], pieces):
             break
     else:
         raise Shortage(_what_is_missing(nodes, sum(size - size % unit for size in sizes), request))
     trainer = _in_order([cell[:first] for cell, (first, _) in zip(cells, shares, strict=True)])
     apart = _in_order([cell[first : first + second] for cell, (first, second) in zip(cells, shares, strict=True)])
+    trainer += apart if request.colocated else []
     generator = trainer[: request.generator.slots] if request.colocated else apart
     for role, slots, need in (("trainer", trainer, request.trainer), ("generator", generator, request.generator)):
         groups = [slots[at : at + need.group] for at in range(0, len(slots), need.group)]
@@ -103,8 +110,8 @@ def nodes_needed(request: Request) -> int:
     """Each role's groups stay within nodes where they fit in one, since the nodes' domains are not known yet."""
     assert request.slots_per_node
     for count in itertools.count(-(-request.slots // request.slots_per_node)):
-        groups = [need.group if need.group <= request.slots_per_node else 1 for need in request.needs]
-        if _shares([request.slots_per_node] * count, [need.slots for need in request.needs], (groups[0], groups[1])):
+        groups = [need.group if need.group <= request.slots_per_node else 1 for need in request.parts]
+        if _shares([request.slots_per_node] * count, [need.slots for need in request.parts], (groups[0], groups[1])):
             return count
     raise AssertionError
 

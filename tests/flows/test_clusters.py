@@ -138,7 +138,11 @@ ON_SLURM = (*TWO, "cluster={kind: slurm, device: cpu, gpus_per_node: 1, ports: [
 def test_a_run_spans_allocations_through_a_time_limit_and_a_preemption(held, slurm):
     held.env |= slurm.env
     # With most of the limit as the margin, the run has to leave as soon as the limit is lowered.
-    settings = [*ON_SLURM, "cluster.slurm={spare_seconds: 900, sbatch: ['--comment=a b; $(c)']}"]
+    settings = [
+        *ON_SLURM,
+        "cluster.env.PYTHONPATH=/theirs",
+        "cluster.slurm={spare_seconds: 900, sbatch: ['--comment=a b; $(c)']}",
+    ]
     hold_at(held, 2)
     flow = held.start("run", "recipe.yaml", *settings, prefix=slurm.inside)
     wait_until_held(held, flow)
@@ -167,12 +171,10 @@ def test_a_node_that_keeps_failing_is_left_out_and_a_killed_flow_gives_its_nodes
     held.env |= slurm.env
     hold_at(held, 1)
     flow = held.start("run", "recipe.yaml", *ON_SLURM, prefix=slurm.inside)
-    for _ in range(2):
+    for step in (1, 2):
         wait_until_held(held, flow)
-        scorer = held.worker("scorer")
-        os.kill(scorer.pid, signal.SIGKILL)
-        wait_for(lambda: held.worker("scorer").pid != scorer.pid)  # noqa: B023
-        hold_at(held, 1)
+        os.kill(held.worker("trainer").pid, signal.SIGKILL)
+        hold_at(held, step + 1)
     wait_until_held(held, flow)
     assert [node for _, node, _ in seats(held)] == ["n2", "n3", "n2"]
     flow.kill()
@@ -180,7 +182,7 @@ def test_a_node_that_keeps_failing_is_left_out_and_a_killed_flow_gives_its_nodes
     held.require_no_processes(seconds=30)
 
 
-def test_inside_an_allocation_a_run_pauses_before_the_limit_and_goes_on_in_the_next(held, slurm):
+def test_inside_an_allocation_a_run_pauses_for_the_limit_and_for_a_preemption_and_goes_on(held, slurm):
     held.env |= slurm.env
     command = shlex.join([GRPOFLOW, "run", "recipe.yaml", *ON_SLURM, "cluster.slurm.spare_seconds=900"])
     held.program = "sbatch"
@@ -188,8 +190,28 @@ def test_inside_an_allocation_a_run_pauses_before_the_limit_and_goes_on_in_the_n
     held.command(*job, "--time=10", status=75, prefix=slurm.inside)
     record = held.folder.require_record()
     assert (record.state, record.step, held.folder.checkpoints.steps()) == ("paused", 1, [1])
-    held.command(*job, "--time=60", prefix=slurm.inside)
-    assert (held.weights(), held.learning(), slurm.queue(), held.events("fault")) == (*held.expected, [], [])
+
+    hold_at(held, 3)
+    job[-1] = f"--wrap=trap : TERM; {command}; echo $? >> statuses"
+    flow = held.start(*job, "--time=60", "--requeue", "--exclusive", prefix=slurm.inside)
+    wait_until_held(held, flow)
+    (preempted,) = slurm.queue()
+    slurm("sbatch", "--wait", "--partition=urgent", "--nodes=3", "--exclusive", "--output=/dev/null", "--wrap=true")
+    assert held.folder.require_record().state == "paused"
+    hold_at(held, None)
+    slurm("scontrol", "update", f"JobId={preempted}", "StartTime=now")
+    assert flow.wait() == 0
+    assert (held.path / "statuses").read_text().split() == ["75", "0"]
+    assert (held.weights(), held.learning(), slurm.queue()) == (*held.expected, [])
+
+
+def test_a_slurm_node_that_cannot_see_the_run_folder_is_named(project, slurm):
+    project.env |= slurm.env
+    hide = [*unshared("--mount"), "sh", "-c", f'mount -t tmpfs tmpfs {project.path} && exec "$@"', "sh"]
+    settings = [*ON_SLURM, f"cluster.slurm.srun={json.dumps(hide)}"]
+    shown = project.command("run", "recipe.yaml", *settings, status=2, prefix=slurm.inside)
+    assert re.search(r"cannot see the run folder .*: n\d", shown)
+    assert slurm.queue() == []
 
 
 def test_a_request_that_slurm_cannot_meet_is_refused_by_check(project, slurm):

@@ -1,6 +1,5 @@
 """What must hold for every generator. Functions, so that vLLM's tests can run them in a process of its own."""
 
-
 import numpy as np
 import pytest
 import torch

@@ -60,7 +60,7 @@ def _gradient(own, folder, plan, shares):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("kind", ["llama", "qwen3", "moe", "router-bias", "recurrent"])
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "moe", "router-bias", "renamed-bias", "recurrent"])
 def test_one_two_and_three_workers_give_one_gradient_with_skewed_and_empty_shares(tiny, on_ranks, kind, device):
     plan, groups = (
         plan_for(tiny(kind), *SETTINGS, "trainer.activation_checkpointing=true", device=device),
@@ -71,7 +71,7 @@ def test_one_two_and_three_workers_give_one_gradient_with_skewed_and_empty_share
         for found, theirs, held in on_ranks(len(shares), device, _gradient, tiny(kind), plan, shares):
             torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-3)
             assert vars(theirs) == pytest.approx(vars(update), rel=1e-4, abs=1e-6)
-            assert held < 1.3 * whole / len(shares)
+            assert held < 1.4 * whole / len(shares)
 
 
 def _step(own, folder, plan, groups, restore_from, save_to):
@@ -89,7 +89,7 @@ def _step(own, folder, plan, groups, restore_from, save_to):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("kind", "extra"),
-    [("llama", "trainer.optimizer_offload=true"), ("moe", "seed=0"), ("qwen3", "model.dtype=bfloat16")],
+    [("llama", "trainer.optimizer_offload=true"), ("moe", "seed=0"), ("fp32-router", "model.dtype=bfloat16")],
 )
 def test_a_checkpoint_resumes_on_another_number_of_workers(tiny, on_ranks, tmp_path, kind, extra, device):
     plan, results = plan_for(tiny(kind), *SETTINGS, extra, device=device), []

@@ -87,6 +87,12 @@ def test_nodes_without_a_domain_work_and_are_never_one_domain():
     assert "6 of the generator's 6 model-parallel group(s) of 8 span" in found.warnings[1]
 
 
+def test_a_colocated_engine_gets_the_domain_that_holds_it_whole():
+    found = place(nodes_in("abb"), Request(Need(12), Need(8, 8), True, 4))
+    assert ({cell(slot) for slot in found.generator}, found.warnings) == ({"b"}, [])
+    assert (found.trainer[:8], len(set(found.trainer))) == (found.generator, 12)
+
+
 def test_a_thousand_nodes_are_placed():
     nodes = nodes_in([f"rack{at // 18}" for at in range(1024)])
     found = place(nodes, Request(Need(2048, 32), Need(1536, 8), False, 4, 8))

@@ -54,6 +54,10 @@ KINDS = {
         "glm4_moe",
         _COMMON | {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     ),
+    # Its router's bias has another name in the files.
+    "renamed-bias": ("minimax_m2", _COMMON | {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    # Its router is fp32 whatever the rest is, and has a frozen parameter.
+    "fp32-router": ("ernie4_5_moe", _COMMON | {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 32}),
     "recurrent": ("qwen3_next", _COMMON | _EXPERTS | _RECURRENT),
     "gpt2": (
         "gpt2",
@@ -68,6 +72,9 @@ def save_tiny_model(kind, folder, *, seed=0, dtype=torch.float32, **changes):
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(model_type, **settings | changes)
     )
+    for name, tensor in model.state_dict().items():
+        if name.endswith("correction_bias"):  # It starts as zeros, which a bias that was never loaded has too.
+            tensor.normal_(std=0.2)
     model.to(dtype).save_pretrained(folder)
     # Settings that would make sampling greedy, if anything read them.
     generation = {"eos_token_id": STOPS, "do_sample": True, "top_k": 1, "temperature": 0.01}

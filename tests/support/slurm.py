@@ -52,12 +52,15 @@ def _configuration(folder):
         "SchedulerParameters": "batch_sched_delay=0,sched_interval=1",
         "ReturnToService": 2,
         "KillWait": 20,
+        "PreemptType": "preempt/partition_prio",
+        "PreemptMode": "REQUEUE",
     }
     nodes = [
         f"NodeName={name} NodeHostname={host} NodeAddr=127.0.0.1 Port={17001 + at} CPUs=2"
         for at, name in enumerate(NODES)
     ]
-    lines = [*(f"{key}={value}" for key, value in settings.items()), *nodes, "PartitionName=main Nodes=ALL Default=YES"]
+    partitions = ["PartitionName=main Nodes=ALL Default=YES", "PartitionName=urgent Nodes=ALL PriorityTier=2"]
+    lines = [*(f"{key}={value}" for key, value in settings.items()), *nodes, *partitions]
     return "\n".join(lines) + "\n"
 
 
