@@ -65,6 +65,8 @@ class RunRecord(BaseModel):
     workers: list[WorkerRecord] = []
     placement: list[Seat] = []
     """The latest."""
+    trainer_settings: dict[str, Any] = {}
+    """The backend's own, as the latest trainer had them in force."""
     publications: list[Publication] = []
     versions: dict[str, str] = {}
     model: SourceModel

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -15,17 +15,14 @@ from checkpoints.store import Manifest
 from checkpoints.tensor_files import SafetensorsFolder
 from checkpoints.tensor_names import TensorNames, empty_model
 from gpu import ranks
-from gpu.generators.protocol import Generator
+from gpu.backends import new_generator, new_trainer
 from gpu.generators.rollout import roll_out
-from gpu.generators.torch_generator import TorchGenerator
 from gpu.hardware import find_hardware
 from gpu.host_memory import keep_freed_memory
 from gpu.meeting import Meeting, Place
-from gpu.models import load_model
 from gpu.refit.link import Link
 from gpu.refit.relay import Offer, Slot
 from gpu.refit.transfer import Receiver, Sender
-from gpu.trainers.fsdp import FsdpTrainer
 from gpu.trainers.step import train_step
 from grpo.errors import RefitFailed
 from grpo.plan import Hardware, Plan
@@ -60,8 +57,9 @@ class ModelWorker:
 
     def start_trainer(
         self, checkpoint: Path | None, version: int, place: Place = _ALONE, microbatch_tokens: int | None = None
-    ) -> None:
-        self._trainer = FsdpTrainer(self._folder, self._plan, ranks.join(place, self._plan.device))
+    ) -> dict[str, Any]:
+        """Returns the backend's own settings."""
+        self._trainer = new_trainer(self._folder, self._plan, ranks.join(place, self._plan.device))
         self._trainer.microbatch_tokens = microbatch_tokens or self._trainer.microbatch_tokens
         if checkpoint:
             self._trainer.restore(checkpoint)
@@ -71,21 +69,15 @@ class ModelWorker:
         bucket_bytes = int(self._plan.recipe.generator.bucket_megabytes * 10**6)
         self._sender = Sender(self._trainer, bucket_bytes, torch.device(self._plan.device))
         self._trainer.discard()
+        return self._trainer.settings
 
     def start_generator(self, place: Place = _ALONE) -> None:
         self._tokenizer, self._speaks_for_engine = Tokenizer(self._folder, self._plan.recipe.data), place.rank == 0
         trained = TensorNames(empty_model(self._folder), SafetensorsFolder(self._folder).described).trained
-        self._generator = self._new_generator(trained, place)
+        shared = self._trainer if self._plan.shares_weights else None
+        self._generator = new_generator(self._folder, self._plan, trained, place, shared)
         self._sampling = 0
         self._receiver = Receiver(self._generator, trained)
-
-    def _new_generator(self, trained: Collection[str], place: Place) -> Generator:
-        if self._plan.generator == "vllm":
-            from gpu.generators.vllm_generator import VllmGenerator
-
-            return VllmGenerator(self._folder, self._plan, trained, ranks.join(place, self._plan.device))
-        model = self._trainer.model if self._plan.shares_weights else load_model(self._folder, self._plan)
-        return TorchGenerator(model, self._folder, self._plan.recipe.generator.max_batch)
 
     def generate(self, version: int, assignments: Sequence[Assignment], sampling: Sampling) -> list[Group]:
         """All ranks of an engine come to the same groups, and its first returns them."""

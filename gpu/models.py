@@ -82,6 +82,7 @@ def describe(model: PreTrainedModel, stored_as_float32: bool) -> Architecture:
     cached_heads = getattr(config, "num_key_value_heads", None) or heads
     mlp_width = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
     expert_width = getattr(config, "moe_intermediate_size", None) or mlp_width
+    in_experts = sum(p.numel() for name, p in model.named_parameters() if re.search(r"\bexperts\b", name))
     return Architecture(
         name=type(model).__name__,
         parameters=sum(parameter.numel() for parameter in model.parameters()),
@@ -91,9 +92,10 @@ def describe(model: PreTrainedModel, stored_as_float32: bool) -> Architecture:
         mlp_width=expert_width * experts if (experts := getattr(config, "num_experts_per_tok", 0)) else mlp_width,
         vocabulary=config.vocab_size,
         cache_values_per_token=2 * config.num_hidden_layers * cached_heads * head_size,
-        has_experts=any(re.search(r"\bexperts\b", name) for name, _ in model.named_parameters()),
+        has_experts=in_experts > 0,
         stored_as_float32=stored_as_float32,
         unusual_attention=unusual_attention(model),
+        expert_parameters=in_experts,
     )
 
 

@@ -14,6 +14,7 @@ from checkpoints.safetensors_index import INDEX, SINGLE_FILE
 from checkpoints.tensor_files import SafetensorsFolder
 from checkpoints.tensor_names import TensorNames, empty_model
 from gpu.hardware import find_hardware
+from gpu.megatron import acceptance
 from gpu.models import describe
 from gpu.scorers.pool import RunnerLost
 from gpu.scorers.scorer import Scorer, ToScore
@@ -47,6 +48,10 @@ def survey(inputs: Inputs) -> Survey:
         from gpu.generators.vllm_settings import require_accepted
 
         require_accepted(folder, plan)
+    if "megatron" in (recipe.trainer.backend, plan.generator):
+        stored = SafetensorsFolder(folder).described if _has_weights(folder) else None
+        trained = TensorNames(empty_model(folder), stored).trained if stored else None
+        acceptance.require_accepted(folder, plan, trained, is_worker=False)
     return Survey(plan, examined, tokenizer.render(first), trials, failures)
 
 
@@ -92,13 +97,18 @@ def _try_rewards(inputs: Inputs, scorer: Scorer, tokenizer: Tokenizer) -> tuple[
     ], scored.warnings
 
 
+def _has_weights(folder: Path) -> bool:
+    """`check` does not download them."""
+    return any((folder / file).exists() for file in (SINGLE_FILE, INDEX))
+
+
 def read_architecture(folder: Path) -> Architecture:
     try:
         model = empty_model(folder)
     except Exception as error:  # As above.
         cause = str(error).partition("\n")[0]
         raise BadInput(f"`model.name`: transformers cannot build it as a causal language model: {cause}") from None
-    if not any((folder / file).exists() for file in (SINGLE_FILE, INDEX)):  # `check` does not download them.
+    if not _has_weights(folder):
         return describe(model, stored_as_float32=False)
     try:
         stored = SafetensorsFolder(folder).described

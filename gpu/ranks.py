@@ -45,9 +45,15 @@ class Ranks:
 def join(place: Place, device: str) -> Ranks:
     """Makes the group this process's default one."""
     if place.size > 1:
-        backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store_of(place), rank=place.rank, world_size=place.size, timeout=TIMEOUT)
+        store = store_of(place)
+        dist.init_process_group(
+            backend_for(device), store=store, rank=place.rank, world_size=place.size, timeout=TIMEOUT
+        )
     return Ranks(place.rank, place.size)
+
+
+def backend_for(device: str) -> str:
+    return "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
 
 
 def host_meeting(folder: Path | None, address: str, ports: list[int] | None) -> Meeting:

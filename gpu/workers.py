@@ -45,10 +45,10 @@ class Workers:
             checkpoint = run.folder.checkpoints.path(saved) if saved else None
             places = self._places(trainer, len(trainer.names))
             arguments = [(checkpoint, saved, place, self._microbatch_tokens) for place in places]
-            crew.call("start", trainer.calls("start_trainer", arguments))
+            run.update(trainer_settings=crew.call("start", trainer.calls("start_trainer", arguments))[0])
             trainer.version = saved
         if not generator.is_generating:
-            places = self._places(generator, run.plan.request.generator.group)
+            places = self._places(generator, run.plan.engine_size)
             crew.call("start", generator.calls("start_generator", [(place,) for place in places]))
             generator.is_generating = True
             if generator is not trainer:
@@ -59,11 +59,9 @@ class Workers:
         what, known = (version, assignments[0].id, sampling), self._generation
         if known is None or known.what != what or not self._crew.has(known.team):
             self.refit(version)
-            team, request = self._crew.generator, self._run.plan.request.generator
-            engines = request.slots // request.group
-            shares = [
-                (version, assignments[rank // request.group :: engines], sampling) for rank in range(request.slots)
-            ]
+            team, size = self._crew.generator, self._run.plan.engine_size
+            ranks = len(team.names)
+            shares = [(version, assignments[rank // size :: ranks // size], sampling) for rank in range(ranks)]
             known = self._generation = _Generation(
                 what, team, self._crew.submit("generate", team.calls("generate", shares))
             )

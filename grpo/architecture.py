@@ -18,3 +18,4 @@ class Architecture:
     stored_as_float32: bool
     unusual_attention: str | None
     """What in the model is not plain causal attention, if anything. Its completions then cannot share their prompt."""
+    expert_parameters: int = 0

@@ -35,8 +35,10 @@ def update_shares(batch: Sequence[Group], updates: int) -> list[list[Group]]:
 def worker_shares(batch: Sequence[Group], recipe: Recipe) -> list[list[list[Group]]]:
     """By trainer, and then by update. A skipped step has no updates."""
     updates = update_shares(batch, recipe.algorithm.updates) if batch else []
-    dealt = [_balanced(groups, recipe.trainer.workers, bool(recipe.algorithm.kl)) for groups in updates]
-    return [[update[rank] for update in dealt] for rank in range(recipe.trainer.workers)]
+    trainer = recipe.trainer
+    dealt = [_balanced(groups, trainer.replicas, bool(recipe.algorithm.kl)) for groups in updates]
+    replicas = [trainer.megatron.replica_of(rank, trainer.workers) for rank in range(trainer.workers)]
+    return [[update[replica] for update in dealt] for replica in replicas]
 
 
 def _balanced(groups: Sequence[Group], workers: int, has_kl: bool) -> list[list[Group]]:

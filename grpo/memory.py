@@ -29,25 +29,27 @@ def value_bytes(dtype: ComputeDtype) -> int:
 
 
 def training_memory(recipe: Recipe, model: Architecture, dtype: ComputeDtype, longest_sequence: int) -> Memory:
-    trainer, size = recipe.trainer, value_bytes(dtype)
-    per_parameter = size * (2 if recipe.algorithm.kl else 1)
-    if not trainer.optimizer_offload:
-        per_parameter += 12 if dtype == "bfloat16" else 8
-    an_update = (
-        -(-recipe.rollout.prompts // (recipe.algorithm.updates * trainer.workers))
-        * recipe.rollout.group
-        * longest_sequence
-    )
+    trainer, size, split = recipe.trainer, value_bytes(dtype), recipe.trainer.megatron
+    passes = size * (2 if recipe.algorithm.kl else 1)
+    state = 0 if trainer.optimizer_offload else 12 if dtype == "bfloat16" else 8
+    groups = -(-recipe.rollout.prompts // (recipe.algorithm.updates * trainer.replicas))
+    an_update = groups * recipe.rollout.group * longest_sequence
     tokens = min(max(trainer.microbatch_tokens, longest_sequence), an_update)
     # For the backward pass, a layer keeps about ten vectors of the model's width and four of its MLP's, for each token.
     layer = 10 * model.width + 4 * model.mlp_width
     kept = model.layers * model.width + layer if trainer.activation_checkpointing else model.layers * layer
     logits = min(LOGITS_IN_A_CHUNK, max(tokens // 4, 1) * model.vocabulary) * _BYTES_A_LOGIT
     share = model.parameters // trainer.workers
-    # A sharded model has its embeddings and two layers whole, each with a gradient in two types.
-    whole = 2 * (model.vocabulary * model.width + model.parameters // model.layers) if trainer.workers > 1 else 0
-    passing = tokens * kept * size + logits + min(whole, model.parameters) * (2 * size + 4)
-    return Memory(share * per_parameter + _GPU_OVERHEAD, share * 4, passing)
+    if trainer.backend == "megatron":
+        # Data-parallel ranks share only the optimizer's state. The first stage has a pass under way for every stage.
+        dense, experts = model.parameters - model.expert_parameters, model.expert_parameters
+        held = (dense // split.tensor_parallel + experts // split.expert_parallel) // split.pipeline_parallel
+        passing = tokens * kept * size // (split.tensor_parallel * split.context_parallel) + logits
+    else:
+        # A sharded model has its embeddings and two layers whole, each with a gradient in two types.
+        whole = 2 * (model.vocabulary * model.width + model.parameters // model.layers) if trainer.workers > 1 else 0
+        held, passing = share, tokens * kept * size + logits + min(whole, model.parameters) * (2 * size + 4)
+    return Memory(held * passes + share * state + _GPU_OVERHEAD, held * 4, passing)
 
 
 def settings_that_fit(
@@ -64,7 +66,7 @@ def settings_that_fit(
 
 def _savings(recipe: Recipe, longest_sequence: int) -> Iterator[dict[str, object]]:
     offload, recompute = {"optimizer_offload": True}, {"activation_checkpointing": True}
-    for switches in ({}, recompute, offload, offload | recompute):
+    for switches in ({}, recompute, *([offload, offload | recompute] if recipe.trainer.backend == "fsdp" else [])):
         tokens = recipe.trainer.microbatch_tokens
         yield {**switches}
         while (tokens := tokens // 2) >= max(longest_sequence, 1024):

@@ -28,9 +28,8 @@ def completions_in(trees: Sequence[Tree]) -> list[Completion]:
     return [branch for tree in trees for branch in tree.branches]
 
 
-def by_completion(trees: Sequence[Tree], values: np.ndarray) -> dict[Completion, np.ndarray]:
+def by_completion(completions: Sequence[Completion], values: np.ndarray) -> dict[Completion, np.ndarray]:
     """Cuts up a row that has a value for each completion token."""
-    completions = completions_in(trees)
     return dict(zip(completions, np.split(values, list(accumulate(len(c.ids) for c in completions))), strict=False))
 
 

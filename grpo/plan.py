@@ -26,6 +26,8 @@ _MEMORY_ARGUMENTS = ("gpu_memory_utilization", "kv_cache_memory_bytes")
 
 
 Device = Literal["cpu", "cuda"]
+Engine = Literal["torch", "vllm", "megatron"]
+Refit = Literal["shared weights", "shared memory", "CUDA IPC", "broadcast"]
 
 
 @dataclass(frozen=True)
@@ -52,8 +54,8 @@ class Plan:
     architecture: Architecture
     device: Device
     dtype: ComputeDtype
-    generator: Literal["torch", "vllm"]
-    refit: Literal["shared weights", "shared memory", "CUDA IPC", "broadcast"]
+    generator: Engine
+    refit: Refit
     request: Request
     longest_sequence: int
     engine_memory_share: float | None = None
@@ -79,16 +81,23 @@ class Plan:
         return self.refit == "shared weights"
 
     @property
+    def engine_size(self) -> int:
+        """Ranks that generate together, and get the same prompts."""
+        return self.request.trainer.slots if self.shares_weights else self.request.generator.group
+
+    @property
     def compiles_layers(self) -> bool:
         """Routing gives an expert another shape in every pass, and so do unpacked sequences."""
         fixed_shapes = not self.architecture.has_experts and self.architecture.unusual_attention is None
-        return self.device == "cuda" and self.recipe.trainer.compile and fixed_shapes
+        trainer = self.recipe.trainer
+        return self.device == "cuda" and trainer.backend == "fsdp" and trainer.compile and fixed_shapes
 
     @property
     def fingerprint(self) -> str:
         """Of the settings that decide what a step samples and learns. The others change only how fast."""
         recipe, method = self.recipe, asdict(self.recipe.algorithm.method)
         settings = recipe.model_dump(include={"rollout", "optimizer"})
+        settings["freeze_router"] = recipe.trainer.megatron.freeze_router
         algorithm = recipe.algorithm.model_dump(exclude={"name", "max_logprob_gap"}) | method
         data = recipe.data.model_dump(include=_PROMPT_SETTINGS)
         horizon = None if recipe.optimizer.schedule == "constant" else recipe.steps
@@ -116,15 +125,13 @@ def prompt_limit(recipe: Recipe, architecture: Architecture) -> int:
 
 
 def make_plan(recipe: Recipe, hardware: Hardware, architecture: Architecture, longest_prompt: int) -> Plan:
-    cluster, colocated = recipe.cluster, recipe.generator.colocated
+    cluster = recipe.cluster
     usual: Device = "cuda" if hardware.gpu or not cluster.is_local else "cpu"
     device = usual if cluster.device == "auto" else cluster.device
     generator = _generator(recipe.generator, device, hardware.has_vllm or not cluster.is_local)
     # Other nodes' hardware is not known yet, and the type must not change with the node that a run resumes on.
     has_bfloat16 = hardware.has_bfloat16 if cluster.is_local and device == usual else device == "cuda"
     native: ComputeDtype = "bfloat16" if has_bfloat16 else "float32"
-    shares_weights = generator == "torch" and colocated and recipe.trainer.workers == 1
-    nearby: Literal["CUDA IPC", "shared memory"] = "CUDA IPC" if device == "cuda" else "shared memory"
     plan = Plan(
         recipe=recipe,
         hardware=hardware,
@@ -132,7 +139,7 @@ def make_plan(recipe: Recipe, hardware: Hardware, architecture: Architecture, lo
         device=device,
         dtype=native if recipe.model.dtype == "auto" else recipe.model.dtype,
         generator=generator,
-        refit="shared weights" if shares_weights else nearby if colocated else "broadcast",
+        refit=_refit(recipe, generator, device),
         request=_request(recipe),
         longest_sequence=longest_prompt + recipe.longest_completion,
     )
@@ -146,16 +153,38 @@ def make_plan(recipe: Recipe, hardware: Hardware, architecture: Architecture, lo
     return plan.on(hardware)
 
 
-def _generator(settings: Generator, device: Device, has_vllm: bool) -> Literal["torch", "vllm"]:
-    fastest: Literal["torch", "vllm"] = "vllm" if device == "cuda" and has_vllm else "torch"
+def _generator(settings: Generator, device: Device, has_vllm: bool) -> Engine:
+    fastest: Engine = "vllm" if device == "cuda" and has_vllm else "torch"
     backend = fastest if settings.backend == "auto" else settings.backend
-    for key in ("vllm", "wake", "tensor_parallel") if backend == "torch" else ():
+    for key in {"torch": ("vllm", "wake", "tensor_parallel"), "megatron": ("vllm", "wake"), "vllm": ()}[backend]:
         if getattr(settings, key) != getattr(Generator(), key):
             raise BadInput(
-                f"`generator.{key}` is for vLLM, but the generator here is torch. "
+                f"`generator.{key}` is for vLLM, but the generator here is {backend}. "
                 "Remove it, or set `generator.backend=vllm`."
             )
     return backend
+
+
+def _refit(recipe: Recipe, generator: Engine, device: Device) -> Refit:
+    """The table of routes."""
+    trainer, settings = recipe.trainer, recipe.generator
+    if not settings.colocated:
+        return "broadcast"
+    if generator == "megatron":
+        if trainer.backend != "megatron":
+            raise BadInput(
+                "A colocated megatron generator uses the weights of a megatron trainer. "
+                "Set `trainer.backend=megatron` or `generator.colocated=false`."
+            )
+        if settings.workers or settings.tensor_parallel > 1:
+            raise BadInput(
+                "A colocated megatron generator is split as its trainer is. "
+                "Remove `generator.workers` and `generator.tensor_parallel`."
+            )
+        return "shared weights"
+    if (generator, trainer.backend, trainer.workers) == ("torch", "fsdp", 1):
+        return "shared weights"
+    return "CUDA IPC" if device == "cuda" else "shared memory"
 
 
 def _request(recipe: Recipe) -> Request:
@@ -167,7 +196,8 @@ def _request(recipe: Recipe) -> Request:
             f"A colocated generator runs on the trainer's {trainers} worker(s), and this one needs {need.slots}. "
             "Raise `trainer.workers`, or set `generator.colocated=false`."
         )
-    request = Request(Need(trainers), need, generator.colocated, cluster.gpus_per_node, cluster.segment_size)
+    training = Need(trainers, recipe.trainer.megatron.neighbours)
+    request = Request(training, need, generator.colocated, cluster.gpus_per_node, cluster.segment_size)
     for role, own in zip(("trainer", "generator"), request.needs, strict=True):
         if own.slots % request.segment_slots:
             raise BadInput(
@@ -222,6 +252,8 @@ def _number(value: object) -> float:
 
 
 def _advice(recipe: Recipe) -> str:
+    if recipe.trainer.backend == "megatron":
+        return "Split the model further under `trainer.megatron`."
     if not recipe.trainer.optimizer_offload:
         return "Set `trainer.optimizer_offload=true`."
     return "Set `algorithm.kl=0`." if recipe.algorithm.kl else "Raise `trainer.workers`."

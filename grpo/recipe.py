@@ -7,6 +7,7 @@ from pydantic import Field, field_validator, model_validator
 from grpo.algorithm import Algorithm
 from grpo.cluster.settings import Cluster
 from grpo.data.settings import Data, Evaluate
+from grpo.parallelism import Megatron
 from grpo.rewards.settings import Reward
 from grpo.settings import Count, NonNegative, Positive, Settings, Text, TopP, refuse_clashes
 
@@ -70,8 +71,8 @@ class Optimizer(Settings):
 
 
 class Trainer(Settings):
-    backend: Literal["fsdp"] = "fsdp"
-    """Trains a transformers model."""
+    backend: Literal["fsdp", "megatron"] = "fsdp"
+    """`fsdp` trains any transformers model. `megatron` also splits layers and experts, for [some](megatron.md)."""
     workers: Annotated[int, Field(ge=1, le=65536)] = 1
     """Trainer processes, each with a GPU and its share of the model."""
     microbatch_tokens: Count = 16384
@@ -81,18 +82,44 @@ class Trainer(Settings):
     optimizer_offload: bool = False
     """Keep master weights and AdamW's state in host memory: 12 bytes a parameter less on the GPU."""
     compile: bool = True
-    """Compile the layers of dense models on a GPU."""
+    """On a GPU, compile the output layer and, with `fsdp`, the layers of dense models."""
+    megatron: Megatron = Megatron()
+
+    @property
+    def replicas(self) -> int:
+        """Copies of the model, each of which trains on groups of its own."""
+        return self.workers // self.megatron.replica_size
+
+    @model_validator(mode="after")
+    def _workers_fit_the_split(self) -> Self:
+        split, is_megatron = self.megatron, self.backend == "megatron"
+        stage = self.workers // split.pipeline_parallel
+        clashes = {
+            "`megatron` has settings, but `backend` is fsdp": not is_megatron and split != Megatron(),
+            "`optimizer_offload` is for the fsdp backend": is_megatron and self.optimizer_offload,
+            f"`workers` must be a multiple of {split.replica_size}: tensor x context x pipeline parallel": (
+                self.workers % split.replica_size
+            ),
+            f"`megatron.expert_parallel` must divide the {stage} worker(s) of a pipeline stage": (
+                stage % split.expert_parallel
+            ),
+            "`megatron.sequence_parallel` needs `tensor_parallel` above 1": (
+                split.sequence_parallel and split.tensor_parallel == 1
+            ),
+        }
+        refuse_clashes(clashes)
+        return self
 
 
 class Generator(Settings):
-    backend: Literal["auto", "torch", "vllm"] = "auto"
+    backend: Literal["auto", "torch", "vllm", "megatron"] = "auto"
     """`auto` is `vllm` on a GPU where it is installed, and else `torch`."""
     colocated: bool = True
     """Take turns with the trainer on its GPUs. `false` gives the generator GPUs of its own."""
     workers: Annotated[int, Field(ge=1, le=65536)] | None = None
     """Engines. Unset: as many as the trainer's GPUs hold if colocated, and else one."""
     tensor_parallel: Count = 1
-    """GPUs for each vLLM engine."""
+    """GPUs for each engine of vLLM, or of Megatron where that is not colocated."""
     max_batch: Count = 256
     """Completions that an engine decodes at once."""
     bucket_megabytes: Positive = 512

@@ -3,6 +3,8 @@
 import time
 from dataclasses import replace
 
+from prefect import get_run_logger
+
 from checkpoints.journal import Entry, Journal, Stamp
 from checkpoints.run import Run
 from gpu.scorers.scorer import ToScore
@@ -61,6 +63,8 @@ def checkpoint(run: Run, workers: Workers, step: int) -> None:
 def refit(run: Run, workers: Workers, step: int) -> None:
     if step + run.recipe.rollout.staleness < run.recipe.steps or run.evaluates_at(step):
         began = time.monotonic()
+        if run.plan.shares_weights:
+            get_run_logger().info("The generator uses the trainer's own weights, so there is nothing to move.")
         workers.refit(step)
         run.measure({"time/refit": time.monotonic() - began})
 

@@ -106,3 +106,12 @@ def forked(prefect_server, monkeypatch, vllm_on_cpu):
     from tests.support.forked_cluster import install
 
     return install(monkeypatch, vllm_on_cpu)
+
+
+@pytest.fixture
+def on_ranks(vllm_on_cpu):
+    from tests.support import ranks
+    from tests.support.forked_cluster import start_fork_server
+
+    start_fork_server(vllm_on_cpu)
+    return ranks.on_ranks

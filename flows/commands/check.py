@@ -92,6 +92,11 @@ def _trainer(plan: Plan) -> str:
     layout = f"plain sequences, not trees, as {obstacle}" if obstacle else "groups packed as trees"
     compiled = ", compiled layers" if plan.compiles_layers else ""
     workers = f" on {settings.workers} workers" if settings.workers > 1 else ""
+    if settings.backend == "megatron" and settings.workers > 1:
+        ways = {kind: getattr(settings.megatron, f"{kind}_parallel") for kind in ("tensor", "context", "pipeline")}
+        split = " x ".join(f"{count} {kind}" for kind, count in (ways | {"data": settings.replicas}).items())
+        experts = settings.megatron.expert_parallel
+        workers += f" ({split}{f', experts over {experts}' if experts > 1 else ''})"
     return (
         f"{settings.backend}{workers} in {plan.dtype}, {settings.microbatch_tokens:,} tokens a pass, {layout}{compiled}"
     )

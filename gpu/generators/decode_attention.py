@@ -18,15 +18,19 @@ def _attend(
     attention_mask: torch.Tensor | None,
     **options: Any,
 ) -> Any:
-    rows, heads, tokens, size = query.shape
-    if tokens > 1:
+    if query.shape[2] > 1:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+    return attend_from_one_token(query, key, value, attention_mask, options.get("scaling")).transpose(1, 2), None
+
+
+def attend_from_one_token(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, scale: float | None = None
+) -> torch.Tensor:
+    rows, heads, _, size = query.shape
     # The heads that share a key head stand in for its tokens.
     folded = query.reshape(rows, key.shape[1], -1, size)
-    output = torch.nn.functional.scaled_dot_product_attention(
-        folded, key, value, attention_mask, scale=options.get("scaling")
-    )
-    return output.reshape(rows, 1, heads, -1), None
+    output = torch.nn.functional.scaled_dot_product_attention(folded, key, value, mask, scale=scale)
+    return output.reshape(rows, heads, 1, -1)
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)

@@ -2,12 +2,18 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 
 from grpo.algorithm import Algorithm
 from grpo.loss import TokenLogprobs, TokenTargets, summed_loss
+from grpo.rollouts import Completion
 
 HeadFunction = Callable[[torch.Tensor, torch.Tensor], TokenLogprobs]
+
+
+def completion_ids(completions: Sequence[Completion], device: torch.device) -> torch.Tensor:
+    return torch.from_numpy(np.concatenate([c.ids for c in completions])).to(device).long()
 
 
 @torch.no_grad()

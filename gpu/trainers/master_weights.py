@@ -1,15 +1,11 @@
 """AdamW on fp32 copies of the parameters. In bfloat16, a step of 1e-6 would round to nothing."""
 
-import math
-
 import torch
 from torch.distributed.tensor import DTensor
 
 from gpu.ranks import Ranks
-from grpo.errors import UnsoundStep
+from gpu.trainers.adamw import new_adamw, normalise
 from grpo.recipe import Optimizer
-
-MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -31,24 +27,9 @@ class MasterWeights:
         for parameter in self._parameters.values():
             if parameter.requires_grad:
                 parameter.register_post_accumulate_grad_hook(self._collect)
-        masters = self.masters.values()
-        decayed = {name for name, p in self._parameters.items() if p.ndim > 1 and p.requires_grad}
-        self._adamw = torch.optim.AdamW(
-            [
-                {
-                    "params": [m for name, m in self.masters.items() if name in decayed],
-                    "weight_decay": settings.weight_decay,
-                },
-                {"params": [m for name, m in self.masters.items() if name not in decayed], "weight_decay": 0.0},
-            ],
-            betas=(settings.betas[0], settings.betas[1]),
-            eps=settings.eps,
-            fused=True,
-        )
-        # Made now, so that the memory is taken before the generator sizes itself, and a checkpoint can load into it.
-        for master in masters:
-            moments = {moment: torch.zeros_like(master) for moment in MOMENTS}
-            self._adamw.state[master] = {"step": torch.zeros((), device=master.device), **moments}
+        decays = {name: p.ndim > 1 and p.requires_grad for name, p in self._parameters.items()}
+        groups = [([m for name, m in self.masters.items() if decays[name] == kind], kind) for kind in (True, False)]
+        self._adamw = new_adamw(groups, settings)
 
     def moment(self, kind: str) -> dict[str, torch.Tensor]:
         return {name: self._adamw.state[master][kind] for name, master in self.masters.items()}
@@ -72,14 +53,7 @@ class MasterWeights:
     def step(self, lr: float, divisor: float) -> float:
         """Returns the norm of the divided gradient."""
         gradients = self.gradients()
-        own = torch.nn.utils.get_total_norm([gradient for gradient in gradients.values() if gradient.numel()])
-        norm = float(self._ranks.total(own.cpu().double().square()).sqrt()) / divisor
-        if not math.isfinite(norm):
-            raise UnsoundStep(
-                "The gradient is not finite, so the weights were left as they were. Lower `optimizer.lr`."
-            )
-        limit = self._settings.max_grad_norm
-        torch._foreach_mul_(list(gradients.values()), (limit / norm if limit and norm > limit else 1.0) / divisor)
+        norm = normalise(list(gradients.values()), list(gradients.values()), divisor, self._settings, self._ranks)
         for name, master in self.masters.items():
             master.grad = gradients[name].to(master.device)
         for group in self._adamw.param_groups:

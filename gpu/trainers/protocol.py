@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -25,15 +25,19 @@ class Update:
 
 
 class Trainer(Protocol):
-    """One rank. All ranks call each method together, each with its own groups."""
+    """One rank. All ranks call each method together, each with the groups of its copy of the model."""
 
     ranks: Ranks
+    speaks_for_its_copy: bool
+    """Of the ranks that train on the same groups, one's log-probabilities are compared with the generator's."""
     microbatch_tokens: int
     described: dict[str, torch.Tensor]
     """What `weights` yields, on the meta device."""
+    settings: dict[str, Any]
+    """The backend's own, as they are in force."""
 
     def logprobs(self, groups: Sequence[Group]) -> Logprobs:
-        """Of every completion under the current weights."""
+        """Of every completion under the current weights, on the ranks that need them as `old`."""
 
     def accumulate(self, groups: Sequence[Group], old: Logprobs | None = None) -> Logprobs:
         """Adds the groups' gradient. Returns the log-probabilities that it came by on the way."""

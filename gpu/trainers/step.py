@@ -34,6 +34,7 @@ def train_step(
         return old, seen if any(ranks.each(bool(seen))) else trainer.logprobs(first[:1])
 
     old, seen = _within_memory(trainer, groups, begin)
+    seen = seen if trainer.speaks_for_its_copy else {}
     own = np.concatenate([np.zeros(0), *((logprobs - c.logprobs)[c.loss_mask] for c, logprobs in seen.items())])
     gaps = np.concatenate(ranks.each(own[:: 1 + len(own) * ranks.size // _MOST_GAPS]))
     error = checked_logprob_error(gaps, gap_limit(recipe, plan.dtype, is_stale))
@@ -63,7 +64,7 @@ def _within_memory(trainer: Trainer, groups: Sequence[Group], passes: Callable[[
             if trainer.microbatch_tokens <= longest:
                 raise LastingFault(
                     f"The GPU is out of memory even for one sequence of {longest} tokens. Set "
-                    f"`trainer.activation_checkpointing=true` or `trainer.optimizer_offload=true`. {error}"
+                    f"`trainer.activation_checkpointing=true`, or see what `grpoflow check` advises. {error}"
                 ) from None
             if trainer.ranks.size > 1:
                 raise MicrobatchTooLarge(

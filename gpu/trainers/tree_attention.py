@@ -26,6 +26,9 @@ class Runs:
     """None for a prompt."""
 
 
+Trees = Runs | BlockMask
+
+
 def runs_of(shapes: Shapes, dtype: torch.dtype) -> Runs:
     runs = Runs([], [])
     for prompt, branches in shapes:
@@ -78,17 +81,22 @@ def _attend(
     value: torch.Tensor,
     attention_mask: None,
     *,
-    trees: Runs | BlockMask,
+    trees: Trees,
     scaling: float | None = None,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
-    if isinstance(trees, BlockMask):
-        # Flex attention is fused only when compiled, by itself or as part of a layer.
-        flex = flex_attention if torch.compiler.is_compiling() else _compiled(flex_attention)
-        output = cast(torch.Tensor, flex(query, key, value, block_mask=trees, scale=scaling, enable_gqa=True))
-    else:
-        output = _attend_by_runs(query, key, value, trees, scaling)
-    return output.transpose(1, 2).contiguous(), None
+    return attend(query, key, value, trees, scaling).transpose(1, 2).contiguous(), None
+
+
+def attend(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, trees: Trees, scale: float | None = None
+) -> torch.Tensor:
+    """Each is rows x heads x tokens x size."""
+    if not isinstance(trees, BlockMask):
+        return _attend_by_runs(query, key, value, trees, scale)
+    # Flex attention is fused only when compiled, by itself or as part of a layer.
+    flex = flex_attention if torch.compiler.is_compiling() else _compiled(flex_attention)
+    return cast(torch.Tensor, flex(query, key, value, block_mask=trees, scale=scale, enable_gqa=True))
 
 
 def _attend_by_runs(

@@ -94,7 +94,9 @@ def test_loss_and_gradient_are_trls_at_any_microbatch_size(tiny, algorithm, devi
         for trainer.microbatch_tokens in (1, 30, 4096):
             trainer.accumulate(groups, {c: row for (_, c), row in zip(pairs, old, strict=True)} if noise else None)
             assert (
-                relative_gap({n: g.cpu() / trainer._divisor for n, g in trainer.optimizer.gradients().items()}, model)
+                relative_gap(
+                    {n: g.cpu() / trainer.tally.divisor for n, g in trainer.optimizer.gradients().items()}, model
+                )
                 < 1e-4
             )
             update = trainer.apply(0.0)
@@ -118,4 +120,4 @@ def test_with_top_p_the_policy_is_truncated_and_the_kl_term_is_not(tiny):
         losses.append((-advantage * plain_logprobs(model, prompt, c.ids, 0.7, 0.8) + 0.3 * (gap.exp() - gap)).mean())
     torch.stack(losses).mean().backward()
     trainer.accumulate(groups)
-    assert relative_gap({n: g / trainer._divisor for n, g in trainer.optimizer.gradients().items()}, model) < 1e-4
+    assert relative_gap({n: g / trainer.tally.divisor for n, g in trainer.optimizer.gradients().items()}, model) < 1e-4

@@ -1,8 +1,5 @@
 """FSDP2 between real processes."""
 
-import multiprocessing
-import os
-from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
@@ -10,46 +7,17 @@ import torch
 from checkpoints.saving import write_share
 from checkpoints.tensor_files import join_dcp
 from gpu import ranks
-from gpu.meeting import Place
 from gpu.trainers.fsdp import FsdpTrainer
 from gpu.trainers.step import train_step
 from grpo.batch import training_batch, worker_shares
 from tests.gpu.test_trainer import as_sampled
-from tests.support.forked_cluster import CONTEXT, start_fork_server
 from tests.support.needs import DEVICES
 from tests.support.parts import made_up_groups, plan_for
+from tests.support.ranks import arrays
 
 pytestmark = pytest.mark.slow
 
 SETTINGS = ("algorithm={kl: 0.1, updates: 2}", "trainer.microbatch_tokens=30", "optimizer={lr: 1e-2, eps: 1e-3}")
-
-
-@pytest.fixture
-def on_ranks(tmp_path, vllm_on_cpu):
-    def on_ranks(size, device, function, *arguments):
-        start_fork_server(vllm_on_cpu)
-        meeting = tmp_path / f"meeting-{len(list(tmp_path.iterdir()))}"
-        context = CONTEXT if device == "cpu" else multiprocessing.get_context("spawn")
-        with ProcessPoolExecutor(size, context) as pool:
-            places = [Place(rank, size, meeting) for rank in range(size)]
-            futures = [pool.submit(_joined, place, device, function, arguments) for place in places]
-            try:
-                return [future.result(300) for future in futures]
-            finally:
-                for process in pool._processes.values():
-                    process.kill()
-
-    return on_ranks
-
-
-def _joined(place, device, function, arguments):
-    # With host ids of their own, NCCL lets two ranks share one GPU.
-    os.environ |= {"NCCL_HOSTID": f"rank{place.rank}", "NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
-    return function(ranks.join(place, device), *arguments)
-
-
-def arrays(named):
-    return {name: tensor.float().cpu().numpy().copy() for name, tensor in named}
 
 
 def _gradient(own, folder, plan, shares):

@@ -16,7 +16,7 @@ from tests.support.parts import made_up_groups, plain_logprobs, plain_loss, plai
 def gradient_of(trainer, groups):
     """Normalised, as the optimizer gets it."""
     trainer.accumulate(groups)
-    return {name: g.cpu() / trainer._divisor for name, g in trainer.optimizer.gradients().items()}
+    return {name: g.cpu() / trainer.tally.divisor for name, g in trainer.optimizer.gradients().items()}
 
 
 def relative_gap(gradients, model):
@@ -84,7 +84,7 @@ def test_the_flex_attention_path_gives_the_same_logprobs_and_compiles_once_a_len
     plan, model = plan_for(tiny(), "trainer.microbatch_tokens=64"), plain_model(tiny())
     monkeypatch.setattr(type(plan), "compiles_layers", True)
     trainer, groups = FsdpTrainer(tiny(), plan), made_up_groups()
-    trainer._policy[0]._flex = True
+    trainer._packer._flex = True
     found = trainer.logprobs(groups)
     for group in groups:
         for c in group.completions:

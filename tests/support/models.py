@@ -43,6 +43,7 @@ _RECURRENT = {
 }
 KINDS = {
     "llama": ("llama", _COMMON | {"tie_word_embeddings": True}),
+    "qwen2": ("qwen2", _COMMON),
     "qwen3": ("qwen3", _COMMON | {"tie_word_embeddings": False}),
     "moe": ("qwen3_moe", _COMMON | _EXPERTS | {"output_router_logits": True, "router_aux_loss_coef": 0.5}),
     "sliding": (
@@ -66,7 +67,8 @@ KINDS = {
 }
 
 
-def save_tiny_model(kind, folder, *, seed=0, dtype=torch.float32, **changes):
+def save_tiny_model(kind, folder, *, seed=0, dtype=torch.float32, varied=False, **changes):
+    """`varied` gives norms and biases random values too, so that mixing two of them up shows."""
     model_type, settings = KINDS[kind]
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(
@@ -75,6 +77,8 @@ def save_tiny_model(kind, folder, *, seed=0, dtype=torch.float32, **changes):
     for name, tensor in model.state_dict().items():
         if name.endswith("correction_bias"):  # It starts as zeros, which a bias that was never loaded has too.
             tensor.normal_(std=0.2)
+        elif varied and tensor.ndim == 1:
+            tensor.add_(0.2 * torch.randn_like(tensor))
     model.to(dtype).save_pretrained(folder)
     # Settings that would make sampling greedy, if anything read them.
     generation = {"eos_token_id": STOPS, "do_sample": True, "top_k": 1, "temperature": 0.01}

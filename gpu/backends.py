@@ -1,0 +1,45 @@
+"""Builds the trainer and the generator that a plan names. vLLM and megatron-core are imported only on demand."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from gpu.generators.protocol import Generator
+from gpu.generators.torch_generator import TorchGenerator
+from gpu.meeting import Place
+from gpu.megatron.acceptance import generator_split, require_installed
+from gpu.models import load_model
+from gpu.ranks import Ranks, join
+from gpu.trainers.fsdp import FsdpTrainer
+from gpu.trainers.protocol import Trainer
+from grpo.plan import Plan
+
+
+def new_trainer(folder: Path, plan: Plan, ranks: Ranks) -> Trainer:
+    if plan.recipe.trainer.backend == "fsdp":
+        return FsdpTrainer(folder, plan, ranks)
+    require_installed()
+    from gpu.trainers.megatron import MegatronTrainer
+
+    return MegatronTrainer(folder, plan, ranks)
+
+
+def new_generator(
+    folder: Path, plan: Plan, trained: Collection[str], place: Place, shared: Trainer | None
+) -> Generator:
+    """`shared` is the trainer whose weights it is to use."""
+    max_batch = plan.recipe.generator.max_batch
+    if plan.generator == "torch":
+        model = shared.model if isinstance(shared, FsdpTrainer) else load_model(folder, plan)
+        return TorchGenerator(model, folder, max_batch)
+    ranks = shared.ranks if shared else join(place, plan.device)
+    if plan.generator == "vllm":
+        from gpu.generators.vllm_generator import VllmGenerator
+
+        return VllmGenerator(folder, plan, trained, ranks)
+    require_installed()
+    from gpu.generators.megatron_generator import MegatronGenerator
+    from gpu.megatron.network import Network
+    from gpu.trainers.megatron import MegatronTrainer
+
+    own = shared.network if isinstance(shared, MegatronTrainer) else Network(folder, plan, generator_split(plan), ranks)
+    return MegatronGenerator(own, ranks, max_batch)

@@ -1,0 +1,94 @@
+"""The sampling loop of the `torch` and `megatron` backends, over a model that keeps its own cache."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from gpu.generators.protocol import Request, Sample
+from grpo.errors import UnsoundStep
+from grpo.rollouts import Sampling
+from grpo.truncation import kept_tokens
+
+
+class Decoder(Protocol):
+    device: torch.device
+
+    def begin(self, prompts: torch.Tensor, mask: torch.Tensor, sampling: Sampling) -> None:
+        """Reads prompts that are padded on the left."""
+
+    def keep(self, rows: torch.Tensor) -> None:
+        """Goes on with these rows, which may repeat."""
+
+    def draw(self, draws: torch.Tensor, sampling: Sampling) -> tuple[torch.Tensor, torch.Tensor]:
+        """`sample` on each row's latest logits."""
+
+    def advance(self, tokens: torch.Tensor) -> None: ...
+
+
+def decode(
+    decoder: Decoder, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int], max_batch: int
+) -> list[list[Sample]]:
+    by_length = sorted(range(len(requests)), key=lambda at: len(requests[at].prompt_ids))
+    size = max_batch // sampling.completions
+    results: dict[int, list[Sample]] = {}
+    for start in range(0, len(requests), size):
+        batch = by_length[start : start + size]
+        results.update(zip(batch, _batch(decoder, [requests[at] for at in batch], sampling, stop_ids), strict=True))
+    return [results[at] for at in range(len(requests))]
+
+
+def _batch(
+    decoder: Decoder, requests: list[Request], sampling: Sampling, stop_ids: frozenset[int]
+) -> list[list[Sample]]:
+    device, limit, copies = decoder.device, sampling.max_new_tokens, sampling.completions
+    prompts, mask = (t.to(device) for t in _padded_on_the_left([request.prompt_ids for request in requests]))
+    # Each completion has its own stream of draws, so it does not depend on what shares its batch.
+    streams = [
+        np.random.default_rng(request.seed + copy).random(limit) for request in requests for copy in range(copies)
+    ]
+    draws = torch.from_numpy(np.stack(streams)).to(device)
+    stops = torch.tensor(sorted(stop_ids), dtype=torch.long, device=device)
+    ids = torch.full(draws.shape, -1, device=device)
+    logprobs = torch.zeros(draws.shape, device=device)
+    live = torch.arange(len(draws), device=device)
+    decoder.begin(prompts, mask, sampling)
+    decoder.keep(live // copies)
+    for at in range(limit):
+        tokens, logprobs[live, at] = decoder.draw(draws[live, at], sampling)
+        ids[live, at] = tokens
+        going_on = (~torch.isin(tokens, stops)).nonzero()[:, 0]
+        if not len(going_on) or at + 1 == limit:
+            break
+        if len(going_on) < len(live):
+            decoder.keep(going_on)
+            live, tokens = live[going_on], tokens[going_on]
+        decoder.advance(tokens)
+    if not logprobs.isfinite().all():
+        raise UnsoundStep("The model's logits are not finite, so it has diverged or its weights are broken.")
+    rows = zip(ids.int().cpu().numpy(), logprobs.cpu().numpy(), strict=True)
+    samples = [Sample(row[row >= 0], values[row >= 0]) for row, values in rows]
+    return [samples[start : start + copies] for start in range(0, len(samples), copies)]
+
+
+def _padded_on_the_left(prompts: list[np.ndarray]) -> tuple[torch.Tensor, torch.Tensor]:
+    width = max(map(len, prompts))
+    ids = torch.from_numpy(
+        np.stack([np.pad(prompt, (width - len(prompt), 0), constant_values=-1) for prompt in prompts])
+    )
+    return ids.long().clamp(min=0), (ids >= 0).long()
+
+
+def sample(logits: torch.Tensor, draws: torch.Tensor, sampling: Sampling) -> tuple[torch.Tensor, torch.Tensor]:
+    logits = logits.float() / (sampling.temperature or 1.0)
+    if sampling.top_k or sampling.top_p < 1:
+        logits = logits.masked_fill(~kept_tokens(logits, sampling.top_p, sampling.top_k), -torch.inf)
+    logprobs = logits.log_softmax(-1)
+    if sampling.temperature:
+        cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
+        tokens = torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:], right=True)
+        tokens = tokens.clamp(max=logits.shape[-1] - 1)
+    else:
+        tokens = logprobs.argmax(-1, keepdim=True)
+    return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]

@@ -1,0 +1,125 @@
+"""The `megatron` backend, on Megatron's inference wrapper and cache.
+
+The sampling is our own. Megatron's has one random stream for all requests, so a group would depend on its batch.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.inference.contexts import StaticInferenceContext
+from megatron.core.inference.model_inference_wrappers.gpt.gpt_inference_wrapper import GPTInferenceWrapper
+
+from gpu.generators.decoding import decode, sample
+from gpu.generators.protocol import Request, Sample
+from gpu.megatron.network import Network
+from gpu.ranks import Ranks
+from grpo.rollouts import Sampling
+
+
+class MegatronGenerator:
+    def __init__(self, network: Network, ranks: Ranks, max_batch: int) -> None:
+        self._network, self._ranks, self._max_batch = network, ranks, max_batch
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int]) -> list[list[Sample]]:
+        """Every rank gets all requests. Each copy of the model, which context-parallel ranks are too, takes some."""
+        copy = parallel_state.get_data_parallel_rank(with_context_parallel=True)
+        copies = parallel_state.get_data_parallel_world_size(with_context_parallel=True)
+        decoder = _Decoder(self._network, self._ranks)
+        with self._network.generating():
+            own = decode(decoder, requests[copy::copies], sampling, stop_ids, self._max_batch)
+            decoder.serve_experts()
+        is_leader = decoder.leader == self._ranks.rank
+        del decoder
+        torch.cuda.empty_cache()
+        shares = dict(filter(None, self._ranks.each((copy, own) if is_leader else None)))
+        return [shares[at % copies][at // copies] for at in range(len(requests))]
+
+    def sleep(self) -> None:
+        """It holds nothing but its weights between calls."""
+
+    def begin_refit(self) -> None:
+        """Tensors go straight into place."""
+
+    def load(self, tensors: Sequence[tuple[str, torch.Tensor]]) -> None:
+        for name, tensor in tensors:
+            self._network.weights.take(name, tensor)
+
+    def finish_refit(self) -> None:
+        """It has cached nothing."""
+
+    def readable(self) -> dict[str, torch.Tensor]:
+        return self._network.weights.own_parts()
+
+
+class _Wrapper(GPTInferenceWrapper):
+    def __init__(self, network: Network, rows: int, tokens: int) -> None:
+        super().__init__(network.module, StaticInferenceContext(rows, tokens))
+        self._network, self._positions = network, torch.arange(tokens, device=network.device)
+
+    def _forward(self, given: dict[str, Any]) -> torch.Tensor:
+        """Stops short of the logits, of which only the last token's are needed."""
+        arguments = {"attention_mask": given["attention_mask"], "inference_context": self.inference_context}
+        # Rope sees only distances, so a row's padding may count as positions.
+        return self._network.hidden_states(given["tokens"], self._positions, **arguments)
+
+
+class _Decoder:
+    def __init__(self, network: Network, ranks: Ranks) -> None:
+        self._network, self._ranks, self.device = network, ranks, network.device
+        self._group = parallel_state.get_model_parallel_group()
+        self.leader = dist.get_process_group_ranks(self._group)[-1]
+        """A rank of the last stage, which draws the tokens for all."""
+        self._logits: torch.Tensor | None = None
+
+    def begin(self, prompts: torch.Tensor, mask: torch.Tensor, sampling: Sampling) -> None:
+        self._any_is_busy(True)
+        self._read(prompts, mask, sampling)
+
+    def keep(self, rows: torch.Tensor) -> None:
+        length = self._mask.shape[1]
+        for layer in self._wrapper.inference_context.key_value_memory_dict.values():
+            for cache in layer:
+                cache[:length, : len(rows)] = cache[:length, rows]
+        self._mask, self._logits = self._mask[rows], None if self._logits is None else self._logits[rows]
+
+    def draw(self, draws: torch.Tensor, sampling: Sampling) -> tuple[torch.Tensor, torch.Tensor]:
+        drawn = draws.new_zeros((2, len(draws)))
+        if self._ranks.rank == self.leader:
+            assert self._logits is not None
+            drawn[0], drawn[1] = sample(self._logits, draws, sampling)
+        if self._group.size() > 1:
+            dist.broadcast(drawn, self.leader, self._group)
+        return drawn[0].long(), drawn[1].float()
+
+    def advance(self, tokens: torch.Tensor) -> None:
+        self._any_is_busy(True)
+        self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=True)
+        self._forward(tokens[:, None], self._mask[:, None, None])
+
+    def serve_experts(self) -> None:
+        """Other copies of the model may still send tokens to this one's experts, which needs a pass here too."""
+        token = torch.ones((1, 1), dtype=torch.long, device=self.device)
+        while self._any_is_busy(False):
+            self._read(token, token, Sampling(1, 1, 0.0))
+
+    def _any_is_busy(self, is_busy: bool) -> bool:
+        shares_experts = self._network.config.expert_model_parallel_size > 1
+        return shares_experts and bool(self._ranks.total(torch.tensor(int(is_busy))))
+
+    def _read(self, prompts: torch.Tensor, mask: torch.Tensor, sampling: Sampling) -> None:
+        rows, width = prompts.shape
+        self._wrapper = _Wrapper(self._network, rows * sampling.completions, width + sampling.max_new_tokens)
+        self._mask, itself = mask.bool(), torch.eye(width, dtype=torch.bool, device=self.device)
+        # Padding sees itself, or its attention would have nothing to sum to one.
+        self._forward(prompts, (self._mask[:, None, None] | itself).tril())
+
+    def _forward(self, tokens: torch.Tensor, visible: torch.Tensor) -> None:
+        given = {"tokens": tokens, "position_ids": None, "attention_mask": visible}
+        # Not `run_one_forward_step`, whose inference mode would leave tensors in the layers that training cannot use.
+        hidden = self._wrapper.forward_pass_with_pipeline_parallel(given)
+        if self._network.is_last:
+            own = self._network.own_logits(hidden[-1])
+            self._logits = tensor_parallel.gather_from_tensor_model_parallel_region(own)

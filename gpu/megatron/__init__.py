@@ -1,0 +1,1 @@
+"""Models on megatron-core, for its trainer and its generator."""

@@ -1,0 +1,26 @@
+"""Log-probabilities over a vocabulary that tensor-parallel ranks have split. They exchange three numbers a token."""
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+
+from gpu.trainers.head import Head
+
+
+class ShardedHead(Head):
+    can_fuse = False
+
+    def _picked(self, logits: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        top = logits.detach().amax(-1)
+        dist.all_reduce(top, dist.ReduceOp.MAX, parallel_state.get_tensor_model_parallel_group())
+        logits, width = logits - top[:, None], logits.shape[-1]
+        own = ids - width * parallel_state.get_tensor_model_parallel_rank()
+        picked = logits.gather(1, own.clamp(0, width - 1)[:, None])[:, 0].where((own >= 0) & (own < width), 0)
+        sums = tensor_parallel.reduce_from_tensor_model_parallel_region(torch.stack([picked, logits.exp().sum(-1)]))
+        result: torch.Tensor = sums[0] - sums[1].log()
+        return result
+
+    def _kept(self, logits: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        """Only top-p and top-k need a chunk's logits side by side, and no gradient passes through them."""
+        kept = super()._kept(tensor_parallel.gather_from_tensor_model_parallel_region(logits), ids)
+        return kept.split(logits.shape[-1], dim=-1)[parallel_state.get_tensor_model_parallel_rank()]

@@ -1,0 +1,84 @@
+"""Cuts trees into micro-batches, and lays each out as the rows of tokens that a model reads."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from gpu.ranks import Ranks
+from gpu.trainers import tree_attention
+from grpo.packing import Tree, fill_microbatches, pack
+from grpo.plan import Plan
+
+# Compiled code is made for one length. With a few lengths to choose from, there is little padding and little compiling.
+_COMPILED_LENGTHS = 4
+_FLEX_BLOCK = 128
+
+
+@dataclass(frozen=True)
+class Rows:
+    ids: torch.Tensor
+    positions: torch.Tensor
+    """The same for every row."""
+    predictors: torch.Tensor
+    """For each completion token, the token whose output predicts it, counted through the rows."""
+    trees: tree_attention.Trees | None
+    """None for plain sequences."""
+
+
+class Packer:
+    def __init__(self, plan: Plan, ranks: Ranks, multiple: int = 1) -> None:
+        """Rows are padded to a multiple of `multiple`."""
+        self._device, self._dtype = torch.device(plan.device), getattr(torch, plan.dtype)
+        self._ranks, self._multiple = ranks, multiple
+        self.as_trees, self._flex = plan.architecture.unusual_attention is None, plan.device == "cuda"
+        # Past this limit torch stops compiling, and flex attention then needs memory for every pair of tokens.
+        torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 4096
+
+    def microbatches(self, trees: Sequence[Tree], budget: int) -> list[list[Tree]]:
+        """As many on every rank, since each pass needs all of them. An empty one stands for a pass over nothing."""
+        batches = list(fill_microbatches(trees, budget) if self.as_trees else _padded_microbatches(trees, budget))
+        return batches + [[]] * (max(self._ranks.each(len(batches))) - len(batches))
+
+    def rows(self, trees: Sequence[Tree], budget: int) -> Rows:
+        return self._of_trees(trees, budget) if self.as_trees else self._of_sequences(trees)
+
+    def _of_trees(self, trees: Sequence[Tree], budget: int) -> Rows:
+        packed, tokens = pack(trees), sum(tree.tokens for tree in trees)
+        layout: tree_attention.Trees
+        if self._flex:
+            block = math.lcm(_FLEX_BLOCK, self._multiple)
+            length = _round_up(tokens, _round_up(budget, _COMPILED_LENGTHS * block) // _COMPILED_LENGTHS)
+            layout = tree_attention.block_mask_of(packed.shapes, length, self._device)
+        else:
+            length = _round_up(tokens, self._multiple)
+            padding: tree_attention.Shapes = [(length - tokens, [])] if length > tokens else []
+            layout = tree_attention.runs_of(packed.shapes + padding, self._dtype)
+        ids, positions = (self._tensor(np.pad(row, (0, length - tokens))) for row in (packed.ids, packed.positions))
+        return Rows(ids[None], positions, self._tensor(packed.predictors), layout)
+
+    def _of_sequences(self, sequences: Sequence[Tree]) -> Rows:
+        # Padding comes last, where a causal model cannot see it.
+        width = _round_up(max(sequence.tokens for sequence in sequences), self._multiple)
+        rows = [pack([sequence]) for sequence in sequences]
+        ids = np.stack([np.pad(row.ids, (0, width - len(row.ids))) for row in rows])
+        predictors = np.concatenate([at * width + row.predictors for at, row in enumerate(rows)])
+        return Rows(self._tensor(ids), self._tensor(np.arange(width)), self._tensor(predictors), None)
+
+    def _tensor(self, array: np.ndarray) -> torch.Tensor:
+        return torch.as_tensor(array, dtype=torch.long, device=self._device)
+
+
+def _padded_microbatches(trees: Sequence[Tree], budget: int) -> Iterator[list[Tree]]:
+    sequences = [Tree(tree.prompt_ids, (branch,)) for tree in trees for branch in tree.branches]
+    sequences.sort(key=lambda sequence: -sequence.tokens)
+    while sequences:
+        rows = max(budget // sequences[0].tokens, 1)
+        yield sequences[:rows]
+        sequences = sequences[rows:]
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

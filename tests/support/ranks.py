@@ -1,0 +1,35 @@
+"""Runs a function in each of several new processes, which have joined one group."""
+
+import multiprocessing
+import os
+import tempfile
+from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
+from pathlib import Path
+
+from gpu import ranks
+from gpu.meeting import Place
+from tests.support.forked_cluster import CONTEXT
+
+
+def on_ranks(size, device, function, *arguments):
+    context = CONTEXT if device == "cpu" else multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(size, context) as pool:
+        places = [Place(rank, size, Path(folder, "meeting")) for rank in range(size)]
+        futures = [pool.submit(_joined, place, device, function, arguments) for place in places]
+        try:
+            for future in wait(futures, 600, FIRST_EXCEPTION).done:
+                future.result()
+            return [future.result(0) for future in futures]
+        finally:
+            for process in pool._processes.values():
+                process.kill()
+
+
+def _joined(place, device, function, arguments):
+    # With host ids of their own, NCCL lets two ranks share one GPU.
+    os.environ |= {"NCCL_HOSTID": f"rank{place.rank}", "NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
+    return function(ranks.join(place, device), *arguments)
+
+
+def arrays(named):
+    return {name: tensor.float().cpu().numpy().copy() for name, tensor in named}
