@@ -1,4 +1,5 @@
 import functools
+import importlib
 import os
 import shutil
 import signal
@@ -21,6 +22,9 @@ os.environ.update(
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 os.environ["PREFECT_RESULTS_LOCAL_STORAGE_PATH"] = os.environ["PREFECT_HOME"] + "/storage"
+
+# Prefect sets logging up when it is imported. After megatron-core's import, that would close pytest's stderr.
+importlib.import_module("prefect.main")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

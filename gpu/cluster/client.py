@@ -77,7 +77,7 @@ class Cluster:
         for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):  # The driver may freeze in the middle of a message.
             ours.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", int(setup.silence_seconds), 0))
         self._connection = Connection(ours.detach())
-        self._connection.send(setup)
+        self._connection.send_bytes(pickle.dumps(setup))
 
     def inspect(self, message: Inspect) -> list[NodeReport]:
         reports: list[NodeReport] = self._ask({DRIVER: message}, _NODES_SECONDS, "list its nodes")[0]
@@ -139,7 +139,8 @@ class Cluster:
         for worker, message in messages.items():
             self._open[request := next(self._requests)] = ticket, worker
             try:
-                self._connection.send((request, message))
+                # After a failed `send`, collecting its traceback crashes Python 3.12.1 and earlier.
+                self._connection.send_bytes(pickle.dumps((request, message)))
             except OSError:
                 while self._receive():  # It may have said why it left.
                     pass

@@ -21,6 +21,7 @@ OBJECT_STORE_BYTES = 2**30
 _LONGEST_TEMP_FOLDER = 18
 _HEAD_SECONDS = 120
 _PATIENCE_SECONDS = 60
+_LANES = 4
 _SERVICES = (
     "node-manager",
     "object-manager",
@@ -42,7 +43,7 @@ def new_scratch() -> Path:
 
 def start_head(address: str, ports: list[int] | None) -> str:
     """It takes no work itself. Returns HOST:PORT."""
-    (port,) = _free_ports(1, ports and [ports[0], ports[0] + 9])
+    (port,) = _free_ports(1, range(ports[0], ports[0] + 10) if ports else None)
     options = ["--head", f"--port={port}", "--num-cpus=0", "--num-gpus=0", "--include-dashboard=false", "--no-monitor"]
     subprocess.run(_ray_start(address, ports, _SERVICES + _HEAD_SERVICES, options), check=True, timeout=_HEAD_SECONDS)
     return f"{address}:{port}"
@@ -58,9 +59,12 @@ def own_address_towards(host: str) -> str:
 
 
 def _ray_start(address: str, ports: list[int] | None, services: tuple[str, ...], options: list[str]) -> list[str]:
-    """Of a range, the first ten ports are for the head, the next forty for services, and the rest for workers."""
-    chosen = _free_ports(len(services), [ports[0] + 10, ports[0] + 49]) if ports else [0] * len(services)
-    first, last = (ports[0] + 50, ports[1]) if ports else (0, 0)
+    """Of a range, the first ten ports are for the head, the next ninety for services, and the rest for workers."""
+    # Services bind late, so a head and nodes that share a machine draw from separate lanes.
+    lane = 0 if "--head" in options else 1 + int(os.environ.get("SLURM_NODEID", 0)) % (_LANES - 1)
+    services_ports = ports and range(ports[0] + 10 + lane, ports[0] + 100, _LANES)
+    chosen = _free_ports(len(services), services_ports) if services_ports else [0] * len(services)
+    first, last = (ports[0] + 100, ports[1]) if ports else (0, 0)
     return [
         *python_module("ray.scripts.scripts"),
         *("start", f"--node-ip-address={address}", f"--object-store-memory={OBJECT_STORE_BYTES}"),
@@ -69,9 +73,9 @@ def _ray_start(address: str, ports: list[int] | None, services: tuple[str, ...],
     ]
 
 
-def _free_ports(count: int, span: list[int] | None) -> list[int]:
+def _free_ports(count: int, span: range | None) -> list[int]:
     """Ray cannot take a bound socket. In random order, two that start at once rarely meet, and a retry mends that."""
-    candidates = random.sample(range(span[0], span[1] + 1), span[1] + 1 - span[0]) if span else [0] * count
+    candidates = random.sample(span, len(span)) if span else [0] * count
     found: list[int] = []
     for port in candidates:
         with suppress(OSError), socket.socket() as probe:
@@ -79,7 +83,7 @@ def _free_ports(count: int, span: list[int] | None) -> list[int]:
             found.append(probe.getsockname()[1])
         if len(found) == count:
             return found
-    raise OSError(f"Too few ports are free from {span} of `cluster.ports`.")
+    raise OSError("Too few ports are free in `cluster.ports`.")
 
 
 def _join(head: str, resources: list[str], ports: list[int] | None) -> None:

@@ -60,6 +60,10 @@ def transformer_config(blueprint: Blueprint, plan: Plan, split: Megatron) -> Tra
     for name, value in overrides.items():
         if getattr(config, name) != value and isinstance(getattr(config, name), type(value)):
             raise BadInput(f"`trainer.megatron.overrides.{name}`: megatron-core makes it {getattr(config, name)!r}.")
+    if config.virtual_pipeline_model_parallel_size:
+        raise BadInput("`trainer.megatron.overrides` asks for more stages than `pipeline_parallel`.")
+    if config.mlp_chunks_for_training > 1 and split.expert_parallel > 1:
+        raise BadInput("With `mlp_chunks_for_training`, expert-parallel ranks whose passes differ in size would hang.")
     if any(blueprint.recurrent):
         _require_kernels(config.gdn_kernel_backend)
     return config

@@ -41,8 +41,8 @@ _REFUSED = {
     ),
     r".*(mamba|mtp|dsa|csa|mhc|gdp|hash_moe|residual_stream)(_.*)?|.*attention_(backend|version)|attention_softmax_.*"
     r"|masked_softmax_fusion|log_max_.*|cross_entropy_.*|.*init_m.*|.*_initialization|.*inference.*|flash_decode"
-    r"|nccl_all_reduce_for_prefill|.*_func|timers|barrier_with_L1_time|moe_(per_layer_logging|.*_muon|.*_replay)"
-    r"|gdn_conv_pad_alignment|disable_bf16_reduced_precision_matmul": "would do nothing here",
+    r"|.*_func|timers|barrier_with_L1_time|moe_(per_layer_logging|.*_muon|.*_replay)"
+    r"|gdn_conv_pad_alignment|disable_bf16_.*|.*_comm_backend|.*_for_prefill": "would do nothing here",
 }
 
 

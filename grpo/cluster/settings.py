@@ -8,7 +8,7 @@ from grpo.settings import Count, NonNegative, Settings, Text, refuse_clashes
 
 Port = Annotated[int, Field(ge=1024, le=65535)]
 Option = Annotated[str, Field(pattern=r"^-[^\x00]*$")]
-LEAST_PORTS = 100
+LEAST_PORTS = 200
 
 
 class Slurm(Settings):
@@ -48,7 +48,7 @@ class Cluster(Settings):
     env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], str | int] = {}
     """Environment variables of every worker. They are stored with the run."""
     ports: Annotated[list[Port], Field(min_length=2, max_length=2)] | None = None
-    """The first and last port on which Ray and the workers' rendezvous may listen. Unset: any that are free."""
+    """The first and last port on which Ray and the workers' rendezvous may listen, 200 at least. Unset: any that are free."""
     scorers: Annotated[int, Field(ge=1, le=1024)] | None = None
     """Processes that run the plain reward functions. Unset: one for each core, and at most 16."""
     slurm: Slurm = Slurm()

@@ -1,6 +1,5 @@
 """The megatron trainer and generator against transformers and the fsdp trainer, between real processes."""
 
-
 import numpy as np
 import pytest
 import torch
@@ -93,6 +92,12 @@ LEARNING = (
 )
 
 
+OVERRIDES = (
+    "{recompute_granularity: selective, recompute_modules: [core_attn, mlp], mlp_chunks_for_training: 2, "
+    "bias_activation_fusion: true, deallocate_pipeline_outputs: true, num_layers_in_last_pipeline_stage: 1}"
+)
+
+
 def _step(own, folder, plan, groups):
     trainer = new_trainer(folder, plan, own)
     metrics = train_step(trainer, worker_shares(training_batch(groups, plan.recipe), plan.recipe)[own.rank], 1, plan)
@@ -119,6 +124,7 @@ def _step(own, folder, plan, groups):
         ("recurrent", 2, "tensor_parallel: 2, expert_parallel: 2", ""),
         ("recurrent", 2, "context_parallel: 2", ""),
         ("llama 3", 4, "pipeline_parallel: 2", ""),
+        ("five layers", 2, f"pipeline_parallel: 2, overrides: {OVERRIDES}", ""),
         ("moe", 8, "tensor_parallel: 2, context_parallel: 2, pipeline_parallel: 2, expert_parallel: 2", ""),
     ],
 )

@@ -39,9 +39,15 @@ def errors(project):
         ("moe", ["model.dtype=bfloat16"]),
         ("moe", ["model.dtype=bfloat16", "generator.vllm.moe_backend=flashinfer_cutlass"]),
         ("llama", ["model.dtype=bfloat16", "generator.backend=torch"]),
+        ("llama", ["model.dtype=bfloat16", "trainer.backend=megatron"]),
+        ("moe", ["model.dtype=bfloat16", "trainer.backend=megatron"]),
+        ("moe", ["model.dtype=bfloat16", "trainer.backend=megatron", "generator.backend=megatron"]),
+        ("recurrent", ["model.dtype=bfloat16", "trainer={backend: megatron, megatron: {gdn_kernel_backend: torch}}"]),
     ],
 )
 def test_the_generator_follows_the_trainer_through_sleep_and_refit(on_gpu, tiny, kind, settings):
+    if kind == "recurrent":
+        require_module("fla")
     # Long and repeated, so that a prefix cache that outlived its weights would be used.
     on_gpu.write_rows("train.jsonl", [{"prompt": "Tell me all about it. " * 12}])
     on_gpu.command("run", "recipe.yaml", f"model.name={tiny(kind)}", *LEARNING, *settings)
@@ -54,6 +60,7 @@ def test_the_generator_follows_the_trainer_through_sleep_and_refit(on_gpu, tiny,
     [
         ["generator={colocated: false, vllm: {gpu_memory_utilization: 0.2}}"],
         ["generator={colocated: false, backend: torch}", "rollout.staleness=1", "optimizer.lr=1e-5"],
+        ["trainer.backend=megatron", "generator={colocated: false, backend: megatron}"],
         ["trainer.workers=2", "generator={tensor_parallel: 2, vllm: {gpu_memory_utilization: 0.2}}"],
     ],
 )

@@ -1,6 +1,5 @@
 """FSDP2 between real processes."""
 
-
 import pytest
 import torch
 
