@@ -73,6 +73,7 @@ class _Decoder:
         self.leader = dist.get_process_group_ranks(self._group)[-1]
         """A rank of the last stage, which draws the tokens for all."""
         self._logits: torch.Tensor | None = None
+        self._mask = torch.empty(0)
 
     def begin(self, prompts: torch.Tensor, mask: torch.Tensor, sampling: Sampling) -> None:
         self._any_is_busy(True)

@@ -30,7 +30,7 @@ _STAGE_FIELDS = ("num_layers_in_first_pipeline_stage", "num_layers_in_last_pipel
 
 def transformer_config(blueprint: Blueprint, plan: Plan, split: Megatron) -> TransformerConfig:
     dtype, overrides = getattr(torch, plan.dtype), checked_overrides(TransformerConfig, split.overrides, blueprint)
-    fields = blueprint.fields() | _FIXED
+    fields: dict[str, Any] = blueprint.fields() | _FIXED
     fields |= {
         "bf16": plan.dtype == "bfloat16",
         "params_dtype": dtype,

@@ -48,7 +48,7 @@ class Cluster(Settings):
     env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], str | int] = {}
     """Environment variables of every worker. They are stored with the run."""
     ports: Annotated[list[Port], Field(min_length=2, max_length=2)] | None = None
-    """The first and last port on which Ray and the workers' rendezvous may listen, 200 at least. Unset: any that are free."""
+    """First and last of 200 or more ports for Ray and the workers' rendezvous. Unset: any that are free."""
     scorers: Annotated[int, Field(ge=1, le=1024)] | None = None
     """Processes that run the plain reward functions. Unset: one for each core, and at most 16."""
     slurm: Slurm = Slurm()
