@@ -25,3 +25,11 @@ deployments:
     entrypoint: flows.publication.publish
     tags: [grpoflow]
     work_pool: *pool
+
+  - name: repro
+    entrypoint: flows.nightly.nightly
+    tags: [grpoflow]
+    parameters: {suite: cpu}
+    schedules: [{cron: "0 2 * * *", timezone: UTC, slug: each-night}]
+    concurrency_limit: {limit: 1, collision_strategy: CANCEL_NEW}
+    work_pool: *pool

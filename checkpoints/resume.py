@@ -11,7 +11,7 @@ from checkpoints.run_folder import RunFolder, RunRecord
 from checkpoints.store import Manifest, is_checkpoint, read_manifest, verify_checkpoint
 from checkpoints.versions import library_versions
 from grpo.errors import BadInput, Damaged, some_of
-from grpo.recipe_files import differences, dump_recipe
+from grpo.recipe_files import SECRET_KEYS, differences, dump_recipe
 
 # These say where something is, and fingerprints tell whether it is still the same thing.
 _LOCATIONS = (
@@ -75,7 +75,7 @@ def reconcile(run: Run) -> None:
     if not is_new:
         folder.note("resumed", f"Resumed after step {earlier.step}.", step=earlier.step)
     for key, values in changed.items():
-        old, new = ("[hidden]", "[hidden]") if key.startswith(("track.mlflow", "cluster.env")) else values  # Passwords.
+        old, new = ("[hidden]", "[hidden]") if key.startswith(SECRET_KEYS) else values
         folder.note("changed", f"`{key}` changed from {old} to {new}.", step=run.record.step, key=key, old=old, new=new)
     _keep_what_can_be_replayed(run)
     if inputs.recipe.branch_from and not run.record.step:

@@ -16,6 +16,7 @@ from grpo.batch import wants_another_round
 from grpo.errors import Damaged
 from grpo.plan import Plan
 from grpo.rollouts import Assignment, Group, GroupId
+from grpo.run_clock import RunClock
 from grpo.seeding import Walk, evaluation_seed, sampling_seed
 
 
@@ -33,6 +34,7 @@ class Run:
         self.first_failed_worker: WorkerRecord | None = None
         """In the stage under way. Those that fail after it often do so only because it did."""
         self.on_warning: Callable[[str], object] = print
+        self.clock = RunClock(self.recipe.recovery.timeouts.run)
         self._survey = survey
         self._measured: Line = {}
         self._step_began = time.monotonic()

@@ -65,6 +65,8 @@ class RunRecord(BaseModel):
     workers: list[WorkerRecord] = []
     placement: list[Seat] = []
     """The latest."""
+    hardware: str | None = None
+    """Of the latest workers."""
     trainer_settings: dict[str, Any] = {}
     """The backend's own, as the latest trainer had them in force."""
     publications: list[Publication] = []

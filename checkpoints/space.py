@@ -22,7 +22,7 @@ class Space:
     """What is free, and what the run's checkpoints already take."""
 
 
-def require_space(plan: Plan, folder: RunFolder) -> Space:
+def require_space(plan: Plan, folder: RunFolder, *, is_rehearsal: bool = False) -> Space:
     """Refuses a folder that cannot be written, or in which the run is sure to get stuck."""
     recipe, parameters = plan.recipe, plan.architecture.parameters
     existing = next(path for path in (folder.path, *folder.path.parents) if path.exists())
@@ -40,7 +40,8 @@ def require_space(plan: Plan, folder: RunFolder) -> Space:
     tokens = recipe.steps * recipe.rollout.prompts * recipe.rollout.group * recipe.rollout.max_new_tokens
     held = sum(file.stat().st_size for file in folder.checkpoints.folder.rglob("*") if file.is_file())
     available = shutil.disk_usage(existing).free + held
-    if least * checkpoint > available:
+    # `check` is also of use on a machine that lacks the cluster's storage.
+    if least * checkpoint > available and (recipe.cluster.is_local or not is_rehearsal):
         raise BadInput(
             f"`output`: there is not enough disk space. The run holds {least} checkpoint(s) at once, which take "
             f"{least * checkpoint / GB:.3g} GB, and {existing} has {available / GB:.3g} GB for them. "

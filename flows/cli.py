@@ -58,7 +58,9 @@ def _parser() -> argparse.ArgumentParser:
             "check", "Validate a recipe, try its rewards and print its plan. It loads no weights and starts no server."
         ),
     ):
-        sub.add_argument("recipe", metavar="RECIPE", help="a YAML file, or a built-in name: quickstart, gsm8k")
+        sub.add_argument(
+            "recipe", metavar="RECIPE", help="a YAML file, or a built-in name: quickstart, gsm8k, qwen3-235b"
+        )
         sub.add_argument("overrides", metavar="OVERRIDE", nargs="*", help="dotted.key=value")
 
     sub = command("status", "Show where a run stands and why it stopped, or compare several.")
@@ -81,8 +83,13 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--shard-megabytes", type=float, metavar="MB", help="size of a safetensors file (default: 4000)")
     sub.add_argument("--public", action="store_true", help="allow a public Hub repository, and make a new one public")
 
+    sub = command("nightly", "Run a suite of recipes, and judge each against its gates and its earlier nights.")
+    sub.add_argument("suite", metavar="SUITE", help="a YAML file, or a built-in name: cpu, gpu")
+    sub.add_argument("--again", action="store_true", help="run only what did not pass in the latest night")
+
     command("topology", "Print this node's NVLink domain and its rank in the network, as JSON.")
 
     sub = command("up", "Start a local Prefect server with its UI and a worker, and apply the deployments.")
     sub.add_argument("--port", type=int, default=4200, help="default: 4200; 0 takes any free one")
+    sub.add_argument("--suite", help="what nightly/repro runs at 02:00 UTC (default: cpu)")
     return parser

@@ -100,6 +100,8 @@ class Crew:
             if not self._run.recipe.cluster.is_local:
                 found = self.call("start", team.all("hardware"))
                 self._hardware |= {(site.node, site.gpu): own for site, own in zip(team.sites, found, strict=True)}
+        kinds = {hardware.summary for hardware in self._hardware.values() or [self._run.plan.hardware]}
+        self._run.update(hardware="; ".join(sorted(kinds)))
 
     def call(self, limit: Limit, calls: Calls) -> list[Any]:
         return self.collect(self.submit(limit, calls))
@@ -115,13 +117,15 @@ class Crew:
         ticket, limit, kind = underway.ticket, underway.limit, underway.kind
         try:
             with self._faults_of(ticket.workers):
-                results = self.reservation.cluster.collect(ticket, self._limits.seconds(limit, kind))
+                seconds = min(self._limits.seconds(limit, kind), self._run.clock.seconds_left())
+                results = self.reservation.cluster.collect(ticket, seconds)
                 raised = [(name, result) for name, result in results.items() if isinstance(result, Exception)]
                 # One of our own faults tells more than what it made the other ranks raise.
                 for name, error in sorted(raised, key=lambda pair: isinstance(pair[1], WorkerRaised)):
                     self._blame(name)
                     raise _Raised(name, f"raised {error}") if isinstance(error, WorkerRaised) else error
         except OutOfTime as fault:
+            self._run.clock.require_time()
             if self._limits.overran_again(kind):
                 advice = f"So did the one before. If it is only slow, raise `recovery.timeouts.{limit}`."
                 raise RetriesSpent(f"{fault} {advice}") from None

@@ -32,6 +32,22 @@ class Damaged(LastingFault):
     """A checkpoint, journal entry or model folder is not whole."""
 
 
+class GateFailed(LastingFault):
+    """A gate of `stop_if` has stopped the run."""
+
+
+class TimeSpent(LastingFault):
+    """The run has taken longer than `recovery.timeouts.run`."""
+
+
+class NeverScheduled(LastingFault):
+    """The cluster did not grant the nodes within `cluster.wait_seconds`."""
+
+
+class NightFailed(LastingFault):
+    """A case of a nightly suite did not pass."""
+
+
 class Unavailable(Exception):
     """A service that the user asked for does not answer just now."""
 

@@ -45,6 +45,10 @@ class Hardware:
     has_vllm: bool
     gpu_ids: tuple[str, ...] = ("0",)
 
+    @property
+    def summary(self) -> str:
+        return f"{self.gpu.name if self.gpu else 'no GPU'}, {self.cores} cores"
+
 
 @dataclass(frozen=True)
 class Plan:

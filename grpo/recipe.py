@@ -7,6 +7,7 @@ from pydantic import Field, field_validator, model_validator
 from grpo.algorithm import Algorithm
 from grpo.cluster.settings import Cluster
 from grpo.data.settings import Data, Evaluate
+from grpo.gates import Gate
 from grpo.parallelism import Megatron
 from grpo.rewards.settings import Reward
 from grpo.settings import Count, NonNegative, Positive, Settings, Text, TopP, refuse_clashes
@@ -14,6 +15,7 @@ from grpo.settings import Count, NonNegative, Positive, Settings, Text, TopP, re
 STALE_IMPORTANCE_CAP = 2.0
 
 ComputeDtype = Literal["bfloat16", "float32"]
+BlockName = Annotated[str, Field(pattern=r"^[a-z0-9-]+/[a-z0-9-]+$")]
 PublishDtype = Literal["source", "bfloat16", "float16", "float32"]
 
 
@@ -192,6 +194,8 @@ class Track(Settings):
 class Timeouts(Settings):
     """Seconds for one call to a worker. `gpu.time_limits` has the defaults."""
 
+    run: Positive | None = None
+    """Seconds for the whole run since it was last started, without waits for nodes. Past that it fails, resumably."""
     start: Positive | None = None
     """Seconds to load a worker's model or checkpoint."""
     generate: Positive | None = None
@@ -241,6 +245,9 @@ class Recipe(Settings):
     publish: Publish = Publish()
     track: Track = Track()
     recovery: Recovery = Recovery()
+    stop_if: list[Gate] = []
+    notify: BlockName | None = None
+    """A Prefect notification block to tell when the run fails, such as `slack-webhook/team`."""
 
     @property
     def algorithm_in_force(self) -> Algorithm:
@@ -277,6 +284,9 @@ class Recipe(Settings):
             ),
             "`generator.wake` is for a colocated generator, as only that one sleeps": (
                 self.generator.wake != "staged" and not self.generator.colocated
+            ),
+            "a gate in `stop_if` names a step past `steps`": any(
+                max(g.steps or [0]) > self.steps for g in self.stop_if
             ),
             "`skip_steps` names a step past `steps`": any(step > self.steps for step in self.skip_steps),
             "`generator.max_batch` is below `rollout.group`": self.generator.max_batch < self.rollout.group,

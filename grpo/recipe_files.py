@@ -21,6 +21,8 @@ MAX_BYTES = 256_000
 MAX_VALUES = 20_000
 MAX_DEPTH = 20
 MAX_EXTENDS = 20
+# Their values may hold passwords.
+SECRET_KEYS = ("track.mlflow", "cluster.env")
 
 _PATH_KEYS = ("output", "branch_from", "data.train", "data.eval", "publish.to")
 # In an override these are taken as typed: `output=2026` names a folder.
@@ -62,6 +64,15 @@ def dump_recipe(settings: Tree) -> str:
     return text.getvalue()
 
 
+def read_yaml(file: Path) -> Any:
+    try:
+        if file.stat().st_size > MAX_BYTES:
+            raise BadInput(f"{file} is over {MAX_BYTES // 1000} kB, which is too large for a recipe or a suite.")
+        return _parse(file.read_bytes(), str(file))
+    except OSError as error:
+        raise BadInput(f"{file} cannot be read: {error.strerror}.") from None
+
+
 def differences(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:
     """Old and new value by dotted key."""
     before, after = dict(leaves(old.model_dump())), dict(leaves(new.model_dump()))
@@ -77,7 +88,7 @@ def leaves(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _find(name: str, folder: Path) -> Path:
-    file = Path(_absolute(name, folder))
+    file = Path(absolute(name, folder))
     if os.path.isfile(file):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
         return file
     if name in built_in_recipes():
@@ -93,12 +104,7 @@ def _read(file: Path, children: tuple[Path, ...]) -> Tree:
         raise BadInput(f"`extends` goes in a circle: {' -> '.join(map(str, (*children, file)))}")
     if len(children) > MAX_EXTENDS:
         raise BadInput(f"{children[0]}: `extends` goes more than {MAX_EXTENDS} recipes deep.")
-    try:
-        if file.stat().st_size > MAX_BYTES:
-            raise BadInput(f"{file} is over {MAX_BYTES // 1000} kB, which is too large for a recipe.")
-        tree = _parse(file.read_bytes(), str(file))
-    except OSError as error:
-        raise BadInput(f"{file} cannot be read: {error.strerror}.") from None
+    tree = read_yaml(file)
     if not isinstance(tree, dict):
         raise BadInput(f"{file} must hold settings such as `model:`, `data:` and `rewards:`.")
     parent = tree.pop("extends", None)
@@ -162,14 +168,14 @@ def _anchored(tree: Tree, folder: Path) -> Tree:
         holder = tree.get(section) if section else tree
         if isinstance(holder, dict) and _is_text(holder.get(key)) and not holder[key].startswith(_NOT_A_PATH):
             on_hub = section == "data" and is_hub_name(holder[key], folder)
-            holder[key] = HUB + holder[key] if on_hub else _absolute(holder[key], folder)
+            holder[key] = HUB + holder[key] if on_hub else absolute(holder[key], folder)
     cluster = tree.get("cluster")
     if isinstance(cluster, dict) and _is_text(cluster.get("py_executable")):
         # Without following links: an environment's Python is a link to the one that it was made from.
         cluster["py_executable"] = os.path.normpath(folder / os.path.expanduser(cluster["py_executable"]))  # noqa: PTH111
     model = tree.get("model")
     if isinstance(model, dict) and _is_text(model.get("name")):
-        path = _absolute(model["name"], folder)
+        path = absolute(model["name"], folder)
         if model["name"].startswith((".", "/", "~")) or os.path.isdir(path):  # noqa: PTH112
             model["name"] = path
     rewards = tree.get("rewards")
@@ -184,7 +190,7 @@ def _anchored_reward(reward: Any, folder: Path) -> Any:
         return reward | {"name": _anchored_reward(reward["name"], folder)}
     if _is_text(reward) and ".py:" in reward:
         file, _, function = reward.rpartition(":")
-        return f"{_absolute(file, folder)}:{function}"
+        return f"{absolute(file, folder)}:{function}"
     return reward
 
 
@@ -192,7 +198,7 @@ def _is_text(value: Any) -> bool:
     return isinstance(value, str) and bool(value)
 
 
-def _absolute(path: str, folder: Path) -> str:
+def absolute(path: str, folder: Path) -> str:
     if "\0" in path:
         raise BadInput(f"The path {path!r} holds a null character.")
     return os.path.realpath(folder / os.path.expanduser(path))  # noqa: PTH111 (Path's raises on an unknown user)

@@ -47,41 +47,47 @@ def recipe_fields(model: type[BaseModel] = Recipe, prefix: str = "") -> Iterator
                 yield from recipe_fields(candidate, f"{prefix}{name}.")
 
 
-def explain(error: ValidationError) -> str:
+def explain(error: ValidationError, root: type[BaseModel] = Recipe) -> str:
     # An unknown key comes first, as it is often why another one is missing.
     problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-    lines = [_sentence(problem) for problem in problems[:_MAX_SHOWN]]
+    lines = [_sentence(problem, root) + _which(problem) for problem in problems[:_MAX_SHOWN]]
     return lines[0] if len(lines) == 1 else "\n  ".join(["", *lines])
 
 
-def _sentence(problem: ErrorDetails) -> str:
+def _which(problem: ErrorDetails) -> str:
+    """Of a suite's cases."""
+    section, number, *_ = (*problem["loc"], None, None)
+    return f" That is in case {number + 1}." if section == "cases" and isinstance(number, int) else ""
+
+
+def _sentence(problem: ErrorDetails, root: type[BaseModel]) -> str:
     key = ".".join(part for part in problem["loc"] if isinstance(part, str))
     given = reprlib.repr(problem["input"])
     match problem["type"]:
         case "extra_forbidden":
-            return f"`{key}` is not a setting.{_nearest(key)}"
+            return f"`{key}` is not a setting.{_nearest(key, root)}"
         case "missing":
             return f"`{key}` is required."
         case "model_type":
-            return f"`{key}` is a section with the keys {', '.join(_keys_in(key))}, and not {given}."
+            return f"`{key}` is a section with the keys {', '.join(_keys_in(key, root))}, and not {given}."
         case "value_error":
             return (f"In `{key}`: " if key else "") + f"{problem['ctx']['error']}."
         case _:
             return f"`{key}` {problem['msg'].removeprefix('Input ')}, and not {given}."
 
 
-def _keys_in(section: str) -> list[str]:
-    parts = (key.rpartition(".") for key, _ in recipe_fields())
+def _keys_in(section: str, root: type[BaseModel]) -> list[str]:
+    parts = (key.rpartition(".") for key, _ in recipe_fields(root))
     return [name for parent, _, name in parts if parent == section]
 
 
-def _nearest(key: str) -> str:
+def _nearest(key: str, root: type[BaseModel]) -> str:
     section, _, name = key.rpartition(".")
-    everywhere = [known for known, _ in recipe_fields()]
+    everywhere = [known for known, _ in recipe_fields(root)]
     name = _OTHER_TRAINERS.get(name, name)
     if elsewhere := [known for known in everywhere if known.endswith(f".{name}") or known == name]:
         return f" Did you mean `{elsewhere[0]}`?"
-    siblings = _keys_in(section) + ([] if section else ["extends"])
+    siblings = _keys_in(section, root) + ([] if section else ["extends"])
     if near := suggestion(name, siblings):
         return near.replace("`", f"`{section}.", 1) if section else near
     return f" The keys here are {', '.join(siblings)}."

@@ -36,15 +36,15 @@ class Artifacts:
             self._show("image", f"data:image/svg+xml;base64,{image}", "Reward by step")
         if len(run.record.placement) > 2 or not run.recipe.cluster.is_local:
             seats = [
-                {key: _as_text(value) if isinstance(value, str) else value for key, value in seat}
+                {key: as_text(value) if isinstance(value, str) else value for key, value in seat}
                 for seat in run.record.placement
             ]
             self._show("table", json.dumps(seats), "Placement")
         if entry := run.folder.rollouts.read(step):
             rows = [
                 {
-                    "prompt": _as_text(group.prompt),
-                    "completion": _as_text(completion.text),
+                    "prompt": as_text(group.prompt),
+                    "completion": as_text(completion.text),
                     "reward": completion.score.total,
                 }
                 for group in entry.groups[:_SAMPLES]
@@ -71,12 +71,12 @@ def _subject(description: str | None) -> str:
 
 def link_to(publication: Publication) -> None:
     try:
-        create_link_artifact(publication.url, link_text=_as_text(publication.to), description="The published model")
+        create_link_artifact(publication.url, link_text=as_text(publication.to), description="The published model")
     except Exception as error:
         get_run_logger().warning("The link to %s was not shown: %r", publication.to, error)
 
 
-def _as_text(text: str) -> str:
+def as_text(text: str) -> str:
     """The UI reads Markdown and HTML in artifacts. Behind a backslash, punctuation is only shown."""
     shortened = text if len(text) <= _CHARACTERS else text[:_CHARACTERS] + "…"
     return re.sub(r"[!-/:-@\[-`{-~]", r"\\\g<0>", " ".join(shortened.split()))

@@ -30,9 +30,9 @@ class Display:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        _tolerantly("A tracker", lambda: self._followers.finish(error))
+        tolerantly("A tracker", lambda: self._followers.finish(error))
         if error is None or isinstance(error, Exception):
-            _tolerantly("An artifact", self._artifacts.draw)
+            tolerantly("An artifact", self._artifacts.draw)
         if error is None:
             for publication in self._run.record.publications:
                 link_to(publication)
@@ -41,18 +41,18 @@ class Display:
         began = time.monotonic()
         if began < self._due:
             return
-        _tolerantly("A tracker", self._followers.report_trouble)
-        _tolerantly("An artifact", self._artifacts.draw)
+        tolerantly("A tracker", self._followers.report_trouble)
+        tolerantly("An artifact", self._artifacts.draw)
         update_report(self._run)
         # Less often when the server is slow or down, so that this never takes more than a small share of the time.
         self._due = began + max(_REFRESH_SECONDS, (time.monotonic() - began) / _LARGEST_SHARE)
 
 
 def update_report(run: Run) -> None:
-    _tolerantly("The report", lambda: write_report(run.folder, run.record, run.metrics))
+    tolerantly("The report", lambda: write_report(run.folder, run.record, run.metrics))
 
 
-def _tolerantly(what: str, update: Callable[[], None]) -> None:
+def tolerantly(what: str, update: Callable[[], None]) -> None:
     try:
         update()
     except Exception as error:  # A picture is no reason to stop training.

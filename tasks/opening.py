@@ -15,6 +15,7 @@ from gpu.preflight import preflight, survey
 from grpo.errors import LastingFault, Paused, RetriesSpent, StorageFailed
 from grpo.recipe import Recipe
 from tasks.display import update_report
+from tasks.notification import load_block, notify
 from tasks.stage import retryable, stage
 
 
@@ -22,6 +23,7 @@ from tasks.stage import retryable, stage
 def open_run(recipe: Recipe, workdir: Path) -> Iterator[Run]:
     folder = RunFolder(Path(recipe.output))
     folder.require_usable()
+    block = load_block(recipe.notify)
     with folder.locked():
         inputs, earlier = retryable(check, recipe.recovery)(recipe, workdir)
         run = Run(inputs, folder, earlier, partial(survey, inputs))
@@ -35,6 +37,7 @@ def open_run(recipe: Recipe, workdir: Path) -> Iterator[Run]:
         except Exception as error:
             cause = "\n".join([f"{_place(run)} failed: {error}", *getattr(error, "__notes__", ())])
             _record_stop(run, state="failed", cause=cause, failed_worker=run.first_failed_worker)
+            notify(block, f"The run in {folder.path} has stopped", cause)
             raise (type(error) if isinstance(error, LastingFault) else RetriesSpent)(cause) from error
         except BaseException:
             _record_stop(run, state="cancelled", cause=f"{_place(run)} was interrupted.")

@@ -38,6 +38,7 @@ def retryable(function: Callable[..., Any], recovery: Recovery) -> Task[..., Any
 def stage(function: Callable[Concatenate[Run, Arguments], Result]) -> Callable[Concatenate[Run, Arguments], Result]:
     @functools.wraps(function)
     def attempt(run: Run, *args: Any, **kwargs: Any) -> Result:
+        run.clock.require_time()
         try:
             return function(run, *args, **kwargs)
         except LastingFault:

@@ -24,7 +24,7 @@ def main(recipe: str, overrides: list[str]) -> None:
     inputs, earlier = preflight(settings, Path.cwd(), is_rehearsal=True)
     found = survey(inputs)
     plan, parameters = found.plan, found.plan.architecture.parameters
-    space = require_space(plan, RunFolder(Path(settings.output)))
+    space = require_space(plan, RunFolder(Path(settings.output)), is_rehearsal=True)
     rows = [
         ("Model", f"{settings.model.name}: {plan.architecture.name}, {_count(parameters)} parameters"),
         *_amounts(inputs, found),

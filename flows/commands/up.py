@@ -6,7 +6,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.client.schemas.actions import WorkPoolCreate
+from prefect.client.schemas.actions import DeploymentUpdate, WorkPoolCreate
 from prefect.events.schemas.automations import AutomationCore
 from prefect.exceptions import ObjectAlreadyExists
 from prefect.settings import get_current_settings
@@ -20,13 +20,16 @@ from flows.terminal import say
 from gpu.environment import child_environment, python_module
 from gpu.tether import Tethered
 from grpo.errors import LastingFault
+from grpo.suite import SuiteFile
 
 _POOL = "grpoflow"
 _PACKAGE = Path(flows.__file__).parent
 _GRACE_SECONDS = 15
 
 
-def main(port: int) -> None:
+def main(port: int, suite: str | None = None) -> None:
+    if suite:
+        SuiteFile(suite, Path.cwd())
     home = Path(get_current_settings().home).resolve()
     home.mkdir(parents=True, exist_ok=True)
     log = home / "grpoflow-up.log"
@@ -43,6 +46,8 @@ def main(port: int) -> None:
         env |= {"PREFECT_API_URL": server.api_url}
         _prepare(server.api_url)
         _deploy(env)
+        if suite:
+            _choose_suite(server.api_url, suite)
         command = [*python_module("prefect"), "worker", "start", "--pool", _POOL]
         scratch = Path(tempfile.mkdtemp(prefix="grpoflow-worker-"))
         worker = Tethered(
@@ -58,6 +63,7 @@ def main(port: int) -> None:
             "In another shell:",
             f"  export PREFECT_API_URL={server.api_url}",
             "  prefect deployment run grpo/train -p recipe=quickstart",
+            f"The suite {suite or 'cpu'} runs each night at 02:00 UTC, unless you pause nightly/repro in the UI.",
             "Ctrl-C stops the server, the worker and their runs.",
         )
         while server.process.is_running() and worker.is_running():
@@ -73,6 +79,12 @@ def _deploy(env: dict[str, str]) -> None:
         done = subprocess.run(command, env=env, cwd=empty, capture_output=True, text=True, timeout=300)
     if done.returncode:
         raise LastingFault(f"`prefect deploy` failed:\n{done.stdout}{done.stderr}")
+
+
+def _choose_suite(api_url: str, suite: str) -> None:
+    with SyncPrefectClient(api_url) as client:
+        deployment = client.read_deployment_by_name("nightly/repro")
+        client.update_deployment(deployment.id, DeploymentUpdate(parameters={"suite": suite}))
 
 
 def _prepare(api_url: str) -> None:

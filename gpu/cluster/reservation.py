@@ -17,7 +17,7 @@ from gpu.cluster.messages import Inspect, NodeReport, Reserve, Setup
 from gpu.cluster.shipping import ship_packages, ship_rewards
 from gpu.cluster.topology import node_name
 from grpo.cluster.placement import Node, Placement, Shortage, nodes_needed, place
-from grpo.errors import BadInput, LastingFault, TimeLimit, Unavailable, some_of
+from grpo.errors import BadInput, LastingFault, NeverScheduled, TimeLimit, Unavailable, some_of
 
 _RAY_WAIT_SECONDS = 600.0
 _JOIN_SECONDS = 1800.0  # A container image can take this long to arrive.
@@ -51,8 +51,9 @@ class Reservation:
         if self.cluster is None:
             try:
                 self._reports = {}
-                self.cluster = Cluster(self._setup(), self._run.folder.logs / "ray.log")
-                placement, gpus = self._local_placement() if self._settings.is_local else self._take_nodes(self.cluster)
+                with self._run.clock.stopped():
+                    self.cluster = cluster = Cluster(self._setup(), self._run.folder.logs / "ray.log")
+                    placement, gpus = self._local_placement() if self._settings.is_local else self._take_nodes(cluster)
             except BaseException as error:
                 self.close_cluster()
                 if isinstance(error, ClusterLost) and self._allocation and (blind := self._allocation.blind_nodes()):
@@ -186,7 +187,7 @@ class Reservation:
                         return placement, gpus
                     missing = "Another job took the nodes first."
                 if time.monotonic() - began >= patience or self._all_have_joined():
-                    kind = ClusterLost if self._suspects(None) else LastingFault
+                    kind = ClusterLost if self._suspects(None) else NeverScheduled
                     raise kind(f"{missing} The run has waited {time.monotonic() - began:.0f} s for that.")
                 if not has_said and not self._allocation:
                     self._run.folder.note("waiting", f"{missing} Waiting up to {patience:g} s.")

@@ -16,7 +16,7 @@ from pathlib import Path
 from gpu.cluster.ray_start import own_address_towards
 from gpu.environment import python_module
 from grpo.cluster.placement import nodes_needed
-from grpo.errors import BadInput, LastingFault, Unavailable
+from grpo.errors import BadInput, NeverScheduled, Unavailable
 from grpo.plan import Plan
 
 _COMMAND_SECONDS = 120
@@ -133,7 +133,7 @@ class Allocation:
             waited = time.monotonic() - began
             if limit is not None and waited > limit:
                 reason = _run(["squeue", "--noheader", f"--job={self.job}", "--format=%r"]).stdout.strip()
-                raise LastingFault(
+                raise NeverScheduled(
                     f"Slurm has not granted the {nodes_needed(self._plan.request)} node(s) within the {limit:g} s of "
                     f"`cluster.wait_seconds`. Its reason: {reason}."
                 )

@@ -41,18 +41,27 @@ class Deployed:
     def set_state(self, run_id, kind, name):
         self.api.post(f"/flow_runs/{run_id}/set_state", json={"state": {"type": kind, "name": name}}).raise_for_status()
 
+    def schedule_nights(self, **changes):
+        """Returns the deployment as it was."""
+        nightly = self.api.get("/deployments/name/nightly/repro").json()
+        (schedule,) = nightly["schedules"]
+        self.api.patch(f"/deployments/{nightly['id']}/schedules/{schedule['id']}", json=changes).raise_for_status()
+        return nightly
+
     def of_run(self, what, run_id):
         return self.api.post(f"/{what}/filter", json={"flow_runs": {"id": {"any_": [run_id]}}}).json()
 
 
 @contextmanager
-def up(project):
+def up(project, *options):
     project.env["PREFECT_HOME"] = str(project.path / ".prefect")
-    process = project.start("up", "--port", "0")
+    process = project.start("up", "--port", "0", *options)
     try:
         wait_for(lambda: "Ctrl-C" in project.output or process.poll() is not None)
         assert process.poll() is None, project.output
-        yield Deployed(project, re.search(r"The UI is at (\S+)\.", project.output)[1])
+        deployed = Deployed(project, re.search(r"The UI is at (\S+)\.", project.output)[1])
+        deployed.schedule_nights(active=False)  # Or a test at two in the morning would have company.
+        yield deployed
     finally:
         process.send_signal(signal.SIGINT)
         process.wait(90)

@@ -1,0 +1,87 @@
+"""A nightly suite: recipes that must go on working, and the gates that say whether they do."""
+
+import os
+from datetime import date
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import Field, ValidationError, model_validator
+
+from grpo.errors import BadInput
+from grpo.gates import NightlyGate
+from grpo.recipe import BlockName, Recipe
+from grpo.recipe_files import absolute, load_recipe, read_yaml
+from grpo.recipe_messages import explain
+from grpo.settings import Positive, Settings, Text, refuse_clashes
+
+BUILT_IN = Path(__file__).parent / "suites"
+MAX_EXTENDS = 5
+
+_QUEUE_SECONDS = 4 * 3600.0
+
+
+class Case(Settings):
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$")]
+    recipe: Text
+    overrides: list[str] = []
+    gates: list[NightlyGate] = []
+    minutes: Positive = 240
+    same_weights: bool = False
+    since: Annotated[date, Field(strict=False)] | None = None
+
+
+class Suite(Settings):
+    cases: Annotated[list[Case], Field(min_length=1, max_length=500)]
+    output: Text
+    notify: BlockName | None = None
+
+    @model_validator(mode="after")
+    def _each_case_has_its_own_folder(self) -> Self:
+        names = [case.name.lower() for case in self.cases]
+        refuse_clashes({f"two cases are called {name}": names.count(name) > 1 for name in names})
+        return self
+
+
+class SuiteFile:
+    def __init__(self, name: str, workdir: Path) -> None:
+        self.path = _find(name, workdir)
+        self.name = self.path.stem
+        self._folders: list[Path] = []
+        """Where each case's paths start."""
+        tree = {"output": str(workdir / "nightly" / self.name)} | self._read(self.path, 0)
+        try:
+            self.suite = Suite.model_validate(tree)
+        except ValidationError as error:
+            raise BadInput(f"{name}: {explain(error, Suite)}") from None
+
+    def recipe_of(self, case: Case, output: Path) -> Recipe:
+        workdir = self._folders[self.suite.cases.index(case)]
+        own = [f"output={output}", f"recovery.timeouts.run={case.minutes * 60}", "checkpoint.drop_after_publish=false"]
+        recipe = load_recipe(case.recipe, [*case.overrides, *own], workdir=workdir)
+        if recipe.cluster.kind != "slurm" or recipe.cluster.wait_seconds is not None:
+            return recipe
+        # Slurm's queue has no limit otherwise, and the morning would have no verdict.
+        return recipe.model_copy(update={"cluster": recipe.cluster.model_copy(update={"wait_seconds": _QUEUE_SECONDS})})
+
+    def _read(self, file: Path, depth: int) -> dict[str, Any]:
+        tree, inherited = read_yaml(file), {}
+        if not isinstance(tree, dict) or not isinstance(tree.get("cases"), list):
+            raise BadInput(f"{file} must hold a list `cases:`, each with a `name` and a `recipe`.")
+        if (parent := tree.pop("extends", None)) is not None:
+            if not isinstance(parent, str) or depth == MAX_EXTENDS:
+                raise BadInput(f"{file}: `extends` takes one suite, and goes at most {MAX_EXTENDS} deep.")
+            inherited = self._read(_find(parent, file.parent), depth + 1)
+        if isinstance(tree.get("output"), str):
+            tree["output"] = absolute(tree["output"], file.parent)
+        self._folders += [file.parent] * len(tree["cases"])
+        return tree | {"cases": inherited.get("cases", []) + tree["cases"]}
+
+
+def _find(name: str, folder: Path) -> Path:
+    built_in = {file.stem: file for file in sorted(BUILT_IN.glob("*.yaml"))}
+    file = Path(absolute(name, folder))
+    if os.path.isfile(file):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
+        return file
+    if name not in built_in:
+        raise BadInput(f"There is no suite file {file}, and the built-in suites are {', '.join(built_in)}.")
+    return built_in[name]

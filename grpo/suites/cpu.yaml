@@ -1,0 +1,24 @@
+# What runs on any CPU. It takes about eight minutes on two cores.
+cases:
+  - name: quickstart
+    recipe: quickstart
+    minutes: 30
+    gates:
+      - {metric: eval/reward, of: first, max: 0.4}
+      - {metric: eval/reward, of: last, min: 0.8}
+      - &parity {metric: logprob_error, of: median, max: 1.05}
+      - {metric: time/step, of: median, max_rise: 0.5}
+
+  - name: stale-generator-apart
+    recipe: quickstart
+    overrides: [steps=3, data.eval=null, rollout.prompts=4, optimizer.lr=1e-6, generator.colocated=false, rollout.staleness=1]
+    minutes: 15
+    same_weights: true
+    gates: [*parity]
+
+  - name: two-trainers
+    recipe: quickstart
+    overrides: [steps=2, data.eval=null, rollout.prompts=4, trainer.workers=2, generator.workers=1]
+    minutes: 15
+    same_weights: true
+    gates: [*parity]

@@ -1,0 +1,91 @@
+"""Runs one case of a night and judges it, and shows the night in the Prefect UI."""
+
+import base64
+import shlex
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from prefect import task
+from prefect.artifacts import create_image_artifact, create_table_artifact
+from prefect.cache_policies import NO_CACHE
+
+from checkpoints.files import remove_folder, write_whole
+from checkpoints.nightly import judge
+from checkpoints.nightly.facts import changes, facts_of
+from checkpoints.nightly.history import History, Night, Result
+from checkpoints.nightly.summary import details, verdict_of
+from checkpoints.report.charts import chart
+from checkpoints.run_folder import RunFolder
+from grpo.errors import Paused
+from grpo.recipe_files import dump_recipe
+from grpo.suite import SuiteFile
+from grpo.units import duration
+from tasks.artifacts import as_text
+
+_NIGHTS_DRAWN = 60
+
+
+# A task, because on a retry Prefect would match a child flow that is called directly to an earlier one by its turn.
+@task(task_run_name="case {name}", cache_policy=NO_CACHE, persist_result=False)
+def run_case(file: SuiteFile, history: History, night: Night, name: str, train: Callable[[str, Path], None]) -> None:
+    """Records a result, however the run ends. `train` takes the case's name and a recipe file."""
+    case, attempt = next(case for case in file.suite.cases if case.name == name), night.next_attempt(name)
+    run, earlier = night.run(name, attempt), history.before(night, name)
+    good = [result for result in earlier if result.verdict == "passed"]
+    recipe, recipe_file, began = None, night.path / name / f"recipe-{attempt}.yaml", time.monotonic()
+    command = ["grpoflow", "check", case.recipe, *case.overrides]
+    try:
+        run.logs.mkdir(parents=True)
+        recipe = file.recipe_of(case, run.path)
+        write_whole(recipe_file, dump_recipe(recipe.model_dump()))
+        command = ["grpoflow", "run", str(recipe_file), f"output=runs/{name}-{night.name}"]
+        train(name, recipe_file)
+        judgement = judge.of_finished_run(run, case, history, good)
+    except (Exception, Paused) as error:
+        judgement = judge.of_stopped_run(run, error)
+    result = Result(
+        night=night.name,
+        case=name,
+        attempt=attempt,
+        recoveries=sum(event["event"] == "fault" for event in run.events.read()),
+        seconds=time.monotonic() - began,
+        facts=facts_of(run, recipe, file.path),
+        reproduce=shlex.join(command),
+        **vars(judgement),
+    )
+    if good and result.verdict != "passed":
+        result.last_good, result.changes = good[-1].night, changes(good[-1].facts, result.facts)
+        result.failing_since = next((other.night for other in earlier if other.night > good[-1].night), night.name)
+    night.record(result)
+    if result.verdict == "passed":
+        for number in range(1, attempt + 1):
+            _prune(night.run(name, number))
+
+
+def _prune(run: RunFolder) -> None:
+    for folder in (run.checkpoints.folder, run.model):
+        if folder.exists():
+            remove_folder(folder)
+
+
+def show_night(history: History, night: Night, results: Sequence[Result]) -> None:
+    rows = [
+        {
+            "case": as_text(result.case),
+            "verdict": verdict_of(result),
+            "time": duration(result.seconds),
+            "details": "<br>".join(map(as_text, details(result))),
+        }
+        for result in results
+    ]
+    create_table_artifact(rows, description=f"Verdicts of {night.name}")
+    for result in results:
+        nights = [*history.before(night, result.case), result][-_NIGHTS_DRAWN:]
+        lines = [{**other.values, "step": number} for number, other in enumerate(nights, 1)]
+        for label in dict.fromkeys(label for other in nights for label in other.values):
+            if picture := chart(lines, {label: f"{result.case}: {label}, by night"}, 640, 240):
+                image = base64.b64encode(picture.encode()).decode()
+                create_image_artifact(
+                    f"data:image/svg+xml;base64,{image}", description=as_text(f"{result.case}: {label}")
+                )
