@@ -9,6 +9,7 @@ from grpo.recipe import ComputeDtype, Recipe
 GB = 10**9
 LOGITS_IN_A_CHUNK = 2**29
 _GPU_OVERHEAD = 2 * GB  # The CUDA contexts of trainer and generator.
+_NCCL_OVERHEAD = GB  # For the communicators of each kind of model parallelism.
 _BYTES_A_LOGIT = 12  # In the compute type and in fp32, and the gradient of each.
 
 
@@ -49,7 +50,9 @@ def training_memory(recipe: Recipe, model: Architecture, dtype: ComputeDtype, lo
         # A sharded model has its embeddings and two layers whole, each with a gradient in two types.
         whole = 2 * (model.vocabulary * model.width + model.parameters // model.layers) if trainer.workers > 1 else 0
         held, passing = share, tokens * kept * size + logits + min(whole, model.parameters) * (2 * size + 4)
-    return Memory(held * passes + share * state + _GPU_OVERHEAD, held * 4, passing)
+    ways = (split.tensor_parallel, split.context_parallel, split.pipeline_parallel, split.expert_parallel)
+    overhead = _GPU_OVERHEAD + _NCCL_OVERHEAD * sum(count > 1 for count in ways)
+    return Memory(held * passes + share * state + overhead, held * 4, passing)
 
 
 def settings_that_fit(

@@ -75,9 +75,11 @@ class Plan:
         if (gpu := hardware.gpu) is None:
             raise BadInput("The workers find no GPU. Set `cluster.device=cpu` to do without.")
         spare = _spare_gpu_bytes(plan, gpu)
+        spare = spare if self.recipe.generator.colocated else gpu.free_bytes - _ENGINE_MARGIN
+        if self.generator == "megatron":
+            _require_room_to_generate(plan, spare)
         if self.generator != "vllm":
             return plan
-        spare = spare if self.recipe.generator.colocated else gpu.free_bytes - _ENGINE_MARGIN
         return replace(plan, engine_memory_share=_engine_bytes(plan, spare, gpu.total_bytes) / gpu.total_bytes)
 
     @property
@@ -248,6 +250,20 @@ def _engine_bytes(plan: Plan, spare: int, total: int) -> float:
         return share * total
     # Recurrent layers keep a state for each sequence, of a size that only vLLM knows.
     return spare if architecture.unusual_attention else min(fixed + one_sequence * recipe.generator.max_batch, spare)
+
+
+def _require_room_to_generate(plan: Plan, spare: int) -> None:
+    """Megatron's cache has room for the longest sequences from the start."""
+    recipe, model, split, size = plan.recipe, plan.architecture, plan.recipe.trainer.megatron, value_bytes(plan.dtype)
+    ranks = split.tensor_parallel * split.pipeline_parallel if plan.shares_weights else plan.engine_size
+    rows = min(recipe.generator.max_batch, recipe.rollout.prompts * recipe.rollout.group)
+    cache = rows * plan.longest_sequence * model.cache_values_per_token * size // ranks
+    weights = 0 if plan.shares_weights else model.parameters * size // ranks
+    if weights + cache > spare:
+        raise BadInput(
+            f"The megatron generator needs {(weights + cache) / GB:.1f} GB a GPU, and {spare / GB:.1f} GB are left "
+            f"for it. {_WIDER if weights > spare else 'Lower `generator.max_batch`, or use vLLM.'}"
+        )
 
 
 def _number(value: object) -> float:

@@ -84,7 +84,7 @@ class Trainer(Settings):
     optimizer_offload: bool = False
     """Keep master weights and AdamW's state in host memory: 12 bytes a parameter less on the GPU."""
     compile: bool = True
-    """On a GPU, compile the output layer and, with `fsdp`, the layers of dense models."""
+    """On a GPU, compile the output layer unless it is split and, with `fsdp`, the layers of dense models."""
     megatron: Megatron = Megatron()
 
     @property

@@ -3,6 +3,7 @@ import importlib
 import os
 import shutil
 import signal
+import sys
 import tempfile
 
 import pytest
@@ -25,6 +26,9 @@ os.environ["PREFECT_RESULTS_LOCAL_STORAGE_PATH"] = os.environ["PREFECT_HOME"] + 
 
 # Prefect sets logging up when it is imported. After megatron-core's import, that would close pytest's stderr.
 importlib.import_module("prefect.main")
+
+# With flash-linear-attention installed, transformers takes its Triton kernels even for the references on the CPU.
+sys.modules["fla"] = None
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -19,8 +19,10 @@ def read_blueprint(folder: Path) -> Blueprint:
 
 
 def generator_split(plan: Plan) -> Megatron:
-    """Of an engine on GPUs of its own."""
-    return Megatron(tensor_parallel=plan.recipe.generator.tensor_parallel, sequence_parallel=False)
+    """Of an engine on GPUs of its own, which split its experts too."""
+    size = plan.recipe.generator.tensor_parallel
+    experts = size if plan.architecture.has_experts else 1
+    return Megatron(tensor_parallel=size, expert_parallel=experts, sequence_parallel=False)
 
 
 def require_accepted(folder: Path, plan: Plan, trained: Collection[str] | None, *, is_worker: bool) -> None:

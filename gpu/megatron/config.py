@@ -46,7 +46,7 @@ def transformer_config(blueprint: Blueprint, plan: Plan, split: Megatron) -> Tra
         if clashing := overrides.keys() & _RECOMPUTED.keys():
             raise BadInput(f"`trainer.megatron.overrides.{min(clashing)}` clashes with `activation_checkpointing`.")
         fields |= _RECOMPUTED
-    _require_effect(overrides, fields | overrides)
+    _require_effect(overrides, fields | overrides, blueprint)
     if fields["num_layers"] % split.pipeline_parallel and not any(map(_divides_stages, overrides)):
         fields |= zip(_STAGE_FIELDS, outer_stages(fields["num_layers"], split.pipeline_parallel), strict=True)
     if kernels := split.gdn_kernel_backend:
@@ -65,7 +65,7 @@ def transformer_config(blueprint: Blueprint, plan: Plan, split: Megatron) -> Tra
     if config.mlp_chunks_for_training > 1 and split.expert_parallel > 1:
         raise BadInput("With `mlp_chunks_for_training`, expert-parallel ranks whose passes differ in size would hang.")
     if any(blueprint.recurrent):
-        _require_kernels(config.gdn_kernel_backend)
+        _require_kernels(config)
     return config
 
 
@@ -83,12 +83,13 @@ def _divides_stages(name: str) -> bool:
     return name in (*_STAGE_FIELDS, "pipeline_model_parallel_layout") or name.endswith("_in_pipeline_split")
 
 
-def _require_effect(overrides: dict[str, Any], fields: dict[str, Any]) -> None:
+def _require_effect(overrides: dict[str, Any], fields: dict[str, Any], blueprint: Blueprint) -> None:
     """Megatron reads some fields only when others are set."""
     granularity, has_stages = fields.get("recompute_granularity"), fields["pipeline_model_parallel_size"] > 1
     for name in overrides:
         for needed, is_idle in {
             "`trainer.megatron.pipeline_parallel`": ("pipeline" in name or "p2p" in name) and not has_stages,
+            "sequence parallelism": name.startswith("clone_scatter") and not fields["sequence_parallel"],
             "`recompute_granularity: selective`": name == "recompute_modules" and granularity != "selective",
             "`recompute_granularity: full`": (
                 name in ("recompute_method", "recompute_num_layers", "distribute_saved_activations")
@@ -97,18 +98,27 @@ def _require_effect(overrides: dict[str, Any], fields: dict[str, Any]) -> None:
         }.items():
             if is_idle:
                 raise BadInput(f"`trainer.megatron.overrides.{name}` does nothing without {needed}.")
+    parts = {"core_attn": True, "layernorm": True, "mlp": not all(blueprint.sparse), "moe": any(blueprint.sparse)}
+    parts |= {"shared_experts": blueprint.family.hybrid, "gdn": any(blueprint.recurrent)}
+    parts["gdn_norm_out"] = parts["gdn"]
+    if absent := [name for name in overrides.get("recompute_modules") or () if not parts.get(name)]:
+        raise BadInput(f"`trainer.megatron.overrides.recompute_modules`: this model has no {absent[0]} to recompute.")
     if fields.get("moe_token_dispatcher_type", "alltoall") != "alltoall":
         raise BadInput("`trainer.megatron.overrides.moe_token_dispatcher_type`: only alltoall takes uneven passes.")
 
 
-def _require_kernels(kernels: str) -> None:
+def _require_kernels(config: TransformerConfig) -> None:
     from megatron.core.ssm.gated_delta_net import common, gdn
 
+    kernels = config.gdn_kernel_backend
     is_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
     for missing, is_missing in {
         "flash-linear-attention, with any `gdn_kernel_backend`": not common.HAVE_FLA,
         "Transformer Engine with its GDN kernels, for `gdn_kernel_backend: transformer_engine`": (
             kernels == "transformer_engine" and not gdn.HAVE_TE_GDN
+        ),
+        "causal-conv1d, for `gdn_pre_gated_delta_rule_fusion`": (
+            config.gdn_pre_gated_delta_rule_fusion and not importlib.util.find_spec("causal_conv1d")
         ),
         "tilelang on this GPU, for `gdn_kernel_backend: fla`": (
             kernels == "fla" and is_hopper and not importlib.util.find_spec("tilelang")

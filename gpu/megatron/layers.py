@@ -83,6 +83,9 @@ def _attend(
     elif visible is not None and query.shape[2] == 1:
         output = attend_from_one_token(query, key, value, visible)
     else:
+        if visible is not None or query.dtype == torch.float32:
+            # Of CUDA's kernels for shared key heads, only the one that is quadratic in memory takes these.
+            key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], 1) for part in (key, value))
         output = scaled_dot_product_attention(query, key, value, visible, is_causal=visible is None, enable_gqa=True)
     return output.permute(2, 0, 1, 3).flatten(2).contiguous()
 

@@ -21,7 +21,8 @@ def require_divisible(blueprint: Blueprint, split: Megatron, section: str) -> No
     if not all(blueprint.sparse):
         counts.append(("MLP channels", config.intermediate_size, tensor, by_tensor))
     if any(blueprint.sparse):
-        counts.append(("experts", config.num_experts, split.expert_parallel, f"`{section}.expert_parallel`"))
+        by_experts = by_tensor if section == "generator" else f"`{section}.expert_parallel`"
+        counts.append(("experts", config.num_experts, split.expert_parallel, by_experts))
     if blueprint.family.hybrid:
         counts.append(("shared expert channels", config.shared_expert_intermediate_size, tensor, by_tensor))
         counts.append(("Gated DeltaNet key heads", config.linear_num_key_heads, tensor * context, by_both))

@@ -42,15 +42,19 @@ _REFUSED = {
     r".*(mamba|mtp|dsa|csa|mhc|gdp|hash_moe|residual_stream)(_.*)?|.*attention_(backend|version)|attention_softmax_.*"
     r"|masked_softmax_fusion|log_max_.*|cross_entropy_.*|.*init_m.*|.*_initialization|.*inference.*|flash_decode"
     r"|.*_func|timers|barrier_with_L1_time|moe_(per_layer_logging|.*_muon|.*_replay)"
-    r"|gdn_conv_pad_alignment|disable_bf16_.*|.*_comm_backend|.*_for_prefill": "would do nothing here",
+    r"|gdn_conv_pad_alignment|disable_bf16_.*|.*_comm_backend|.*_for_prefill|test_mode|high_priority_.*": (
+        "would do nothing here"
+    ),
 }
 
 
 def checked_overrides(config_class: type, given: Mapping[str, Any], blueprint: Blueprint) -> dict[str, Any]:
     has_recurrence, has_experts = any(blueprint.recurrent), any(blueprint.sparse)
     refused = {
-        r"(gdn|linear)_.*": None if has_recurrence else "is for Gated DeltaNet layers, which the model lacks",
-        r"moe_.*|high_priority_a2a_.*": None if has_experts else "is for experts, which the model lacks",
+        r"(gdn|linear)_.*|deterministic_mode": None
+        if has_recurrence
+        else "is for Gated DeltaNet layers, which the model lacks",
+        r"moe_.*": None if has_experts else "is for experts, which the model lacks",
         r"moe_shared_expert_.*": None if blueprint.family.hybrid else "is for shared experts, which the model lacks",
         "|".join(blueprint.fields()): "comes from the model's config.json",
     } | _REFUSED

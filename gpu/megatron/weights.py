@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import cache
+from itertools import islice
 
 import torch
 import torch.distributed as dist
@@ -64,8 +65,8 @@ class Weights:
             self._parameters[name][ours] = whole[theirs].to(self._like.dtype)
 
     def own_parts(self) -> dict[str, torch.Tensor]:
-        """This rank's part of each stored tensor that is a parameter by itself."""
-        rules = [rule for rule in self._originals if len(rule.sources) == 1 and rule.name in self._parameters]
+        """This rank's part of each stored tensor that is a parameter by itself, and that all ranks have a part of."""
+        rules = [rule for rule in self._originals if len(rule.sources) == 1 and not rule.is_expert]
         return {rule.sources[0]: self._parameters[rule.name].detach() for rule in rules}
 
     def whole(self, only: Collection[str] | None = None) -> Iterator[tuple[str, torch.Tensor]]:
@@ -85,15 +86,21 @@ class Weights:
 
     def share_on_host(self, own: Contribution, prefix: str = "") -> dict[str, torch.Tensor]:
         """Copies in fp32 of the whole tensors that fall to this rank."""
-        share, loads = {}, [0] * self._ranks.size
-        for stored, tensor in self._scattered(own, torch.float32, None):
-            keeper = loads.index(min(loads))
-            loads[keeper] += tensor.numel()
-            if self._ranks.size > 1:
-                dist.reduce(_bytes(tensor), keeper)
-            for name in (stored, *self._aliases.get(stored, ())) if keeper == self._ranks.rank else ():
-                share[prefix + name] = tensor.to("cpu", copy=True)
-        return share
+        share: dict[str, torch.Tensor] = {}
+        loads, tensors = [0] * self._ranks.size, self._scattered(own, torch.float32, None)
+        while True:
+            # A tensor for each rank, and only then the copies, so that no rank waits for another's copy.
+            kept, count = {}, 0
+            for stored, tensor in islice(tensors, self._ranks.size):
+                keeper, count = loads.index(min(loads)), count + 1
+                loads[keeper] += tensor.numel()
+                if self._ranks.size > 1:
+                    dist.reduce(_bytes(tensor), keeper)
+                if keeper == self._ranks.rank:
+                    kept |= dict.fromkeys((stored, *self._aliases.get(stored, ())), tensor)
+            if not count:
+                return share
+            share |= {prefix + name: tensor.to("cpu", copy=True) for name, tensor in kept.items()}
 
     def _scattered(
         self, own: Contribution, dtype: torch.dtype, only: Collection[str] | None

@@ -56,7 +56,8 @@ class Packer:
             length = _round_up(tokens, self._multiple)
             padding: tree_attention.Shapes = [(length - tokens, [])] if length > tokens else []
             layout = tree_attention.runs_of(packed.shapes + padding, self._dtype)
-        ids, positions = (self._tensor(np.pad(row, (0, length - tokens))) for row in (packed.ids, packed.positions))
+        # The padding repeats the row. Were it all one token, it would all go to the same experts.
+        ids, positions = (self._tensor(np.resize(row, length)) for row in (packed.ids, packed.positions))
         return Rows(ids[None], positions, self._tensor(packed.predictors), layout)
 
     def _of_sequences(self, sequences: Sequence[Tree]) -> Rows:

@@ -21,7 +21,7 @@ from grpo.tokenizer import Tokenizer
 from tests.gpu.generator_checks import check_generator, token_ids
 from tests.gpu.test_trainer import as_sampled
 from tests.support.models import save_tiny_model
-from tests.support.needs import DEVICES, require_module
+from tests.support.needs import DEVICES, require_fla, require_module
 from tests.support.parts import assignments, made_up_groups, plain_logprobs, plain_model, plan_for
 from tests.support.ranks import arrays
 
@@ -51,7 +51,7 @@ def models(tmp_path_factory):
 
 def split_plan(folder, workers, split, *settings, device="cpu"):
     if device == "cuda" and "recurrent" in folder.name:
-        require_module("fla")
+        require_fla()
         split += ", gdn_kernel_backend: torch" if split else "gdn_kernel_backend: torch"
     trainer = f"trainer={{backend: megatron, workers: {workers}, megatron: {{{split}}}}}"
     return plan_for(folder, trainer, *settings, device=device)

@@ -11,6 +11,7 @@ from gpu.megatron import acceptance
 from gpu.megatron.layout import outer_stages
 from grpo.errors import BadInput
 from grpo.memory import training_memory
+from grpo.plan import Gpu, Hardware
 from tests.support.models import save_tiny_model
 from tests.support.needs import require_module
 from tests.support.parts import plan_for
@@ -68,6 +69,8 @@ def given_as(split, workers=1):
         ("llama", given_as("overrides: {gdn_pre_gated_delta_rule_fusion: true}"), "which the model lacks"),
         ("llama", given_as("overrides: {moe_router_dtype: fp32}"), "which the model lacks"),
         ("llama", given_as("overrides: {attention_backend: flash}"), "would do nothing"),
+        ("qwen3", given_as("overrides: {test_mode: true}"), "would do nothing"),
+        ("moe", given_as("overrides: {recompute_granularity: selective, recompute_modules: [mlp]}"), "has no mlp"),
         ("moe", given_as("overrides: {moe_grouped_gemm: true}"), "Transformer Engine"),
         ("moe", given_as("overrides: {moe_aux_loss_coeff: 0.01}"), "depend on chance"),
         (
@@ -123,6 +126,14 @@ def test_every_stage_gets_layers_and_those_between_get_equally_many(stages, more
     assert first >= last >= 1
     assert (between >= stages - 2 and between % (stages - 2) == 0) if stages > 2 else between == 0
     assert outer_stages(94, 4) == (23, 23)
+
+
+def test_a_cache_that_cannot_fit_is_refused(tiny):
+    settings = ("trainer.backend=megatron", "generator.backend=megatron", "cluster.kind=ray")
+    plan, card = plan_for(tiny(), *settings), Hardware(1, Gpu("card", 2 * 10**9 + 10**7, 2 * 10**9 + 10**7), True, True)
+    with pytest.raises(BadInput, match=r"Lower `generator\.max_batch`"):
+        plan_for(tiny(), *settings, longest_prompt=1000).on(card)
+    assert dataclasses.replace(plan, longest_sequence=30).on(card).hardware == card
 
 
 def test_the_memory_estimate_knows_that_data_parallel_ranks_share_only_the_optimizer(tiny):

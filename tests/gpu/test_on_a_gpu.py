@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.workload import WORK, prepare
 from gpu.trainers.fsdp import FsdpTrainer
-from tests.support.needs import require_module
+from tests.support.needs import require_fla, require_module
 from tests.support.network import private_network
 from tests.support.parts import made_up_groups, plan_for
 from tests.support.project import wait_for
@@ -42,12 +42,13 @@ def errors(project):
         ("llama", ["model.dtype=bfloat16", "trainer.backend=megatron"]),
         ("moe", ["model.dtype=bfloat16", "trainer.backend=megatron"]),
         ("moe", ["model.dtype=bfloat16", "trainer.backend=megatron", "generator.backend=megatron"]),
+        ("recurrent", ["model.dtype=bfloat16", "trainer.backend=megatron"]),
         ("recurrent", ["model.dtype=bfloat16", "trainer={backend: megatron, megatron: {gdn_kernel_backend: torch}}"]),
     ],
 )
 def test_the_generator_follows_the_trainer_through_sleep_and_refit(on_gpu, tiny, kind, settings):
     if kind == "recurrent":
-        require_module("fla")
+        require_fla()
     # Long and repeated, so that a prefix cache that outlived its weights would be used.
     on_gpu.write_rows("train.jsonl", [{"prompt": "Tell me all about it. " * 12}])
     on_gpu.command("run", "recipe.yaml", f"model.name={tiny(kind)}", *LEARNING, *settings)

@@ -1,5 +1,6 @@
 """What a test needs from the machine. A user may lack it, and CI must not."""
 
+import importlib.metadata
 import importlib.util
 import os
 import shutil
@@ -19,6 +20,12 @@ def _lacking(what):
 def require_module(name):
     if importlib.util.find_spec(name) is None:
         _lacking(name)
+
+
+def require_fla():
+    """No extra installs it, and this process hides its module."""
+    if not any(importlib.metadata.distributions(name="fla-core")):
+        pytest.skip("needs flash-linear-attention")
 
 
 def require_program(name):
