@@ -13,7 +13,8 @@ from checkpoints.run_folder import RunFolder, RunRecord, WorkerRecord, evaluatio
 from checkpoints.store import Manifest, steps_to_keep
 from checkpoints.versions import library_versions
 from grpo.batch import wants_another_round
-from grpo.errors import Damaged
+from grpo.errors import Damaged, GateFailed
+from grpo.gates import reason_to_stop
 from grpo.plan import Plan
 from grpo.rollouts import Assignment, Group, GroupId
 from grpo.run_clock import RunClock
@@ -161,6 +162,10 @@ class Run:
         self._measured = {}
         self.start_clock()
         return is_new
+
+    def require_gates_to_hold(self) -> None:
+        if reason := reason_to_stop(self.recipe.stop_if, self.metrics):
+            raise GateFailed(f"`stop_if` has stopped the run: {reason} To go on regardless, change that gate.")
 
     def metrics_of(self, step: int) -> Line:
         finished = next((line for line in reversed(self.metrics) if line["step"] == step), None)

@@ -85,7 +85,9 @@ def _parser() -> argparse.ArgumentParser:
 
     sub = command("nightly", "Run a suite of recipes, and judge each against its gates and its earlier nights.")
     sub.add_argument("suite", metavar="SUITE", help="a YAML file, or a built-in name: cpu, gpu")
-    sub.add_argument("--again", action="store_true", help="run only what did not pass in the latest night")
+    choice = sub.add_mutually_exclusive_group()
+    choice.add_argument("--again", action="store_true", help="run only what did not pass in the latest night")
+    choice.add_argument("--case", metavar="NAME", help="try one case, without adding a night to the history")
 
     command("topology", "Print this node's NVLink domain and its rank in the network, as JSON.")
 

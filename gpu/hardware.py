@@ -2,6 +2,8 @@
 
 import importlib.util
 import os
+import platform
+import re
 from pathlib import Path
 
 import psutil
@@ -14,12 +16,18 @@ def find_hardware() -> Hardware:
     has_vllm = importlib.util.find_spec("vllm") is not None
     if not torch.cuda.is_available():
         has_bfloat16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-        return Hardware(_cores(), None, has_bfloat16, has_vllm)
+        return Hardware(_cores(), None, has_bfloat16, has_vllm, processor=_processor())
     (free, total), count = torch.cuda.mem_get_info(), torch.cuda.device_count()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     ids = [part.strip() for part in visible.split(",")][:count] if visible else map(str, range(count))
     gpu = Gpu(torch.cuda.get_device_name(), total, free)
-    return Hardware(_cores(), gpu, torch.cuda.is_bf16_supported(including_emulation=False), has_vllm, tuple(ids))
+    has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    return Hardware(_cores(), gpu, has_bfloat16, has_vllm, tuple(ids), _processor())
+
+
+def _processor() -> str:
+    name = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return f"of {name[1] if name else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
 
 
 def _cores() -> int:

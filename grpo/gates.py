@@ -8,12 +8,14 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from grpo.errors import suggestion
-from grpo.settings import NonNegative, Settings, Text, refuse_clashes
+from grpo.settings import Settings, Text, refuse_clashes
 
 Lines = Sequence[Mapping[str, Any]]
 
 LEAST_NIGHTS = 3
-_SMOOTHED_NIGHTS = 5
+NIGHTS_A_LEVEL = 10
+# A step has it only with a checkpoint, and the first may be far off.
+_LATE_METRICS = ("time/checkpoint",)
 _SUMMARIES: dict[str, Callable[[list[float]], float]] = {
     "first": lambda values: values[0],
     "last": lambda values: values[-1],
@@ -91,9 +93,9 @@ class Gate(Settings):
 
 
 class NightlyGate(Gate):
-    max_rise: NonNegative | None = None
+    max_rise: Annotated[float, Field(ge=0, le=2)] | None = None
     """The share by which it may be above its level on good nights."""
-    max_fall: NonNegative | None = None
+    max_fall: Annotated[float, Field(ge=0, le=1)] | None = None
     """The share by which it may be below that."""
 
     @property
@@ -104,11 +106,10 @@ class NightlyGate(Gate):
         return super()._has_limit() or self.is_relative
 
     def drift(self, value: float, earlier: Sequence[float]) -> str | None:
-        """Against the best level that `earlier` has held. Medians ignore noise, and the best does not drift."""
+        """Against the medians of the latest nights and of the first, which a slow drift cannot take along."""
         if not self.is_relative or len(earlier) < LEAST_NIGHTS:
             return None
-        size = min(len(earlier), _SMOOTHED_NIGHTS)
-        levels = [statistics.median(earlier[at : at + size]) for at in range(len(earlier) - size + 1)]
+        levels = [statistics.median(earlier[:NIGHTS_A_LEVEL]), statistics.median(earlier[-NIGHTS_A_LEVEL:])]
         lowest, highest = min(levels), max(levels)
         low = None if self.max_fall is None else highest - abs(highest) * self.max_fall
         high = None if self.max_rise is None else lowest + abs(lowest) * self.max_rise
@@ -121,8 +122,10 @@ def reason_to_stop(gates: Sequence[Gate], lines: Lines) -> str | None:
     """A gate waits for its window to fill, and for a metric that only some steps have."""
     trained = [line for line in lines if line["step"] and not line.get("skipped")]
     for gate in gates if trained else ():
-        is_known = any(gate.metric in line for line in lines)
-        is_due = lines[-1]["step"] >= gate.steps_needed and gate.value(lines) is not None
-        if (is_due or not is_known) and (breach := gate.breach(lines)):
+        is_known = gate.metric in _LATE_METRICS or any(gate.metric in line for line in lines)
+        # Step 0 is the base model's, which no training can have spoiled.
+        judged = lines if gate.steps and gate.steps[0] == 0 else trained
+        is_due = judged[-1]["step"] >= gate.steps_needed and gate.value(judged) is not None
+        if (is_due or not is_known) and (breach := gate.breach(judged)):
             return breach
     return None

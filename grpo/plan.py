@@ -44,10 +44,11 @@ class Hardware:
     has_bfloat16: bool
     has_vllm: bool
     gpu_ids: tuple[str, ...] = ("0",)
+    processor: str = ""
 
     @property
     def summary(self) -> str:
-        return f"{self.gpu.name if self.gpu else 'no GPU'}, {self.cores} cores"
+        return f"{self.gpu.name if self.gpu else 'no GPU'}, {self.cores} cores {self.processor}".strip()
 
 
 @dataclass(frozen=True)

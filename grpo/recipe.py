@@ -285,9 +285,7 @@ class Recipe(Settings):
             "`generator.wake` is for a colocated generator, as only that one sleeps": (
                 self.generator.wake != "staged" and not self.generator.colocated
             ),
-            "a gate in `stop_if` names a step past `steps`": any(
-                max(g.steps or [0]) > self.steps for g in self.stop_if
-            ),
+            "a gate in `stop_if` needs more than `steps`": any(g.steps_needed > self.steps for g in self.stop_if),
             "`skip_steps` names a step past `steps`": any(step > self.steps for step in self.skip_steps),
             "`generator.max_batch` is below `rollout.group`": self.generator.max_batch < self.rollout.group,
             "`generator.max_batch` is below `evaluate.samples`": self.generator.max_batch < self.evaluate.samples,

@@ -1,6 +1,8 @@
 """A nightly suite: recipes that must go on working, and the gates that say whether they do."""
 
 import os
+import re
+import shlex
 from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -21,13 +23,31 @@ _QUEUE_SECONDS = 4 * 3600.0
 
 
 class Case(Settings):
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$")]
+    name: Text
     recipe: Text
     overrides: list[str] = []
     gates: list[NightlyGate] = []
     minutes: Positive = 240
     same_weights: bool = False
     since: Annotated[date, Field(strict=False)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_empty_keys(cls, given: Any) -> Any:
+        """A list whose every line is commented out reads as null."""
+        is_empty = {key for key in ("gates", "overrides") if isinstance(given, dict) and given.get(key, 0) is None}
+        return {key: value for key, value in given.items() if key not in is_empty} if is_empty else given
+
+    @model_validator(mode="after")
+    def _leaves_to_the_suite_what_is_its_own(self) -> Self:
+        keys = {override.partition("=")[0] for override in self.overrides}
+        clashes = {
+            "`name` takes up to 64 letters, digits, dots, `-` and `_`": not re.fullmatch(r"\w[\w.-]{0,63}", self.name),
+            "`overrides` cannot set `output`, as each night has a fresh folder": "output" in keys,
+            "the time limit is `minutes`, and no override": "recovery.timeouts.run" in keys,
+        }
+        refuse_clashes(clashes)
+        return self
 
 
 class Suite(Settings):
@@ -48,7 +68,11 @@ class SuiteFile:
         self.name = self.path.stem
         self._folders: list[Path] = []
         """Where each case's paths start."""
-        tree = {"output": str(workdir / "nightly" / self.name)} | self._read(self.path, 0)
+        home = workdir if self.path.parent == BUILT_IN else self.path.parent
+        self.command = f"cd {shlex.quote(str(home))} && grpoflow nightly " + shlex.quote(
+            self.name if self.path.parent == BUILT_IN else f"./{self.path.name}"
+        )
+        tree = {"output": str(home / "nightly" / self.name)} | self._read(self.path, 0)
         try:
             self.suite = Suite.model_validate(tree)
         except ValidationError as error:
@@ -57,7 +81,8 @@ class SuiteFile:
     def recipe_of(self, case: Case, output: Path) -> Recipe:
         workdir = self._folders[self.suite.cases.index(case)]
         own = [f"output={output}", f"recovery.timeouts.run={case.minutes * 60}", "checkpoint.drop_after_publish=false"]
-        recipe = load_recipe(case.recipe, [*case.overrides, *own], workdir=workdir)
+        # A recipe may be one in real use. Its destination and its audience are not for a trial, unless the case asks.
+        recipe = load_recipe(case.recipe, ["publish.to=null", "notify=null", *case.overrides, *own], workdir=workdir)
         if recipe.cluster.kind != "slurm" or recipe.cluster.wait_seconds is not None:
             return recipe
         # Slurm's queue has no limit otherwise, and the morning would have no verdict.
@@ -65,7 +90,7 @@ class SuiteFile:
 
     def _read(self, file: Path, depth: int) -> dict[str, Any]:
         tree, inherited = read_yaml(file), {}
-        if not isinstance(tree, dict) or not isinstance(tree.get("cases"), list):
+        if not isinstance(tree, dict) or not isinstance(tree.setdefault("cases", []), list):
             raise BadInput(f"{file} must hold a list `cases:`, each with a `name` and a `recipe`.")
         if (parent := tree.pop("extends", None)) is not None:
             if not isinstance(parent, str) or depth == MAX_EXTENDS:
@@ -74,7 +99,7 @@ class SuiteFile:
         if isinstance(tree.get("output"), str):
             tree["output"] = absolute(tree["output"], file.parent)
         self._folders += [file.parent] * len(tree["cases"])
-        return tree | {"cases": inherited.get("cases", []) + tree["cases"]}
+        return {"notify": inherited.get("notify")} | tree | {"cases": inherited.get("cases", []) + tree["cases"]}
 
 
 def _find(name: str, folder: Path) -> Path:

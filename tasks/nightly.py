@@ -1,12 +1,12 @@
 """Runs one case of a night and judges it, and shows the night in the Prefect UI."""
 
 import base64
-import shlex
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
-from prefect import task
+from prefect import get_run_logger, task
 from prefect.artifacts import create_image_artifact, create_table_artifact
 from prefect.cache_policies import NO_CACHE
 
@@ -16,7 +16,6 @@ from checkpoints.nightly.facts import changes, facts_of
 from checkpoints.nightly.history import History, Night, Result
 from checkpoints.nightly.summary import details, verdict_of
 from checkpoints.report.charts import chart
-from checkpoints.run_folder import RunFolder
 from grpo.errors import Paused
 from grpo.recipe_files import dump_recipe
 from grpo.suite import SuiteFile
@@ -31,19 +30,18 @@ _NIGHTS_DRAWN = 60
 def run_case(file: SuiteFile, history: History, night: Night, name: str, train: Callable[[str, Path], None]) -> None:
     """Records a result, however the run ends. `train` takes the case's name and a recipe file."""
     case, attempt = next(case for case in file.suite.cases if case.name == name), night.next_attempt(name)
-    run, earlier = night.run(name, attempt), history.before(night, name)
+    run, earlier = night.run(name, attempt), history.before(night, name, partial(get_run_logger().warning, "%s"))
     good = [result for result in earlier if result.verdict == "passed"]
     recipe, recipe_file, began = None, night.path / name / f"recipe-{attempt}.yaml", time.monotonic()
-    command = ["grpoflow", "check", case.recipe, *case.overrides]
+    previous, pause = night.result(name), None
     try:
         run.logs.mkdir(parents=True)
         recipe = file.recipe_of(case, run.path)
         write_whole(recipe_file, dump_recipe(recipe.model_dump()))
-        command = ["grpoflow", "run", str(recipe_file), f"output=runs/{name}-{night.name}"]
         train(name, recipe_file)
         judgement = judge.of_finished_run(run, case, history, good)
     except (Exception, Paused) as error:
-        judgement = judge.of_stopped_run(run, error)
+        judgement, pause = judge.of_stopped_run(run, error), error if isinstance(error, Paused) else None
     result = Result(
         night=night.name,
         case=name,
@@ -51,22 +49,27 @@ def run_case(file: SuiteFile, history: History, night: Night, name: str, train: 
         recoveries=sum(event["event"] == "fault" for event in run.events.read()),
         seconds=time.monotonic() - began,
         facts=facts_of(run, recipe, file.path),
-        reproduce=shlex.join(command),
+        reproduce=f"{file.command} --case {name}",
+        earlier_verdicts=[*previous.earlier_verdicts, previous.verdict] if previous else [],
         **vars(judgement),
     )
     if good and result.verdict != "passed":
         result.last_good, result.changes = good[-1].night, changes(good[-1].facts, result.facts)
         result.failing_since = next((other.night for other in earlier if other.night > good[-1].night), night.name)
     night.record(result)
-    if result.verdict == "passed":
-        for number in range(1, attempt + 1):
-            _prune(night.run(name, number))
+    # Weights stay for the first night of a failure and for the latest.
+    failing = [other for other in earlier if not good or other.night > good[-1].night] if night.is_real else []
+    for other in [*failing, result] if result.verdict == "passed" else failing[1:]:
+        _prune(Night(history.path / other.night), other)
+    if pause:  # The job that the night runs in is ending.
+        raise pause
 
 
-def _prune(run: RunFolder) -> None:
-    for folder in (run.checkpoints.folder, run.model):
-        if folder.exists():
-            remove_folder(folder)
+def _prune(night: Night, result: Result) -> None:
+    for run in (night.run(result.case, attempt) for attempt in range(1, result.attempt + 1)):
+        for folder in (run.checkpoints.folder, run.model):
+            if folder.exists():
+                remove_folder(folder)
 
 
 def show_night(history: History, night: Night, results: Sequence[Result]) -> None:

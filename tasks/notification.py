@@ -28,6 +28,7 @@ def load_block(name: str | None) -> Any:
 def notify(block: Any, subject: str, body: str) -> None:
     try:
         if block:
-            block.notify(f"{subject}\n{body}"[:_MOST_CHARACTERS], subject)
+            with block.raise_on_failure():
+                block.notify(f"{subject}\n{body}"[:_MOST_CHARACTERS], subject)
     except Exception as error:  # It must not hide what it was to report.
         get_run_logger().warning("The notification was not sent: %s", type(error).__name__)

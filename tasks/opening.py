@@ -56,6 +56,7 @@ def check(recipe: Recipe, workdir: Path) -> tuple[Inputs, RunRecord | None]:
 def resume(run: Run) -> None:
     is_new = not run.folder.record_file.exists()
     reconcile(run)
+    run.require_gates_to_hold()
     for warning in data_warnings(run.inputs, run.survey) if is_new else ():
         run.warn(warning)
 

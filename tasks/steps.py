@@ -11,8 +11,6 @@ from gpu.scorers.scorer import ToScore
 from gpu.workers import Workers
 from grpo.batch import rounds_in
 from grpo.data.data_set import DataSet
-from grpo.errors import GateFailed
-from grpo.gates import reason_to_stop
 from grpo.metrics import reward_means, rollout_metrics, stall_warning
 from grpo.rewards.arguments import Occasion, Reply
 from grpo.rollouts import Sampling
@@ -92,8 +90,7 @@ def commit(run: Run, workers: Workers, step: int) -> None:
     """Writes the step's metrics, and commits the checkpoint under way if it is written. The last step waits for it."""
     if run.finish_step(step) and (warning := stall_warning(run.metrics)):
         run.warn(warning)
-    if reason := reason_to_stop(run.recipe.stop_if, run.metrics):
-        raise GateFailed(f"`stop_if` has stopped the run: {reason}")
+    run.require_gates_to_hold()
     is_last = step == run.recipe.steps
     if is_last:
         workers.begin_save(step)  # In case its trainer has died since.

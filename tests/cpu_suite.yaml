@@ -1,5 +1,6 @@
 # The `cpu` suite, and the backends that run on a CPU only with the tests' stand-ins: python -m tests.cpu_suite
 extends: cpu
+output: ../nightly/cpu-with-stand-ins
 cases:
   - name: megatron-quickstart
     recipe: quickstart

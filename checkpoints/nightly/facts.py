@@ -16,8 +16,12 @@ def facts_of(run: RunFolder, recipe: Recipe | None, suite_file: Path) -> Facts:
     commits = {"grpoflow": _commit(Path(__file__)), "suite": _commit(suite_file)}
     facts = {"commit": {name: commit for name, commit in commits.items() if commit}, "library": library_versions()}
     if recipe:
-        settings = leaves(recipe.model_dump(exclude={"output"}))
-        facts["recipe"] = {key: _digest(v) if key.startswith(SECRET_KEYS) else str(v) for key, v in settings}
+        tree = recipe.model_dump(exclude={"output"})
+        tree["rewards"] = {str(number): reward for number, reward in enumerate(tree["rewards"], 1)}
+        facts["recipe"] = {
+            key: _digest(value) if key.startswith(SECRET_KEYS) or ".args." in key else str(value)  # Such as API keys.
+            for key, value in leaves(tree)
+        }
     if record := run.read_record():
         contents = record.fingerprints | {"model": record.model.fingerprint}
         facts["content"] = {name: value[:12] for name, value in contents.items() if value}

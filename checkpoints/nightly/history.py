@@ -2,8 +2,8 @@
 
 import fcntl
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
@@ -14,11 +14,10 @@ from checkpoints.files import write_whole, writing_to
 from checkpoints.lines import Line
 from checkpoints.run_folder import RunFolder
 from checkpoints.versions import FORMAT, require_known_format
-from grpo.errors import BadInput
+from grpo.errors import BadInput, Damaged
+from grpo.gates import NIGHTS_A_LEVEL
 
 Verdict = Literal["passed", "regressed", "crashed", "out of time", "never scheduled"]
-
-_NIGHTS_REMEMBERED = 90
 
 
 class Result(BaseModel):
@@ -29,6 +28,8 @@ class Result(BaseModel):
     verdict: Verdict
     findings: list[str]
     """Why it did not pass, or what is worth knowing although it did."""
+    earlier_verdicts: list[Verdict] = []
+    """Of the night's attempts before this one."""
     recoveries: int = 0
     seconds: float
     values: dict[str, float | None] = {}
@@ -45,7 +46,7 @@ class Result(BaseModel):
 
 class Night:
     def __init__(self, path: Path) -> None:
-        self.path, self.name = path, path.name
+        self.path, self.name, self.is_real = path, path.name, not path.name.startswith("trial-")
 
     def result(self, case: str) -> Result | None:
         file = self.path / case / "result.json"
@@ -81,15 +82,27 @@ class History:
         known = next((night for night in self.nights() if night.name.endswith(suffix)), None)
         return known or Night(self.path / f"{datetime.now(UTC):%Y-%m-%dT%H%M%S}{suffix}")
 
-    def before(self, night: Night, case: str) -> list[Result]:
-        """Oldest first."""
-        results = (other.result(case) for other in self.nights() if other.name < night.name)
+    def trial(self) -> Night:
+        """It comes after all nights, and is not one of them."""
+        return Night(self.path / f"trial-{datetime.now(UTC):%Y-%m-%dT%H%M%S}")
+
+    def before(self, night: Night, case: str, warn: Callable[[BadInput], object] = lambda _: None) -> list[Result]:
+        """Oldest first. A damaged result must not cost every later night its verdict, so it is passed over."""
+        results = []
+        for other in (other for other in self.nights() if other.name < night.name):
+            try:
+                results.append(other.result(case))
+            except BadInput as damage:
+                warn(damage)
         return [result for result in results if result]
 
     def metrics_of(self, results: list[Result]) -> list[list[Line]]:
-        """Of the latest of them. A gate that is added later then has a past too."""
-        runs = (Night(self.path / r.night).run(r.case, r.attempt) for r in results[-_NIGHTS_REMEMBERED:])
-        return [run.metrics.read() for run in runs]
+        """Of the first and the latest of them. A gate that is added later then has a past too."""
+        found = []
+        for result in [*results[:NIGHTS_A_LEVEL], *results[NIGHTS_A_LEVEL:][-NIGHTS_A_LEVEL:]]:
+            with suppress(Damaged):
+                found.append(Night(self.path / result.night).run(result.case, result.attempt).metrics.read())
+        return found
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -20,7 +20,12 @@ def headline(suite: str, results: Sequence[Result]) -> str:
 
 def verdict_of(result: Result) -> str:
     recovered = result.recoveries and result.verdict in ("passed", "regressed")
-    return result.verdict + (f", after recovering from {result.recoveries} fault(s)" if recovered else "")
+    retried = f", on attempt {result.attempt} (before: {', '.join(result.earlier_verdicts)})"
+    return (
+        result.verdict
+        + (retried if result.earlier_verdicts else "")
+        + (f", after recovering from {result.recoveries} fault(s)" if recovered else "")
+    )
 
 
 def details(result: Result) -> list[str]:

@@ -1,6 +1,7 @@
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import product
 from pathlib import Path
 from typing import TextIO
 
@@ -9,21 +10,25 @@ from checkpoints.nightly.history import History
 from checkpoints.nightly.summary import in_words
 from flows.embedded import PrefectSession
 from flows.terminal import noise_sent_to, say
+from grpo.errors import BadInput, NightFailed
 from grpo.suite import Suite, SuiteFile
 
 _POLL_SECONDS = 1.0
 
 
-def main(suite: str, again: bool) -> None:
+def main(suite: str, again: bool, case: str | None) -> None:
     settings = SuiteFile(suite, Path.cwd()).suite
     history = History(Path(settings.output))
     with history.locked(), writing_to(history.path):
         (log := history.path / "flow.log").write_text("")
-    say(f"Running {len(settings.cases)} case(s) in {history.path}.")
+    say(f"Running {1 if case else len(settings.cases)} case(s) in {history.path}.")
     with PrefectSession() as prefect, noise_sent_to(log) as terminal, _showing(history, settings, terminal):
         from flows.nightly import nightly
 
-        verdict = prefect.run(lambda: nightly(suite, again))
+        try:
+            verdict = prefect.run(lambda: nightly(suite, again, case))
+        except KeyboardInterrupt:
+            raise NightFailed("Interrupted. With --again, the night goes on from this case.") from None
     say(verdict)
 
 
@@ -32,7 +37,10 @@ def _showing(history: History, suite: Suite, terminal: TextIO) -> Iterator[None]
     """Prints each result as it appears in the suite's folder."""
 
     def latest() -> list[str]:
-        results = (night.result(case.name) for night in history.nights()[-1:] for case in suite.cases)
+        results = []
+        for night, case in product(history.nights()[-1:], suite.cases):
+            with suppress(BadInput):  # The flow says so.
+                results.append(night.result(case.name))
         return [f"{result.night} {result.attempt}\n{in_words(result)}" for result in results if result]
 
     shown, done = set(latest()), threading.Event()

@@ -90,8 +90,9 @@ def _join(head: str, resources: list[str], ports: list[int] | None) -> None:
     """Stays for as long as the head does, so that a step whose srun was killed leaves nothing behind."""
     host, _, port = head.rpartition(":")
     labels = ",".join(f"{key}={value}" for key, value in node_labels().items())
-    options = [f"--address={head}", f"--labels={labels}", "--block", *resources]
+    # In the head's folder, two nodes that start at once on one machine would take the same names for their sockets.
     scratch = new_scratch()
+    options = [f"--address={head}", f"--labels={labels}", f"--temp-dir={scratch / 'ray'}", "--block", *resources]
     command = _ray_start(own_address_towards(host), ports, _SERVICES, options)
     ray = Tethered(command, env=os.environ, log=None, scratch=scratch)
     last_seen = time.monotonic()

@@ -25,6 +25,6 @@ cluster:
   gpus_per_node: 4
   segment_size: 16
   slurm: {time: "04:00:00"}
-checkpoint: {every: 10, keep: 1}
+checkpoint: {every: 10, keep: 3}
 evaluate: {every: 10, prompts: 64}
 stop_if: [{metric: reward/mean, of: mean, steps: [-10, -1], min: 0.05}]

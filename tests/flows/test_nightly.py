@@ -1,7 +1,6 @@
 """Suites, from the flow in this process and from a real scheduler, and gates that stop a run."""
 
 import json
-import shlex
 import threading
 import time
 import uuid
@@ -85,9 +84,11 @@ def test_a_failure_says_what_changed_since_when_and_how_to_reproduce_it(project,
     assert [change.partition(":")[0] for change in result.changes] == ["recipe optimizer.lr", "content rewards"]
     assert len(received) == 2
     assert "optimizer.lr: 0.001 -> 0.002" in received[1]
-    _, _, project.recipe, _ = shlex.split(result.reproduce)
-    project.flow()
-    assert project.weights() == (night.run("steady", 1).model / "model.safetensors").read_bytes()
+    assert result.reproduce == f"cd {project.path} && grpoflow nightly ./suite.yaml --case steady"
+    (night.path.with_name(good) / "steady" / "result.json").write_text("{")  # An earlier good night then stands in.
+    with pytest.raises(NightFailed, match="weights differ"):
+        nightly(suite, case="steady")
+    assert (latest(project)[0].name, len(received), night.run("steady", 1).model.exists()) == (night.name, 2, True)
 
     tomorrow = (datetime.now(UTC) + timedelta(1)).date().isoformat()
     assert "1 passed" in nightly(write_suite(project, case | {"since": tomorrow}))
@@ -120,6 +121,8 @@ def test_a_collapsing_run_stops_and_notifies(project, inline, inbox):
         project.flow("notify=custom-webhook/absent")
     with pytest.raises(GateFailed, match=r"at step 4 .* is 0, below the limit of 0\.5"):
         project.flow("steps=9", gate, f"notify={block}")
+    with pytest.raises(GateFailed):  # Only its publication is left.
+        project.flow(gate)
     assert (project.step(), project.folder.model.exists(), "`stop_if`" in received[0]) == (4, False, True)
 
 
@@ -175,7 +178,8 @@ def test_the_scheduler_starts_a_suite_with_four_verdicts_and_retry_runs_only_thr
 def test_the_command_prints_each_verdict_and_runs_again_what_failed(served):
     write_suite(served, {"name": "mistyped", "recipe": "absent.yaml"})
     assert "mistyped: crashed" in served.command("nightly", "suite.yaml", status=1)
-    assert "There is no recipe file" in served.command("nightly", "suite.yaml", "--again", status=1)
+    assert "on attempt 2 (before: crashed)" in served.command("nightly", "suite.yaml", "--again", status=1)
+    assert "There is no recipe file" in served.command("nightly", "suite.yaml", "--case", "mistyped", status=1)
     assert (len(History(served.path / "nights").nights()), latest(served)[1]["mistyped"].attempt) == (1, 2)
     assert "built-in suites are cpu, gpu" in served.command("nightly", "absent", status=2)
 

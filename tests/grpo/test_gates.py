@@ -36,6 +36,7 @@ def test_a_run_is_stopped_only_once_the_window_is_full_but_at_once_for_an_unknow
     gate = Gate(metric="loss", of="max", steps=[-4, -1], max=3)
     assert [bool(reason_to_stop([gate], LINES[:end])) for end in range(1, 7)] == [False] * 4 + [True] * 2
     assert reason_to_stop([Gate(metric="eval/reward", steps=[-2, -1], min=1)], LINES) is None
+    assert reason_to_stop([Gate(metric="eval/reward", min=1), Gate(metric="time/checkpoint", max=1)], LINES) is None
     assert "absent" in reason_to_stop([Gate(metric="los", steps=[-9, -1], min=1)], LINES[:2])
 
 
@@ -47,7 +48,8 @@ def first_alarm(gate, nights):
 def test_noise_raises_no_alarm_and_slow_drift_does(seed):
     rng, slower = random.Random(seed), NightlyGate(metric="time/step", max_rise=0.15)
     noisy = [10 * rng.uniform(0.95, 1.05) for _ in range(60)]
-    assert first_alarm(slower, [*noisy[:20], 5, *noisy[20:]]) is None
+    assert first_alarm(slower, [*noisy[:20], 8, 8, 8, *noisy[20:]]) is None
+    assert first_alarm(slower, [10 * 1.0005**at for at in range(400)]) < 300
     assert 8 < first_alarm(slower, [value * 1.005**at for at, value in enumerate(noisy)]) < 50
     worse = NightlyGate(metric="reward/mean", max_fall=0.15)
     assert first_alarm(worse, [-value for value in noisy] + [-13]) == 60
@@ -61,6 +63,8 @@ def test_noise_raises_no_alarm_and_slow_drift_does(seed):
         ("gates: [{metric: loss, max: 1, steps: [-1, 3]}]", "ends before it begins"),
         ("gates: [{metric: loss, max: '1 + 1'}]", "`cases.gates.max` should be a valid number"),
         ("gate: []", "Did you mean `cases.gates`? That is in case 2."),
+        ("gates: [{metric: loss, max_rise: 15}]", "less than or equal to 2"),
+        ("overrides: [output=mine]", "cannot set `output`"),
         ("minutes: 0", "greater than 0"),
     ],
 )
@@ -73,8 +77,18 @@ def test_a_mistake_in_a_suite_is_named(tmp_path, case, message):
 @pytest.mark.parametrize("names", [("a", "A"), ("a", "../b")])
 def test_each_case_needs_a_folder_name_of_its_own(tmp_path, names):
     (tmp_path / "suite.yaml").write_text("cases: [{{name: {}, recipe: r}}, {{name: {}, recipe: r}}]".format(*names))
-    with pytest.raises(BadInput, match=r"two cases are called a|should match pattern"):
+    with pytest.raises(BadInput, match=r"two cases are called a|takes up to 64 letters"):
         SuiteFile("suite.yaml", tmp_path)
+
+
+def test_a_case_keeps_from_a_real_recipe_neither_its_destination_nor_its_audience(tmp_path):
+    (tmp_path / "real.yaml").write_text("{extends: quickstart, publish: {to: 'hf://a/b'}, notify: a/b}")
+    (tmp_path / "base.yaml").write_text("{notify: c/d, cases: [{name: v1.5, recipe: real.yaml, gates: null}]}")
+    (tmp_path / "suite.yaml").write_text("extends: base.yaml")
+    file = SuiteFile(str(tmp_path / "suite.yaml"), tmp_path.parent)
+    recipe = file.recipe_of(file.suite.cases[0], tmp_path / "run")
+    assert (recipe.publish.to, recipe.notify, file.suite.notify) == (None, None, "c/d")
+    assert file.suite.output == str(tmp_path / "nightly" / "suite")
 
 
 @pytest.mark.parametrize("name", ["cpu", "gpu", str(REPOSITORY / "tests" / "cpu_suite.yaml")])
