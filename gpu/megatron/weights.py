@@ -90,7 +90,8 @@ class Weights:
         loads, tensors = [0] * self._ranks.size, self._scattered(own, torch.float32, None)
         while True:
             # A tensor for each rank, and only then the copies, so that no rank waits for another's copy.
-            kept, count = {}, 0
+            kept: dict[str, torch.Tensor] = {}
+            count = 0
             for stored, tensor in islice(tensors, self._ranks.size):
                 keeper, count = loads.index(min(loads)), count + 1
                 loads[keeper] += tensor.numel()

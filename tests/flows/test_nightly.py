@@ -139,21 +139,21 @@ def test_the_scheduler_starts_a_suite_with_four_verdicts_and_retry_runs_only_thr
         {"name": "raises", "overrides": own_reward},
         {"name": "hurried", "overrides": [*SHORT, "rewards=[slow.py:letters]"], "minutes": 0.3},
     )
+    project.env["PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS"] = "2"
     with up(project, "--suite", "suite.yaml") as deployed:
-        soon = datetime.now(UTC) + timedelta(seconds=15)
-        # With a sixth field for the second, which spares the test a wait for the next full minute.
-        before = deployed.schedule_nights(active=True, schedule={"cron": f"{soon:%M %H} * * * {soon.second}"})
-        assert (before["schedules"][0]["schedule"]["cron"], before["global_concurrency_limit"]["limit"]) == (
-            "0 2 * * *",
-            1,
-        )
+        # The sixth field is the second.
+        shipped = deployed.schedule_nights(active=True, schedule={"cron": "* * * * * */10"})
+        assert shipped["schedules"][0]["schedule"]["cron"] == "0 2 * * *"
 
-        def started():
-            runs = deployed.api.post("/flow_runs/filter", json={"deployments": {"id": {"any_": [before["id"]]}}}).json()
-            return next((run for run in runs if run["state_type"] != "SCHEDULED"), None)
+        def in_state(kind):
+            ours = {"deployments": {"id": {"any_": [shipped["id"]]}}}
+            runs = deployed.api.post("/flow_runs/filter", json=ours).json()
+            return next((run for run in runs if run["state_type"] == kind), None)
 
-        run = wait_for(started, 120, pause=1)
+        run = wait_for(lambda: in_state("RUNNING"), 120, pause=1)
         assert run["auto_scheduled"]
+        wait_for(lambda: in_state("CANCELLED"), 120, pause=1)  # The next night does not overlap with it.
+        deployed.schedule_nights(active=False)
         assert "1 passed, 1 regressed, 1 crashed, 1 out of time" in deployed.ended(run["id"], 600)["message"]
         night, results = latest(project)
         assert "below the limit of 0.45" in results["no-rate"].findings[0]
