@@ -2,11 +2,12 @@
 UV := .tools/bin/uv
 BIN := .venv/bin
 SYNC := $(UV) sync --locked --inexact --quiet
+IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=worksteal
 
 # Without bytecode caches, every worker process takes many seconds longer to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install quickstart dev lint test test-fast test-gpu benchmark
+.PHONY: install quickstart dev lint test test-fast test-long test-gpu benchmark
 
 install: $(UV)
 	$(SYNC) --no-default-groups $(if $(EXTRA),--extra $(EXTRA))
@@ -24,10 +25,14 @@ lint: dev
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest -m "not gpu" $(ARGS)
+	$(IN_PARALLEL) -m "not gpu and not ray" $(ARGS)
+	$(BIN)/pytest -m "ray and not long" $(ARGS)
 
 test-fast: dev
-	$(BIN)/pytest -q -m "not gpu and not slow" $(ARGS)
+	$(IN_PARALLEL) -q -m "not gpu and not slow" $(ARGS)
+
+test-long: dev
+	$(BIN)/pytest -m long $(ARGS)
 
 test-gpu: dev
 	$(BIN)/pytest -m gpu $(ARGS)

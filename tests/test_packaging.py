@@ -10,7 +10,7 @@ import pytest
 from tests.support.deployed import up
 from tests.support.needs import REPOSITORY, require_program
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.slow, pytest.mark.ray, pytest.mark.timeout(1800)]
 
 
 def test_the_wheel_and_a_git_url_install_and_run(project, tmp_path_factory):

@@ -98,6 +98,8 @@ def test_a_run_moves_from_tensor_to_pipeline_parallel_and_to_fsdp_within_roundin
     torch.testing.assert_close(load(project.weights()), load(project.weights("alone")), atol=1e-5, rtol=0)
 
 
+@pytest.mark.ray
+@pytest.mark.long
 def test_the_command_learns_on_ray_and_its_checkpoint_publishes_without_megatron(served, tmp_path_factory):
     shim = tmp_path_factory.mktemp("shim")
     (shim / "sitecustomize.py").write_text(SITECUSTOMIZE)

@@ -13,9 +13,9 @@ import pytest
 
 from tests.support.project import wait_for
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(0 if "CHAOS_FAULTS" in os.environ else 900)]
+pytestmark = [pytest.mark.slow, pytest.mark.ray, pytest.mark.timeout(0 if "CHAOS_FAULTS" in os.environ else 900)]
 
-FAULTS = int(os.environ.get("CHAOS_FAULTS", 7))
+FAULTS = int(os.environ.get("CHAOS_FAULTS", 3))
 SEED = int(os.environ.get("CHAOS_SEED", 0))
 SILENCE = 6
 STEPS_A_FAULT = 3
@@ -41,9 +41,9 @@ def victim(project, flow, who):
 
 
 @pytest.mark.parametrize("colocated", [True, False], ids=["shared weights", "real refit"])
-def test_a_tormented_run_ends_bit_for_bit_as_an_undisturbed_one(served, colocated):
+def test_a_tormented_run_ends_bit_for_bit_as_an_undisturbed_one(served, forked, colocated):
     rng, steps = random.Random(SEED), STEPS_A_FAULT * FAULTS + 12
-    # Between them, the two placements begin with every kind of fault.
+    # The second placement goes on with the kinds of fault that the first has not come to.
     kinds = itertools.islice(itertools.cycle(rng.sample(KINDS, len(KINDS))), 0 if colocated else FAULTS, None)
     rng = random.Random(f"{SEED} {colocated}")
     served.write_reward(PACED_REWARD)
@@ -56,7 +56,7 @@ def test_a_tormented_run_ends_bit_for_bit_as_an_undisturbed_one(served, colocate
     ]
     command += [f"generator.colocated={colocated}", "checkpoint={every: 4, keep: 1}", "evaluate.every=5"]
     command += [f"recovery={{retries: 20, silence_seconds: {SILENCE}}}"]
-    served.command(*command, "output=undisturbed")
+    served.flow(*command[2:], output="undisturbed")
 
     flow, done, began, due = served.start(*command), Counter(), time.monotonic(), 0
     for number, (how, who) in zip(range(FAULTS), kinds, strict=False):

@@ -22,7 +22,7 @@ from tests.support.project import GRPOFLOW, wait_for
 from tests.support.ray_nodes import HEAD, RayNodes
 from tests.support.slurm import running_slurm
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.ray]
 
 # A step does not get its scores while `hold` has a file of its number.
 HOLDING_REWARD = """
@@ -78,6 +78,7 @@ def python_without_prefect(folder):
     return folder / "bin" / "python"
 
 
+@pytest.mark.long
 def test_on_four_labelled_nodes_actors_land_as_planned_and_a_node_can_be_lost(held, tmp_path_factory):
     python = python_without_prefect(tmp_path_factory.mktemp("workers"))
     settings = [
@@ -167,6 +168,7 @@ def test_a_run_spans_allocations_through_a_time_limit_and_a_preemption(held, slu
     held.require_no_processes(seconds=20)
 
 
+@pytest.mark.long
 def test_a_node_that_keeps_failing_is_left_out_and_a_killed_flow_gives_its_nodes_back(held, slurm):
     held.env |= slurm.env
     hold_at(held, 1)
@@ -182,6 +184,7 @@ def test_a_node_that_keeps_failing_is_left_out_and_a_killed_flow_gives_its_nodes
     held.require_no_processes(seconds=30)
 
 
+@pytest.mark.long
 def test_inside_an_allocation_a_run_pauses_for_the_limit_and_for_a_preemption_and_goes_on(held, slurm):
     held.env |= slurm.env
     command = shlex.join([GRPOFLOW, "run", "recipe.yaml", *ON_SLURM, "cluster.slurm.spare_seconds=900"])
@@ -205,6 +208,7 @@ def test_inside_an_allocation_a_run_pauses_for_the_limit_and_for_a_preemption_an
     assert (held.weights(), held.learning(), slurm.queue()) == (*held.expected, [])
 
 
+@pytest.mark.long
 def test_a_slurm_node_that_cannot_see_the_run_folder_is_named(project, slurm):
     project.env |= slurm.env
     hide = [*unshared("--mount"), "sh", "-c", f'mount -t tmpfs tmpfs {project.path} && exec "$@"', "sh"]

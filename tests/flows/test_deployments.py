@@ -11,7 +11,7 @@ from tests.support.browser import browser_page
 from tests.support.deployed import up
 from tests.support.project import REWARD, Project, wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.ray]
 
 FAILS_AT_STEP_3 = """
 import json, pathlib
@@ -103,6 +103,7 @@ def test_a_failed_reward_is_shown_in_the_ui_and_retry_completes_the_run(deployed
     expect(page.locator('img[src^="data:image/svg"]').first).to_have_js_property("naturalWidth", 640)
 
 
+@pytest.mark.long
 def test_a_failed_publication_is_retried_without_a_cluster_and_the_publish_deployment_works(deployed, page):
     project, blocker = deployed.project, deployed.project.path / "out" / "theirs.txt"
     # The destination is free when the run checks it, and taken by the time that it publishes.
@@ -126,6 +127,7 @@ def test_a_failed_publication_is_retried_without_a_cluster_and_the_publish_deplo
     )
 
 
+@pytest.mark.long
 def test_cancel_releases_everything_and_a_vanished_run_turns_crashed(deployed):
     project, folder = deployed.project, RunFolder(deployed.project.path / "held")
     project.write_reward(HOLDS_AT_STEP_3)

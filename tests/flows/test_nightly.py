@@ -126,6 +126,9 @@ def test_a_collapsing_run_stops_and_notifies(project, inline, inbox):
     assert (project.step(), project.folder.model.exists(), "`stop_if`" in received[0]) == (4, False, True)
 
 
+@pytest.mark.ray
+@pytest.mark.long
+@pytest.mark.timeout(1800)
 def test_the_scheduler_starts_a_suite_with_four_verdicts_and_retry_runs_only_three(project):
     learning = ["steps=12", "optimizer.lr=5e-3", "rollout.prompts=4", "checkpoint.every=12", "evaluate.every=12"]
     gates = [{"metric": "reward/mean", "of": "mean", "steps": [-3, -1], "min": 0.45}]

@@ -14,7 +14,7 @@ from tests.support.needs import gsm8k_folder, require_program, unshared
 from tests.support.project import GRPOFLOW, Project, wait_for
 from tests.support.vllm_cpu import ENGINE_ON_CPU
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.ray]
 
 # From step 3 on, it waits for as long as the file `hold` is there.
 HOLDING_REWARD = """
@@ -37,6 +37,7 @@ def start_and_hold(project, *overrides):
     return process
 
 
+@pytest.mark.long
 def test_every_way_to_stop_a_run_releases_everything_and_leaves_it_resumable(served):
     for stop in (signal.SIGINT, signal.SIGTERM):
         process = start_and_hold(served)
@@ -58,6 +59,7 @@ def test_every_way_to_stop_a_run_releases_everything_and_leaves_it_resumable(ser
     assert "Finished 4 steps" in served.command("run", "recipe.yaml")
 
 
+@pytest.mark.long
 def test_a_call_that_never_returns_is_ended_by_its_time_limit(served):
     served.write_reward("def letters(completion):\n    print('still thinking')\n    while True: pass")
     shown = served.command("run", "recipe.yaml", "recovery.timeouts.score=1", status=1)
@@ -65,6 +67,7 @@ def test_a_call_that_never_returns_is_ended_by_its_time_limit(served):
     assert re.search(r"first worker to fail was scorer 0 on .*attempt-1\.log:\n  still thinking", shown)
 
 
+@pytest.mark.long
 def test_two_runs_at_once_with_embedded_servers_and_the_users_own_modules_in_the_way(project, tiny, tmp_path_factory):
     other = Project(tmp_path_factory.mktemp("other"), tiny())
     project.add_modules_named_like_ours()
@@ -119,6 +122,7 @@ def test_with_only_loopback_a_vllm_run_finishes_and_tries_no_other_address(proje
 
 
 @pytest.mark.parametrize("generator", ["torch", "vllm"])
+@pytest.mark.long
 def test_gsm8k_trains_with_the_math_reward(served, request, generator):
     data = gsm8k_folder()
     settings = [f"data.train={data}/train.jsonl", "data.eval=null", "rewards=[math]", f"generator.backend={generator}"]
@@ -129,6 +133,7 @@ def test_gsm8k_trains_with_the_math_reward(served, request, generator):
     assert [line["logprob_error"] < 1.001 and 0 <= line["reward/math"] <= 1 for line in served.learning()] == [True] * 2
 
 
+@pytest.mark.long
 def test_a_right_answer_scores_one_in_a_worker(served):
     served.write_rows("train.jsonl", [{"prompt": "Half?", "answer": "0.5"}])
     served.write_reward(
@@ -148,6 +153,7 @@ def test_the_publish_command_rides_out_faults_of_the_hub_and_names_a_broken_mode
     assert "has no weights" in served.command("publish", ".", "--to", "hf://team/other", status=1)
 
 
+@pytest.mark.long
 def test_a_disk_that_fills_up_is_named_and_harms_nothing(served):
     served.write_reward(
         "import os, shutil\n"
