@@ -66,7 +66,7 @@ def _legend(labels: list[str], width: int) -> tuple[list[str], int]:
 
 def _ticks(low: float, high: float, least: float = 0) -> list[float]:
     """Round numbers from below `low` to above `high`."""
-    span = max(high - low, 1e-4 * abs(high)) or 1
+    span = max(high - low, 1e-4 * abs(high)) if high > low else abs(high) or 1
     unit = 10 ** math.floor(math.log10(span / 5))
     pitch = max(next(unit * factor for factor in (1, 2, 5, 10) if unit * factor * 5 >= span), least)
     first = math.floor(round(low / pitch, 6))
