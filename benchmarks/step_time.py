@@ -1,68 +1,102 @@
-"""The time of a step in grpoflow (the whole flow) and in TRL or on megatron, one after the other on the same work."""
+"""The time and memory of a step in grpoflow (the whole flow) and in a rival, one after the other on the same work."""
 
 import argparse
 import json
-import subprocess
 import sys
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean, median
+from statistics import median
 
+from benchmarks.floor import floor_seconds, measure_rates
+from benchmarks.watch import watch
 from benchmarks.workload import WORK, prepare
 from checkpoints.run_folder import RunFolder
 from gpu.environment import child_environment
+from gpu.probe import read_architecture
 
 WARM_UP = 1
+STAGES = ("generate", "score", "train")
 
 
-def time_grpoflow(folder, steps, env, backend):
-    # One more step, because the last one also saves a checkpoint.
-    command = [Path(sys.executable).with_name("grpoflow"), "run", "recipe.yaml", f"steps={steps + 1}"]
-    command += [f"trainer.backend={backend}", f"output={backend}"]
-    subprocess.run([*command, "publish.enabled=false"], cwd=folder, env=env, check=True, stdout=subprocess.DEVNULL)
-    run = RunFolder(folder / backend)
-    lines, groups = run.metrics.read()[WARM_UP:steps], run.rollouts.read(steps).groups
-    seconds = {
-        stage: median(line[f"time/{stage}"] for line in lines)
-        for stage in ("step", "generate", "score", "train", "refit")
-    }
-    length = fmean(len(completion.ids) for group in groups for completion in group.completions)
-    split = ", ".join(f"{stage} {value:.2f} s" for stage, value in seconds.items())
-    print(f"grpoflow on {backend}: {split}; {len(groups[0].prompt_ids)} + {length:.1f} tokens")
-    return seconds["step"]
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    gigabytes: float
 
 
-def time_trl(name, folder, steps, microbatch, env):
-    command = [sys.executable, "-m", "benchmarks.trl_side", name, folder, str(steps), str(microbatch)]
-    done = subprocess.run(command, env=env, capture_output=True, text=True)
-    if "OutOfMemoryError" in done.stderr:
-        print(f"TRL, micro-batch {microbatch}: out of memory")
-        return float("inf")
-    if done.returncode:
-        sys.exit(done.stderr[-3000:])
-    result = json.loads((folder / "trl.json").read_text())
-    seconds = median(result["seconds"][WARM_UP:])
-    print(f"TRL, micro-batch {microbatch}: step {seconds:.2f} s; {result['length']:.1f} new tokens")
-    return seconds
+class Bench:
+    def __init__(self, name, folder, steps):
+        self.name, self.work, self.folder, self.steps = name, WORK[name], folder, steps
+        self._env = child_environment() | ({} if self.work.on_gpu else {"CUDA_VISIBLE_DEVICES": "-1"})
+
+    def grpoflow(self, label, *overrides):
+        # One more step, because the last one also saves a checkpoint.
+        run = RunFolder(self.folder / label)
+        settings = [f"steps={self.steps + 1}", f"output={run.path}", "publish.enabled=false", *overrides]
+        done = self._watch(Path(sys.executable).with_name("grpoflow"), "run", self.folder / "recipe.yaml", *settings)
+        if done.status:
+            sys.exit(done.output[-3000:])
+        first, *_, last = every = run.metrics.read()
+        lines = every[WARM_UP : self.steps]
+        step = median(line["time/step"] for line in lines)
+        rest = median(line["time/step"] - sum(line[f"time/{stage}"] for stage in STAGES) for line in lines)
+        split = ", ".join(f"{stage} {median(line[f'time/{stage}'] for line in lines):.2f} s" for stage in STAGES)
+        start = run.rollouts.path(1).stat().st_mtime - first["time/generate"] - first["time/score"] - done.began
+        peak = done.peak_gigabytes(until=run.rollouts.path(self.steps + 1).stat().st_mtime)
+        print(f"grpoflow ({label}) on {run.read_record().hardware}")
+        print(f"  step {step:.2f} s: {split}; refit, journal and orchestration {rest:.2f} s ({rest / step:.1%})")
+        print(f"  {last['length/mean']:.1f} new tokens; logprob_error {last['logprob_error']:.3f}")
+        print(f"  peak memory {peak:.1f} GB, and with a checkpoint {done.peak_gigabytes():.1f} GB")
+        print(f"  a checkpoint stalls it for {last['time/checkpoint']:.2f} s; the first step began after {start:.0f} s")
+        return Cost(step, peak)
+
+    def trl(self, microbatch):
+        done = self._watch(sys.executable, "-m", "benchmarks.trl_side", self.name, self.folder, self.steps, microbatch)
+        if "OutOfMemoryError" in done.output:
+            print(f"TRL, micro-batch {microbatch}: out of memory")
+            return Cost(float("inf"), float("inf"))
+        if done.status:
+            sys.exit(done.output[-3000:])
+        result = json.loads((self.folder / "trl.json").read_text())
+        cost = Cost(median(result["seconds"][WARM_UP:]), done.peak_gigabytes())
+        print(f"TRL, micro-batch {microbatch}: step {cost.seconds:.2f} s; {result['length']:.1f} new tokens; ", end="")
+        print(f"peak memory {cost.gigabytes:.1f} GB")
+        return cost
+
+    def print_floor(self, label):
+        rates = measure_rates("cuda" if self.work.on_gpu else "cpu")
+        groups = RunFolder(self.folder / label).rollouts.read(self.steps).groups
+        floor = floor_seconds(groups, read_architecture(self.folder / "model"), rates)
+        print(f"Floor at {rates.operations / 1e9:,.0f} GFLOP/s and {rates.bytes / 1e9:,.0f} GB/s: ", end="")
+        print(f"step {sum(floor.values()):.2f} s: generate {floor['generate']:.2f} s, train {floor['train']:.2f} s")
+
+    def _watch(self, *command):
+        return watch(list(map(str, command)), on_gpu=self.work.on_gpu, env=self._env)
+
+
+RIVALS = {
+    "trl": lambda bench: min(map(bench.trl, bench.work.trl_microbatches), key=lambda cost: cost.seconds),
+    "megatron": lambda bench: bench.grpoflow("megatron", "trainer.backend=megatron"),
+    "tenfold": lambda bench: bench.grpoflow("tenfold", f"rollout.prompts={10 * bench.work.prompts}"),
+}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", choices=WORK, nargs="?", default="cpu")
     parser.add_argument("--steps", type=int, default=4, help="the first is warm-up")
-    parser.add_argument("--against", choices=("trl", "megatron"), default="trl")
+    parser.add_argument("--against", choices=RIVALS, nargs="*", default=["trl"], help="tenfold: ten times the prompts")
     arguments = parser.parse_args()
-    work = WORK[arguments.work]
-    env = child_environment() | ({} if work.on_gpu else {"CUDA_VISIBLE_DEVICES": "-1"})
     with tempfile.TemporaryDirectory() as name:
-        prepare(work, Path(name))
-        ours = time_grpoflow(Path(name), arguments.steps, env, "fsdp")
-        if arguments.against == "megatron":
-            theirs = time_grpoflow(Path(name), arguments.steps, env, "megatron")
-            print(f"A step on megatron takes {theirs / ours:.2f} times as long as on fsdp.")
-            return
-        theirs = min(time_trl(arguments.work, Path(name), arguments.steps, size, env) for size in work.trl_microbatches)
-    print(f"grpoflow is {theirs / ours:.2f} times as fast as TRL at its best.")
+        bench = Bench(arguments.work, Path(name), arguments.steps)
+        prepare(bench.work, bench.folder)
+        ours = bench.grpoflow("fsdp")
+        for rival in arguments.against:
+            theirs = RIVALS[rival](bench)
+            time, memory = theirs.seconds / ours.seconds, theirs.gigabytes / ours.gigabytes
+            print(f"{rival} takes {time:.2f} times the time and {memory:.2f} times the memory.")
+        bench.print_floor("fsdp")  # Last, as this process then holds some of the GPU.
 
 
 if __name__ == "__main__":

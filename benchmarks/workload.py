@@ -1,8 +1,9 @@
-"""The work that both trainers are timed on: a model, and prompts and completions of fixed length."""
+"""The work that both trainers are timed on: a model, and prompts and completions of known length."""
 
 import json
+import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -20,25 +21,37 @@ QWEN_1_5B = {
     "num_key_value_heads": 2,
     "tie_word_embeddings": True,
 }
+QWEN_7B = QWEN_1_5B | {
+    "vocab_size": 152064,
+    "hidden_size": 3584,
+    "intermediate_size": 18944,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+    "tie_word_embeddings": False,
+}
 REWARD = "import zlib\ndef noise(completion): return zlib.crc32(completion.encode()) / 2**32\n"
 
 
 @dataclass(frozen=True)
 class Work:
     pretrained: str | None
-    """None is random weights in Qwen2.5-1.5B's shape."""
+    """None is random weights in `shape`."""
     prompts: int
     group: int
     prompt_tokens: int
     new_tokens: int
     on_gpu: bool
     trl_microbatches: tuple[int, ...]
+    usual_tokens: int | None = None
+    """If set, each token ends its completion with a chance of one in this many."""
+    shape: dict = field(default_factory=QWEN_1_5B.copy)
 
 
 WORK = {
     "cpu": Work("HuggingFaceTB/SmolLM2-135M-Instruct", 4, 8, 96, 32, False, (4, 16)),
     "gpu": Work(None, 32, 8, 256, 512, True, (8, 16)),
     "gpu-long-prompts": Work(None, 32, 8, 2048, 256, True, (2, 4)),
+    "gpu-varied": Work(None, 32, 8, 256, 2000, True, (2, 4, 8), usual_tokens=600),
 }
 
 
@@ -48,7 +61,9 @@ def prepare(work: Work, folder: Path) -> None:
     if work.pretrained:
         model = AutoModelForCausalLM.from_pretrained(work.pretrained, dtype=torch.bfloat16)
     else:
-        model = AutoModelForCausalLM.from_config(Qwen2Config(**QWEN_1_5B), dtype=torch.bfloat16)
+        model = AutoModelForCausalLM.from_config(Qwen2Config(**work.shape), dtype=torch.bfloat16)
+    if work.usual_tokens:
+        _stop_by_chance(model, 1 / work.usual_tokens)
     for config in (model.config, model.generation_config):
         config.eos_token_id = config.pad_token_id = STOP
     model.save_pretrained(folder / "model")
@@ -70,3 +85,15 @@ def prepare(work: Work, folder: Path) -> None:
         "checkpoint": {"every": 1000},
     }
     (folder / "recipe.yaml").write_text(json.dumps(recipe))
+
+
+@torch.no_grad()
+def _stop_by_chance(model, chance: float) -> None:
+    """One channel is made to carry a constant through the layers, and serves as a bias of the stop token's logit."""
+    embeddings = model.get_input_embeddings().weight
+    embeddings[:, 0], embeddings[STOP, 1:] = 1, 0
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight[0] = layer.mlp.down_proj.weight[0] = 0
+    hidden = model.model(torch.randint(STOP + 1, len(embeddings), (1, 256))).last_hidden_state[0, 128:]
+    total = model.lm_head(hidden).float().logsumexp(-1)
+    embeddings[STOP, 0] = ((total + math.log(chance)) / hidden[:, 0]).mean()

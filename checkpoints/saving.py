@@ -18,7 +18,7 @@ _PARTS = ("weights", "optimizer")
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A rank's share of the tensors, as copies in host memory, so that training goes on while they are written."""
+    """A rank's share of the tensors, in host memory, so that the run goes on while they are written."""
 
     weights: dict[str, torch.Tensor]
     """In fp32, under the names in the base model's files."""

@@ -15,14 +15,19 @@ from grpo.plan import Gpu, Hardware
 def find_hardware() -> Hardware:
     has_vllm = importlib.util.find_spec("vllm") is not None
     if not torch.cuda.is_available():
-        has_bfloat16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-        return Hardware(_cores(), None, has_bfloat16, has_vllm, processor=_processor())
+        return Hardware(_cores(), None, _has_fast_bfloat16(), has_vllm, processor=_processor())
     (free, total), count = torch.cuda.mem_get_info(), torch.cuda.device_count()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     ids = [part.strip() for part in visible.split(",")][:count] if visible else map(str, range(count))
     gpu = Gpu(torch.cuda.get_device_name(), total, free)
     has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
     return Hardware(_cores(), gpu, has_bfloat16, has_vllm, tuple(ids), _processor())
+
+
+def _has_fast_bfloat16() -> bool:
+    """Intel's vector units have the type, but multiply it at half the speed of fp32."""
+    is_amd = "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+    return torch.cpu._is_amx_tile_supported() or (is_amd and torch.cpu._is_avx512_bf16_supported())
 
 
 def _processor() -> str:

@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from checkpoints.tensor_files import SafetensorsFolder
+from gpu.cpu_linear import use_cpu_kernels
 from grpo.architecture import Architecture
 from grpo.errors import BadInput
 from grpo.plan import Plan
@@ -17,13 +18,10 @@ from grpo.plan import Plan
 
 def load_model(folder: Path, plan: Plan) -> PreTrainedModel:
     """In evaluation mode for good, which is what keeps dropout and router noise off."""
-    # cuDNN's attention builds a plan for each new shape, and decoding has one at every token.
-    torch.backends.cuda.enable_cudnn_sdp(False)
     model = AutoModelForCausalLM.from_pretrained(
         folder, dtype=getattr(torch, plan.dtype), trust_remote_code=False, use_safetensors=True
     )
-    model.config.output_router_logits = False
-    model = model.to(plan.device).eval()
+    model = _prepared(model.to(plan.device), plan)
     for parameter in model.parameters():
         # transformers may leave a tensor mapped from its file, at an address that changes how kernels round.
         parameter.data = parameter.data.clone()
@@ -38,12 +36,19 @@ def hollow_model(folder: Path, plan: Plan) -> PreTrainedModel:
             return None
         return torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    torch.backends.cuda.enable_cudnn_sdp(False)
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     with torch.nn.modules.module.register_module_parameter_registration_hook(on_meta):  # type: ignore[arg-type]
         model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, plan.dtype), trust_remote_code=False)
-    model.config.output_router_logits = False
     _load_buffers(model, SafetensorsFolder(folder), model._get_dtype_plan(getattr(torch, plan.dtype)))
+    return _prepared(model, plan)
+
+
+def _prepared(model: PreTrainedModel, plan: Plan) -> PreTrainedModel:
+    # cuDNN's attention builds a plan for each new shape, and decoding has one at every token.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    model.config.output_router_logits = False
+    if plan.device == "cpu":
+        use_cpu_kernels(model, plan.hardware.has_bfloat16)
     return model.eval()
 
 

@@ -159,6 +159,8 @@ class Workers:
         if run.trains_at(step) and entry is None:
             run.rewind(step - 1, f"Step {step} cannot be trained again as it was.")
             raise Damaged(f"The journal has lost step {step}. Start the run again, and it goes on from there.")
+        if run.plan.saves_in_place:
+            self.saves.commit(wait=True)
         trainer, generator = crew.trainer, crew.generator
         if generator is not trainer and run.recipe.generator.colocated and generator.version is not None:
             generator.version = None

@@ -93,6 +93,11 @@ class Plan:
         return self.request.trainer.slots if self.shares_weights else self.request.generator.group
 
     @property
+    def saves_in_place(self) -> bool:
+        """An offloaded optimizer's state is written from where it is, since a copy would double the host's memory."""
+        return self.recipe.trainer.optimizer_offload and self.recipe.trainer.workers == 1
+
+    @property
     def compiles_layers(self) -> bool:
         """Routing gives an expert another shape in every pass, and so do unpacked sequences."""
         fixed_shapes = not self.architecture.has_experts and self.architecture.unusual_attention is None

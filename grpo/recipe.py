@@ -25,7 +25,7 @@ class Model(Settings):
     revision: Text | None = None
     """A Hub branch, tag or commit. A run stays on the commit that it started with."""
     dtype: Literal["auto"] | ComputeDtype = "auto"
-    """What the passes compute in. `auto` is bfloat16 where the hardware has it. Master weights are always fp32."""
+    """What the passes compute in. `auto` is bfloat16 where that is faster. Master weights are always fp32."""
 
 
 class Rollout(Settings):
@@ -82,7 +82,7 @@ class Trainer(Settings):
     activation_checkpointing: bool = False
     """Compute each layer again in the backward pass, and keep far fewer activations."""
     optimizer_offload: bool = False
-    """Keep master weights and AdamW's state in host memory: 12 bytes a parameter less on the GPU."""
+    """Keep master weights and AdamW's state in host memory: 12 bytes a parameter move there from the GPU."""
     compile: bool = True
     """On a GPU, compile the output layer unless it is split and, with `fsdp`, the layers of dense models."""
     megatron: Megatron = Megatron()

@@ -64,7 +64,7 @@ class Cluster:
         self._open: dict[int, tuple[Ticket, str]] = {}
         self._watches: dict[str, PulseWatch] = {}
         self._driver_watch, self._is_up = PulseWatch(pulse_file(self.scratch, DRIVER)), False
-        env = child_environment(on_loopback=setup.kind == "local")
+        env = setup.defaults | child_environment(on_loopback=setup.kind == "local")
         if setup.kind != "ray":
             env |= {"HOME": str(self.scratch), "PYTHONUSERBASE": site.getuserbase(), "RAY_TMPDIR": str(self.scratch)}
             env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}

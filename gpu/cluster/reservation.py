@@ -16,6 +16,7 @@ from gpu.cluster.client import Cluster, ClusterLost
 from gpu.cluster.messages import Inspect, NodeReport, Reserve, Setup
 from gpu.cluster.shipping import ship_packages, ship_rewards
 from gpu.cluster.topology import node_name
+from gpu.host_memory import ONE_HEAP
 from grpo.cluster.placement import Node, Placement, Shortage, nodes_needed, place
 from grpo.errors import BadInput, LastingFault, NeverScheduled, TimeLimit, Unavailable, some_of
 
@@ -137,15 +138,16 @@ class Reservation:
         settings, silence = self._settings, self._run.recipe.recovery.silence_seconds
         if self._runtime_env is None:
             self._runtime_env = self._ship()
+        defaults = ONE_HEAP if self._plan.device == "cpu" else {}
         if settings.kind != "slurm":
-            return Setup(settings.kind, silence, settings.address, runtime_env=self._runtime_env)
+            return Setup(settings.kind, silence, settings.address, runtime_env=self._runtime_env, defaults=defaults)
         if self._allocation is None:
             self._allocation = allocation = slurm.Allocation(self._plan, self._run.folder.path)
             allocation.submit(self._shunned if self._shunned and self._slurm_can_avoid() else frozenset())
             self._run.folder.note("allocation", f"Using the Slurm job {allocation.job}.", job=allocation.job)
         self._allocation.wait_until_granted()
         address, launcher = self._allocation.head_address(), self._allocation.launcher(self._code / "packages")
-        return Setup("slurm", silence, address, settings.ports, launcher)
+        return Setup("slurm", silence, address, settings.ports, launcher, defaults=defaults)
 
     def _ship(self) -> dict[str, object]:
         settings, variables = self._settings, self._settings.variables

@@ -1,4 +1,4 @@
-"""The `torch` backend: samples from any transformers model, through that model's own cache."""
+"""The `torch` backend: samples from any transformers model."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -9,8 +9,9 @@ from transformers import Cache, PreTrainedModel
 
 from checkpoints.tensor_files import SafetensorsFolder, TensorsInMemory
 from checkpoints.tensor_names import TensorNames
-from gpu.generators import decode_attention
-from gpu.generators.decoding import decode, sample
+from gpu.cpu_linear import packed_weights
+from gpu.generators import decode_attention, group_cache
+from gpu.generators.decoding import Decoder, decode, sample
 from gpu.generators.protocol import Request, Sample
 from gpu.models import attention, unusual_attention
 from grpo.rollouts import Sampling
@@ -23,11 +24,12 @@ class TorchGenerator:
         self._arrived: dict[str, torch.Tensor] = {}
 
     def generate(self, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int]) -> list[list[Sample]]:
-        has_plain_attention = unusual_attention(self._model) is None
-        decoding = attention(self._model, decode_attention.IMPLEMENTATION) if has_plain_attention else nullcontext()
+        model = self._model
+        decoder, implementation = _decoder(model)
+        decoding = attention(model, implementation) if implementation else nullcontext()
         # The trainer may have compiled these layers, and decoding has a new shape at every token.
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"), decoding:
-            return decode(_Decoder(self._model), requests, sampling, stop_ids, self._max_batch)
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"), decoding, packed_weights(model):
+            return decode(decoder, requests, sampling, stop_ids, self._max_batch)
 
     def sleep(self) -> None:
         """It holds nothing but its weights between calls."""
@@ -47,7 +49,41 @@ class TorchGenerator:
         return dict(self._names.to_stored(dict(self._model.named_parameters())))
 
 
-class _Decoder:
+def _decoder(model: PreTrainedModel) -> tuple[Decoder, str | None]:
+    """With the attention that it needs. On a GPU, one fused kernel is worth more than a shared prompt."""
+    if unusual_attention(model):
+        return _RowDecoder(model), None
+    if model.device.type == "cpu":
+        return _GroupDecoder(model), group_cache.IMPLEMENTATION
+    return _RowDecoder(model), decode_attention.IMPLEMENTATION
+
+
+class _GroupDecoder:
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._model, self.device = model, model.device
+
+    def begin(self, prompts: torch.Tensor, mask: torch.Tensor, sampling: Sampling) -> None:
+        self._cache = group_cache.GroupCache(mask, sampling.completions)
+        self._forward(prompts, (mask.cumsum(1) - 1).clamp(min=0))
+
+    def keep(self, rows: torch.Tensor) -> None:
+        self._cache.keep(rows)
+        self._logits: torch.Tensor = self._logits[rows]
+
+    def draw(self, draws: torch.Tensor, sampling: Sampling) -> tuple[torch.Tensor, torch.Tensor]:
+        return sample(self._logits, draws, sampling)
+
+    def advance(self, tokens: torch.Tensor) -> None:
+        self._forward(tokens[:, None], self._cache.next_positions())
+
+    def _forward(self, ids: torch.Tensor, positions: torch.Tensor) -> None:
+        options = {"use_cache": False, "logits_to_keep": 1, "group_cache": self._cache}
+        self._logits = self._model(input_ids=ids, position_ids=positions, **options).logits[:, -1]
+
+
+class _RowDecoder:
+    """On the model's own cache, in which each row has a copy of its prompt."""
+
     def __init__(self, model: PreTrainedModel) -> None:
         self._model, self.device = model, model.device
         self._cache: Cache | None = None

@@ -6,14 +6,14 @@ import tempfile
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
-from vllm import LLM, SamplingParams
+from vllm import LLM
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
 from checkpoints.tensor_files import SafetensorsFolder
 from gpu.generators.protocol import Request, Sample
+from gpu.generators.vllm_sampling import sample_on
 from gpu.generators.vllm_settings import engine_arguments
 from gpu.ranks import Ranks
 from grpo.errors import RefitFailed, some_of
@@ -45,37 +45,10 @@ class VllmGenerator:
         self._staged = plan.recipe.generator.wake == "staged"
         # Other MoE kernels keep the experts in a layout of their own, which vLLM can rebuild layer by layer.
         self._rebuilds_layers = plan.architecture.has_experts and arguments.get("moe_backend", "triton") != "triton"
-        self._asleep = False
+        self._asleep, self._calls = False, itertools.count()
 
     def generate(self, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int]) -> list[list[Sample]]:
-        prompts = [{"prompt_token_ids": request.prompt_ids.tolist()} for request in requests]
-        parameters = [
-            SamplingParams(
-                n=sampling.completions,
-                seed=request.seed,
-                temperature=sampling.temperature,
-                top_p=sampling.top_p,
-                top_k=sampling.top_k or 0,
-                max_tokens=sampling.max_new_tokens,
-                stop_token_ids=sorted(stop_ids),
-                logprobs=0,
-                flat_logprobs=True,
-                detokenize=False,
-            )
-            for request in requests
-        ]
-        results = self._llm.generate(prompts, parameters, use_tqdm=False)
-        return [
-            [
-                # The first entry at each position is the sampled token's.
-                Sample(
-                    np.array(output.token_ids, np.int32),
-                    np.array(output.logprobs.logprobs, np.float32)[output.logprobs.start_indices],
-                )
-                for output in result.outputs
-            ]
-            for result in results
-        ]
+        return sample_on(self._llm.llm_engine, requests, sampling, stop_ids, next(self._calls))
 
     def sleep(self) -> None:
         if not self._asleep:

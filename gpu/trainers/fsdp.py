@@ -46,6 +46,8 @@ class FsdpTrainer:
         self._reference = _network(ShardedModel(model_folder, plan, ranks), plan) if plan.recipe.algorithm.kl else None
         self._packer, self.tally = Packer(plan, ranks), Tally(self._device, ranks)
         self.settings: dict[str, Any] = {}
+        self._compiled_for: int | None = None
+        self._copies_snapshots = not plan.saves_in_place
 
     def logprobs(self, groups: Sequence[Group]) -> Logprobs:
         found: dict[Completion, np.ndarray] = {}
@@ -56,6 +58,7 @@ class FsdpTrainer:
         return found
 
     def accumulate(self, groups: Sequence[Group], old: Logprobs | None = None) -> Logprobs:
+        self._compile_every_length()
         objective = objective_of(groups, self._recipe)
         self.tally.count(objective)
         # Left on the device until the end, so that the host can prepare a micro-batch while the last one runs.
@@ -82,9 +85,10 @@ class FsdpTrainer:
 
     def snapshot(self) -> Snapshot:
         state = {"updates": torch.tensor(self.optimizer.updates)} if self.ranks.rank == 0 else {}
+        share = partial(self._sharded.share_on_host, copy=self._copies_snapshots)
         for kind in MOMENTS:
-            state |= self._sharded.share_on_host(self.optimizer.moment(kind), f"{kind}/")
-        return Snapshot(self._sharded.share_on_host(self.optimizer.masters), state)
+            state |= share(self.optimizer.moment(kind), f"{kind}/")
+        return Snapshot(share(self.optimizer.masters), state)
 
     def restore(self, checkpoint: Path) -> None:
         self._sharded.load(DcpFolder(checkpoint / "weights"), self.optimizer.masters)
@@ -95,14 +99,24 @@ class FsdpTrainer:
         state.read_into({"updates": updates})
         self.optimizer.updates = int(updates)
 
+    def _compile_every_length(self) -> None:
+        """By passes without weight, so that no later step waits for the compiler."""
+        if self._compiled_for == self.microbatch_tokens:
+            return
+        for length in reversed(self._packer.compiled_lengths(self.microbatch_tokens)):
+            self._backward(IDLE.trees, IDLE, None, length)
+            if self._recipe.algorithm.updates > 1:
+                self._logprobs(self._policy, *self._tokens(IDLE.trees, length))
+        self._compiled_for = self.microbatch_tokens
+
     @torch.no_grad()
     def _logprobs(self, network: _Network, rows: Rows, ids: torch.Tensor) -> TokenLogprobs:
         backbone, head = network
         with backbone.hidden_states(rows) as hidden:
             return chunked_logprobs(head.logprobs, head.chunks(len(ids), self.microbatch_tokens), hidden, ids)
 
-    def _backward(self, batch: list[Tree], objective: Objective, old: Logprobs | None) -> torch.Tensor:
-        (backbone, head), (rows, ids) = self._policy, self._tokens(batch)
+    def _backward(self, batch: list[Tree], objective: Objective, old: Logprobs | None, length: int = 0) -> torch.Tensor:
+        (backbone, head), (rows, ids) = self._policy, self._tokens(batch, length)
         reference = self._logprobs(self._reference, rows, ids).whole if self._reference else None
         targets = token_targets(completions_in(batch), objective, old, reference, self._device)
         with backbone.hidden_states(rows) as hidden:
@@ -114,8 +128,9 @@ class FsdpTrainer:
         self.tally.sums += sums
         return logprobs
 
-    def _tokens(self, batch: list[Tree]) -> tuple[Rows, torch.Tensor]:
-        return self._packer.rows(batch, self.microbatch_tokens), completion_ids(completions_in(batch), self._device)
+    def _tokens(self, batch: list[Tree], length: int = 0) -> tuple[Rows, torch.Tensor]:
+        rows = self._packer.rows(batch, self.microbatch_tokens, length)
+        return rows, completion_ids(completions_in(batch), self._device)
 
 
 def _network(sharded: ShardedModel, plan: Plan) -> _Network:

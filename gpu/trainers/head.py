@@ -9,8 +9,8 @@ from grpo.memory import LOGITS_IN_A_CHUNK
 from grpo.plan import Plan
 from grpo.truncation import kept_tokens
 
-# Logits in one chunk. On a CPU, a chunk should stay near the cache; on a GPU, it should fill the matrix units.
-_CHUNK_VALUES = {"cpu": 2**24, "cuda": LOGITS_IN_A_CHUNK}
+# Logits in one chunk. Each chunk also costs a whole gradient of the output layer, so few and large ones are fastest.
+_CHUNK_VALUES = {"cpu": 2**26, "cuda": LOGITS_IN_A_CHUNK}
 # Finding a nucleus can mean sorting the logits, which takes several times their memory.
 _SORTING_COST = 4
 

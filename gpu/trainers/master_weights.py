@@ -16,7 +16,7 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 
 class MasterWeights:
     def __init__(self, model: torch.nn.Module, settings: Optimizer, offload: bool, ranks: Ranks) -> None:
-        self._settings, self._ranks = settings, ranks
+        self._settings, self._ranks, self._offload = settings, ranks, offload
         self._parameters = dict(model.named_parameters())
         # An fp32 parameter that stays on its device is its own master.
         self.masters = {
@@ -54,11 +54,14 @@ class MasterWeights:
         """Returns the norm of the divided gradient."""
         gradients = self.gradients()
         norm = normalise(list(gradients.values()), list(gradients.values()), divisor, self._settings, self._ranks)
-        for name, master in self.masters.items():
-            master.grad = gradients[name].to(master.device)
         for group in self._adamw.param_groups:
             group["lr"] = lr
-        self._adamw.step()
+        # The host takes one gradient at a time, and so needs no room for them all.
+        for names in [[name] for name in self.masters] if self._offload else [list(self.masters)]:
+            for name in names:
+                self.masters[name].grad = gradients[name].to(self.masters[name].device)
+            self._adamw.step()
+            self._adamw.zero_grad()
         self.forget_gradients()
         self.copy_to_model()
         return norm

@@ -31,9 +31,11 @@ class Rows:
 class Packer:
     def __init__(self, plan: Plan, ranks: Ranks, multiple: int = 1) -> None:
         """Rows are padded to a multiple of `multiple`."""
-        self._device, self._dtype = torch.device(plan.device), getattr(torch, plan.dtype)
-        self._ranks, self._multiple = ranks, multiple
+        self._device, self._ranks, self._multiple = torch.device(plan.device), ranks, multiple
         self.as_trees, self._flex = plan.architecture.unusual_attention is None, plan.device == "cuda"
+        rollout = plan.recipe.rollout
+        self._most_tokens = rollout.prompts * rollout.group * plan.longest_sequence
+        self._longest_sequence = plan.longest_sequence
         # Past this limit torch stops compiling, and flex attention then needs memory for every pair of tokens.
         torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 4096
 
@@ -42,20 +44,28 @@ class Packer:
         batches = list(fill_microbatches(trees, budget) if self.as_trees else _padded_microbatches(trees, budget))
         return batches + [[]] * (max(self._ranks.each(len(batches))) - len(batches))
 
-    def rows(self, trees: Sequence[Tree], budget: int) -> Rows:
-        return self._of_trees(trees, budget) if self.as_trees else self._of_sequences(trees)
+    def compiled_lengths(self, budget: int) -> range:
+        """All that a row of this run can have, where each needs code of its own."""
+        if not (self.as_trees and self._flex):
+            return range(0)
+        pitch, longest = self._pitch(budget), min(max(budget, self._longest_sequence), self._most_tokens)
+        return range(pitch, longest + pitch, pitch)
 
-    def _of_trees(self, trees: Sequence[Tree], budget: int) -> Rows:
+    def rows(self, trees: Sequence[Tree], budget: int, at_least: int = 0) -> Rows:
+        return self._of_trees(trees, budget, at_least) if self.as_trees else self._of_sequences(trees)
+
+    def _pitch(self, budget: int) -> int:
+        return _round_up(budget, _COMPILED_LENGTHS * math.lcm(_FLEX_BLOCK, self._multiple)) // _COMPILED_LENGTHS
+
+    def _of_trees(self, trees: Sequence[Tree], budget: int, at_least: int) -> Rows:
         packed, tokens = pack(trees), sum(tree.tokens for tree in trees)
+        length = _round_up(max(tokens, at_least), self._pitch(budget) if self._flex else self._multiple)
         layout: tree_attention.Trees
         if self._flex:
-            block = math.lcm(_FLEX_BLOCK, self._multiple)
-            length = _round_up(tokens, _round_up(budget, _COMPILED_LENGTHS * block) // _COMPILED_LENGTHS)
             layout = tree_attention.block_mask_of(packed.shapes, length, self._device)
         else:
-            length = _round_up(tokens, self._multiple)
             padding: tree_attention.Shapes = [(length - tokens, [])] if length > tokens else []
-            layout = tree_attention.runs_of(packed.shapes + padding, self._dtype)
+            layout = tree_attention.runs_of(packed.shapes + padding)
         # The padding repeats the row. Were it all one token, it would all go to the same experts.
         ids, positions = (self._tensor(np.resize(row, length)) for row in (packed.ids, packed.positions))
         return Rows(ids[None], positions, self._tensor(packed.predictors), layout)

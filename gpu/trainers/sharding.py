@@ -68,14 +68,14 @@ class ShardedModel:
             ):
                 yield from self.names.to_stored({name: self._gathered(name, tensors[name]) for name in unit})
 
-    def share_on_host(self, tensors: Tensors, prefix: str = "") -> dict[str, torch.Tensor]:
-        """Copies of the whole tensors that fall to this rank."""
+    def share_on_host(self, tensors: Tensors, prefix: str = "", *, copy: bool) -> dict[str, torch.Tensor]:
+        """The whole tensors that fall to this rank."""
         share: dict[str, torch.Tensor] = {}
         for at, unit in enumerate(self._units):
             gathered = {name: self._gathered(name, tensors[name]) for name in unit}
             if at % self._ranks.size == self._ranks.rank:
                 stored = self.names.to_stored(gathered)
-                share |= {prefix + name: torch.empty(t.shape, dtype=t.dtype).copy_(t) for name, t in stored}
+                share |= {prefix + name: t.contiguous().to("cpu", copy=copy) for name, t in stored}
         return share
 
     @torch.no_grad()

@@ -14,7 +14,7 @@ Shapes = list[tuple[int, list[int]]]
 
 IMPLEMENTATION = "grpoflow_tree"
 # Short branches share one SDPA call. Beyond this, the scores that its mask throws away cost more than a call.
-_RUN_TOKENS = 256
+_RUN_TOKENS = 128
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Runs:
 Trees = Runs | BlockMask
 
 
-def runs_of(shapes: Shapes, dtype: torch.dtype) -> Runs:
+def runs_of(shapes: Shapes) -> Runs:
     runs = Runs([], [])
     for prompt, branches in shapes:
         runs.lengths.append(prompt)
@@ -41,7 +41,7 @@ def runs_of(shapes: Shapes, dtype: torch.dtype) -> Runs:
             batches[-1].append(branch)
         for batch in batches:
             own = torch.block_diag(*(torch.ones(length, length, dtype=torch.bool).tril() for length in batch))
-            mask = torch.zeros(len(own), prompt + len(own), dtype=dtype)
+            mask = torch.zeros(len(own), prompt + len(own))
             mask[:, prompt:].masked_fill_(~own, -torch.inf)
             runs.lengths.append(len(own))
             runs.masks.append(mask)
@@ -93,7 +93,8 @@ def attend(
 ) -> torch.Tensor:
     """Each is rows x heads x tokens x size."""
     if not isinstance(trees, BlockMask):
-        return _attend_by_runs(query, key, value, trees, scale)
+        # A CPU's fused attention is faster in fp32.
+        return _attend_by_runs(query.float(), key.float(), value.float(), trees, scale).to(query.dtype)
     # Flex attention is fused only when compiled, by itself or as part of a layer.
     flex = flex_attention if torch.compiler.is_compiling() else _compiled(flex_attention)
     return cast(torch.Tensor, flex(query, key, value, block_mask=trees, scale=scale, enable_gqa=True))

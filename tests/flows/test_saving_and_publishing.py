@@ -2,6 +2,7 @@
 
 import errno
 import threading
+import time
 
 import pytest
 
@@ -34,6 +35,27 @@ def test_training_goes_on_while_a_save_is_written_and_does_not_change_it(project
     project.flow()
     assert go_on.is_set()
     project.flow("steps=2", output="short")
+    publish(str(project.folder.path), str(project.path / "second" / "model"), checkpoint=2)
+    assert project.weights("second") == project.weights("short")
+
+
+@pytest.mark.parametrize("kind", ["llama", "moe"])
+def test_an_offloaded_optimizer_is_saved_from_where_it_is_and_the_next_update_waits(
+    project, inline, monkeypatch, tiny, kind
+):
+    settings = f"model.name={tiny(kind)}", "trainer.optimizer_offload=true"
+    write, addresses = saving.write_dcp_share, set()
+
+    def write_late(tensors, *arguments):
+        time.sleep(0.5)  # Long enough for an update that did not wait.
+        addresses.update(tensor.data_ptr() for name, tensor in tensors.items() if name == "model.norm.weight")
+        return write(tensors, *arguments)
+
+    monkeypatch.setattr(saving, "write_dcp_share", write_late)
+    inline.saves_are_prompt = False
+    project.flow(*settings)
+    assert len(addresses) == 1
+    project.flow(*settings, "steps=2", output="short")
     publish(str(project.folder.path), str(project.path / "second" / "model"), checkpoint=2)
     assert project.weights("second") == project.weights("short")
 

@@ -1,11 +1,14 @@
 """What only a GPU has: sleep, CUDA IPC, compiled layers, and a limit on memory. Whole runs, through the command."""
 
 import os
+import shutil
+from dataclasses import replace
 
+import psutil
 import pytest
 import torch
 
-from benchmarks.workload import WORK, prepare
+from benchmarks.workload import QWEN_7B, WORK, prepare
 from gpu.trainers.fsdp import FsdpTrainer
 from tests.support.needs import require_fla, require_module
 from tests.support.network import private_network
@@ -120,4 +123,16 @@ def test_compiled_layers_give_the_eager_gradient_and_other_shapes_compile_nothin
     for name, gradient in eager.optimizer.gradients().items():
         assert (compiled.optimizer.gradients()[name] - gradient).norm() < 0.1 * gradient.norm()
     with torch.compiler.set_stance("fail_on_recompile"):
-        compiled.accumulate(made_up_groups()[:2])
+        for count in (2, 200, 300, 500):
+            compiled.accumulate((made_up_groups() * 200)[:count])
+
+
+def test_a_model_of_seven_billion_parameters_trains_in_80_gb(on_gpu):
+    if torch.cuda.mem_get_info()[0] < 78 * 10**9 or psutil.virtual_memory().available < 115 * 10**9:
+        pytest.skip("needs 80 GB on the GPU and 115 GB on the host")
+    if shutil.disk_usage(on_gpu.path).free < 130 * 10**9:
+        pytest.skip("needs 130 GB of disk, for the model and a checkpoint")
+    prepare(replace(WORK["gpu"], shape=QWEN_7B), on_gpu.path)
+    on_gpu.command("run", "recipe.yaml", "steps=2", "trainer.optimizer_offload=true", "publish.enabled=false")
+    assert max(errors(on_gpu)) < 1.1
+    assert not on_gpu.events("fault")

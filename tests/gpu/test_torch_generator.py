@@ -2,13 +2,15 @@ import numpy as np
 import pytest
 import torch
 
+from gpu.generators import decode_attention, torch_generator
 from gpu.generators.protocol import Request
 from gpu.generators.torch_generator import TorchGenerator
+from gpu.models import load_model
 from grpo.rollouts import Sampling
 from tests.gpu.generator_checks import TRUNCATIONS, check_generator
 from tests.support.models import STOPS
 from tests.support.needs import DEVICES
-from tests.support.parts import plain_model
+from tests.support.parts import plain_model, plan_for
 
 REQUESTS = [Request(np.arange(1, length), seed=100 * length) for length in (9, 4, 14)]
 
@@ -57,3 +59,22 @@ def test_tokens_come_as_often_as_their_probability_says(tiny):
     expected = (model(torch.tensor(request.prompt_ids)[None]).logits[0, -1] / 0.5).softmax(-1).detach().numpy()
     counted = np.bincount([sample.ids[0] for sample in samples], minlength=len(expected)) / len(samples)
     assert np.abs(counted - expected).max() < 0.01 < expected.max() / 3
+
+
+@pytest.mark.parametrize("kind", ["llama", "moe", "gpt2"])
+def test_a_shared_prompt_gives_what_a_copy_for_each_row_gives(tiny, kind, monkeypatch):
+    """The latter is the GPU's way. The completions outgrow the shared cache's first room, and end one by one."""
+
+    def sampled():
+        generator = TorchGenerator(load_model(tiny(kind), plan_for(tiny(kind))), tiny(kind), 256)
+        return [
+            s for samples in generator.generate(REQUESTS, Sampling(5, 80, 1.0), frozenset(STOPS[:6])) for s in samples
+        ]
+
+    shared = sampled()
+    by_row, attention = torch_generator._RowDecoder, decode_attention.IMPLEMENTATION
+    monkeypatch.setattr(torch_generator, "_decoder", lambda model: (by_row(model), attention))
+    assert min(len(s.ids) for s in shared) < 20 < 64 < max(len(s.ids) for s in shared)
+    for ours, theirs in zip(shared, sampled(), strict=True):
+        np.testing.assert_array_equal(ours.ids, theirs.ids)
+        np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=1e-4)

@@ -4,11 +4,14 @@ import numpy as np
 import pytest
 import torch
 
+from gpu.ranks import Ranks
 from gpu.trainers import tree_attention
 from gpu.trainers.fsdp import FsdpTrainer
+from gpu.trainers.rows import Packer
 from gpu.trainers.step import train_step
 from grpo.batch import update_shares
 from grpo.errors import LastingFault, UnsoundStep
+from grpo.packing import Tree
 from tests.support.needs import DEVICES
 from tests.support.parts import made_up_groups, plain_logprobs, plain_loss, plain_model, plan_for
 
@@ -90,6 +93,31 @@ def test_the_flex_attention_path_gives_the_same_logprobs_and_compiles_once_a_len
         for c in group.completions:
             np.testing.assert_allclose(found[c], plain_logprobs(model, group.prompt_ids, c.ids).detach(), atol=1e-4)
     assert len(graphs) == 1
+
+
+@pytest.mark.parametrize(("budget", "prompts", "count"), [(1024, 8, 4), (200, 8, 3), (16384, 1, 1)])
+def test_every_row_has_one_of_the_lengths_that_are_compiled_ahead(tiny, budget, prompts, count):
+    packer, rng = Packer(plan_for(tiny(), f"rollout.prompts={prompts}"), Ranks()), np.random.default_rng(0)
+    packer._flex, lengths = True, set()
+    completions = [c for group in made_up_groups() for c in group.completions]
+    for _ in range(10):
+        trees = [Tree(np.ones(rng.integers(1, 257), int), tuple(rng.choice(completions, 8))) for _ in range(prompts)]
+        lengths |= {packer.rows(batch, budget).ids.shape[1] for batch in packer.microbatches(trees, budget)}
+    assert lengths <= set(packer.compiled_lengths(budget))
+    assert len(packer.compiled_lengths(budget)) == count
+
+
+def test_the_passes_that_compile_ahead_come_once_and_add_nothing(tiny):
+    trainer, lengths = FsdpTrainer(tiny(), plan_for(tiny(), "algorithm.kl=0.3")), []
+    trainer._packer.compiled_lengths = lambda budget: range(256, 513, 256)
+    trainer.model.model.norm.weight.data.mul_(1.1)
+    trainer.model.model.norm.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].shape[1]))
+    updates = []
+    for _ in range(2):
+        trainer.accumulate(made_up_groups())
+        updates.append(trainer.apply(0.0))
+    assert lengths == [512, 256, lengths[-1], lengths[-1]]
+    assert updates[0] == updates[1]
 
 
 def test_groups_without_spread_get_no_backward_pass_but_still_count(tiny):

@@ -1,0 +1,64 @@
+"""bfloat16 linear layers at a CPU's best speed. Every route multiplies the same values, and sums them in fp32."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.nn.functional import linear
+
+# Below this many rows, widening the weights costs more than the faster kernel saves.
+_FEW_ROWS = 128
+
+
+class _CpuLinear(torch.nn.Linear):
+    widens: bool
+    packed: torch.Tensor | None = None
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        output: torch.Tensor
+        if self.packed is not None and (not self.widens or input.shape[:-1].numel() < _FEW_ROWS):
+            output = torch.ops.mkldnn._linear_pointwise(input, self.packed, self.bias, "none", [], "")
+        else:
+            output = (_Widened.apply if self.widens else linear)(input, self.weight, self.bias)
+        return output
+
+
+class _Widened(torch.autograd.Function):
+    """Keeps only the bfloat16 values for the backward pass, where autograd would keep the wide copies."""
+
+    @staticmethod
+    def forward(context: Any, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        context.save_for_backward(input, weight)
+        return linear(input.float(), weight.float(), None if bias is None else bias.float()).bfloat16()
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (input, weight), (of_input, of_weight, of_bias) = context.saved_tensors, context.needs_input_grad
+        rows = gradients[0].flatten(0, -2).float()
+        return (
+            (rows @ weight.float()).bfloat16().view(input.shape) if of_input else None,
+            (rows.T @ input.flatten(0, -2).float()).bfloat16() if of_weight else None,
+            rows.sum(0).bfloat16() if of_bias else None,
+        )
+
+
+def use_cpu_kernels(model: torch.nn.Module, has_fast_bfloat16: bool) -> None:
+    for module in model.modules():
+        if type(module) is torch.nn.Linear and module.weight.dtype == torch.bfloat16:
+            module.__class__ = _CpuLinear
+            module.widens = not has_fast_bfloat16  # type: ignore[assignment]
+
+
+@contextmanager
+def packed_weights(model: torch.nn.Module) -> Iterator[None]:
+    """For many passes without a gradient or an update. oneDNN would rearrange each weight at every use."""
+    can_pack = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    layers = [module for module in model.modules() if can_pack and isinstance(module, _CpuLinear)]
+    try:
+        for layer in layers:
+            layer.packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), None)
+        yield
+    finally:
+        for layer in layers:
+            layer.packed = None
