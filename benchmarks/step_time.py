@@ -26,33 +26,37 @@ class Cost:
 
 
 class Bench:
-    def __init__(self, name, folder, steps):
+    def __init__(self, name, folder, steps, dtype):
         self.name, self.work, self.folder, self.steps = name, WORK[name], folder, steps
+        self._dtype = dtype
         self._env = child_environment() | ({} if self.work.on_gpu else {"CUDA_VISIBLE_DEVICES": "-1"})
 
     def grpoflow(self, label, *overrides):
-        # One more step, because the last one also saves a checkpoint.
+        # Two more steps: one that saves a checkpoint, and one during which that is written.
         run = RunFolder(self.folder / label)
-        settings = [f"steps={self.steps + 1}", f"output={run.path}", "publish.enabled=false", *overrides]
+        settings = [f"steps={self.steps + 2}", f"checkpoint.every={self.steps + 1}", f"model.dtype={self._dtype}"]
+        settings += [f"output={run.path}", "publish.enabled=false", *overrides]
         done = self._watch(Path(sys.executable).with_name("grpoflow"), "run", self.folder / "recipe.yaml", *settings)
         if done.status:
             sys.exit(done.output[-3000:])
-        first, *_, last = every = run.metrics.read()
+        first, *_, saving, last = every = run.metrics.read()
         lines = every[WARM_UP : self.steps]
         step = median(line["time/step"] for line in lines)
         rest = median(line["time/step"] - sum(line[f"time/{stage}"] for stage in STAGES) for line in lines)
         split = ", ".join(f"{stage} {median(line[f'time/{stage}'] for line in lines):.2f} s" for stage in STAGES)
         start = run.rollouts.path(1).stat().st_mtime - first["time/generate"] - first["time/score"] - done.began
         peak = done.peak_gigabytes(until=run.rollouts.path(self.steps + 1).stat().st_mtime)
+        stall = saving["time/step"] + last["time/step"] - 2 * step
         print(f"grpoflow ({label}) on {run.read_record().hardware}")
         print(f"  step {step:.2f} s: {split}; refit, journal and orchestration {rest:.2f} s ({rest / step:.1%})")
         print(f"  {last['length/mean']:.1f} new tokens; logprob_error {last['logprob_error']:.3f}")
         print(f"  peak memory {peak:.1f} GB, and with a checkpoint {done.peak_gigabytes():.1f} GB")
-        print(f"  a checkpoint stalls it for {last['time/checkpoint']:.2f} s; the first step began after {start:.0f} s")
+        print(f"  two checkpoints add {stall:.2f} s to their steps; the first step began after {start:.0f} s")
         return Cost(step, peak)
 
     def trl(self, microbatch):
-        done = self._watch(sys.executable, "-m", "benchmarks.trl_side", self.name, self.folder, self.steps, microbatch)
+        arguments = self.name, self.folder, self.steps, microbatch, self._dtype
+        done = self._watch(sys.executable, "-m", "benchmarks.trl_side", *arguments)
         if "OutOfMemoryError" in done.output:
             print(f"TRL, micro-batch {microbatch}: out of memory")
             return Cost(float("inf"), float("inf"))
@@ -86,10 +90,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", choices=WORK, nargs="?", default="cpu")
     parser.add_argument("--steps", type=int, default=4, help="the first is warm-up")
+    parser.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16", help="of both sides' passes")
     parser.add_argument("--against", choices=RIVALS, nargs="*", default=["trl"], help="tenfold: ten times the prompts")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        bench = Bench(arguments.work, Path(name), arguments.steps)
+        bench = Bench(arguments.work, Path(name), arguments.steps, arguments.dtype)
         prepare(bench.work, bench.folder)
         ours = bench.grpoflow("fsdp")
         for rival in arguments.against:

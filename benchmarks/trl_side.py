@@ -1,4 +1,4 @@
-"""Times TRL's GRPOTrainer at its fastest settings: python -m benchmarks.trl_side WORK FOLDER STEPS MICROBATCH."""
+"""Times TRL at its fastest settings: python -m benchmarks.trl_side WORK FOLDER STEPS MICROBATCH DTYPE."""
 
 import itertools
 import json
@@ -27,7 +27,7 @@ class Clock(TrainerCallback):
     on_train_begin = on_step_end
 
 
-def main(work, folder, steps, microbatch):
+def main(work, folder, steps, microbatch, dtype):
     noise, clock = runpy.run_path(str(folder / "reward.py"))["noise"], Clock()
     settings = GRPOConfig(
         output_dir=str(folder / "trl"),
@@ -39,7 +39,7 @@ def main(work, folder, steps, microbatch):
         learning_rate=1e-6,
         beta=0.0,
         model_init_kwargs={"dtype": torch.float32},
-        bf16=True,
+        bf16=dtype == "bfloat16",
         gradient_checkpointing=False,
         use_cpu=not work.on_gpu,
         use_liger_kernel=work.on_gpu,
@@ -67,4 +67,4 @@ def main(work, folder, steps, microbatch):
 
 
 if __name__ == "__main__":
-    main(WORK[sys.argv[1]], Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4]))
+    main(WORK[sys.argv[1]], Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4]), sys.argv[5])

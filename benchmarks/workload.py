@@ -48,9 +48,9 @@ class Work:
 
 
 WORK = {
-    "cpu": Work("HuggingFaceTB/SmolLM2-135M-Instruct", 4, 8, 96, 32, False, (4, 16)),
-    "gpu": Work(None, 32, 8, 256, 512, True, (8, 16)),
-    "gpu-long-prompts": Work(None, 32, 8, 2048, 256, True, (2, 4)),
+    "cpu": Work("HuggingFaceTB/SmolLM2-135M-Instruct", 4, 8, 96, 32, False, (8, 16, 32)),
+    "gpu": Work(None, 32, 8, 256, 512, True, (4, 8, 16, 32)),
+    "gpu-long-prompts": Work(None, 32, 8, 2048, 256, True, (2, 4, 8)),
     "gpu-varied": Work(None, 32, 8, 256, 2000, True, (2, 4, 8), usual_tokens=600),
 }
 
@@ -82,7 +82,7 @@ def prepare(work: Work, folder: Path) -> None:
         "output": "run",
         "rollout": {"prompts": work.prompts, "group": work.group, "max_new_tokens": work.new_tokens},
         "generator": {"backend": "vllm" if work.on_gpu else "torch"},
-        "checkpoint": {"every": 1000},
+        "trainer": {"microbatch_tokens": 8192},
     }
     (folder / "recipe.yaml").write_text(json.dumps(recipe))
 

@@ -140,6 +140,10 @@ class Run:
         """Adds to the line of the step under way."""
         self._measured |= metrics
 
+    def add_seconds(self, stage: str, seconds: float) -> None:
+        """To those that `train` has booked for the stage."""
+        self.measure({f"time/{stage}": self.record.step_metrics.get(f"time/{stage}", 0) + seconds})
+
     def start_clock(self) -> None:
         self._step_began = time.monotonic()
 

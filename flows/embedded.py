@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import sqlite3
 import tempfile
 from collections.abc import Callable, Iterator
@@ -46,7 +47,12 @@ class PrefectSession:
         env = {name: value for name, value in child_environment().items() if not name.startswith("PREFECT_")}
         env |= _EMBEDDED | {"PREFECT_HOME": str(self._scratch)}
         self._log = tempfile.NamedTemporaryFile(prefix="grpoflow-prefect-", suffix=".log")
-        self._server = PrefectServer(env, Path(self._log.name), scratch=self._scratch)
+        # Slurm and systemd signal every process of a job. The flow needs its server until it has stopped.
+        usual = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        try:
+            self._server = PrefectServer(env, Path(self._log.name), scratch=self._scratch)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, usual)
         return self
 
     def __exit__(

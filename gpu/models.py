@@ -4,9 +4,10 @@ import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, NoReturn
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from checkpoints.tensor_files import SafetensorsFolder
@@ -115,6 +116,29 @@ def unusual_attention(model: PreTrainedModel) -> str | None:
         return "it has a sliding window"
     if getattr(config, "attn_logit_softcapping", None) or getattr(config, "reorder_and_upcast_attn", False):
         return "it changes its attention scores"
-    if not (model.is_backend_compatible() and model._supports_sdpa):
+    if not (model.is_backend_compatible() and model._supports_sdpa and _passes_our_layout_on(model)):
         return "its attention cannot be replaced"
     return None
+
+
+class _FirstAttention(Exception):
+    """Carries whether the call had our argument, and no mask of the model's own making."""
+
+
+def _stop_at_attention(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any) -> NoReturn:
+    raise _FirstAttention(attention_mask is None and "layout" in options)
+
+
+AttentionInterface.register("grpoflow_stop", _stop_at_attention)
+
+
+def _passes_our_layout_on(model: PreTrainedModel) -> bool:
+    ids = torch.zeros((1, 2), dtype=torch.long, device=model.device)
+    try:
+        with torch.no_grad(), attention(model, "grpoflow_stop"):
+            model.base_model(input_ids=ids, use_cache=False, layout=None)
+    except _FirstAttention as found:
+        return bool(found.args[0])
+    except RuntimeError:  # It needs values, which a model on the meta device lacks.
+        return True
+    return False

@@ -4,6 +4,7 @@ Usually they are there already. After a death it means: start new processes, loa
 the journal's steps since, refit. That is the only recovery there is, and it also serves resume and Retry.
 """
 
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -83,6 +84,7 @@ class Workers:
         return scored
 
     def train(self, step: int) -> dict[str, float]:
+        """Its metrics, with the seconds of it that belong to other stages."""
         self._bring_trainer_to(step - 1)
         return self._apply(step)
 
@@ -159,12 +161,15 @@ class Workers:
         if run.trains_at(step) and entry is None:
             run.rewind(step - 1, f"Step {step} cannot be trained again as it was.")
             raise Damaged(f"The journal has lost step {step}. Start the run again, and it goes on from there.")
-        if run.plan.saves_in_place:
+        began, spent = time.monotonic(), {}
+        if run.plan.saves_in_place and self.saves.is_under_way:
             self.saves.commit(wait=True)
-        trainer, generator = crew.trainer, crew.generator
+            spent["time/checkpoint"] = time.monotonic() - began
+        trainer, generator, began = crew.trainer, crew.generator, time.monotonic()
         if generator is not trainer and run.recipe.generator.colocated and generator.version is not None:
             generator.version = None
             crew.call("refit", generator.all("sleep"))
+            spent["time/refit"] = time.monotonic() - began
         shares = worker_shares(training_batch(entry.groups, run.recipe) if entry else [], run.recipe)
         is_stale = entry is not None and entry.stamp.version < step - 1
         try:
@@ -176,5 +181,5 @@ class Workers:
             self._microbatch_tokens //= 2
             raise
         trainer.version = step
-        metrics: dict[str, float] = results[0]
+        metrics: dict[str, float] = results[0] | spent
         return metrics

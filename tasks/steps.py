@@ -43,20 +43,22 @@ def train(run: Run, workers: Workers, step: int) -> None:
         return
     _generate_ahead(run, workers, step)
     began = time.monotonic()
-    metrics: dict[str, object] = {**workers.train(step)}
+    trained = {"time/refit": 0.0} | workers.train(step)
+    seconds = time.monotonic() - began - trained["time/refit"] - trained.get("time/checkpoint", 0)
+    metrics: dict[str, object] = {**trained, "time/train": seconds}
     if entry := run.rollouts(step):
         metrics |= rollout_metrics(entry.groups)
         metrics |= {f"time/{name}": seconds for name, seconds in entry.stamp.seconds.items()}
     else:
         metrics["skipped"] = True
-    run.update(step=step, step_metrics=metrics | {"time/train": time.monotonic() - began, "time/refit": 0.0})
+    run.update(step=step, step_metrics=metrics)
 
 
 @stage
 def checkpoint(run: Run, workers: Workers, step: int) -> None:
     began = time.monotonic()
     workers.begin_save(step)
-    run.measure({"time/checkpoint": time.monotonic() - began})
+    run.add_seconds("checkpoint", time.monotonic() - began)
 
 
 @stage
@@ -66,7 +68,7 @@ def refit(run: Run, workers: Workers, step: int) -> None:
         if run.plan.shares_weights:
             get_run_logger().info("The generator uses the trainer's own weights, so there is nothing to move.")
         workers.refit(step)
-        run.measure({"time/refit": time.monotonic() - began})
+        run.add_seconds("refit", time.monotonic() - began)
 
 
 @stage

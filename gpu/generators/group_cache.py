@@ -25,28 +25,27 @@ class GroupCache:
         self._lengths, self._copies = mask.sum(1), copies
         self._padding = torch.zeros(mask.shape).masked_fill(mask == 0, -torch.inf)[:, None, None]
         self._prompt_of = torch.arange(len(mask))
-        self._layers: dict[torch.nn.Module, _Layer] = {}
+        # In the order of the calls, since some models attend several times in one module.
+        self._layers: list[_Layer] = []
         self._tokens = 0
 
     def keep(self, rows: torch.Tensor) -> None:
         """`rows` are in order, so a prompt's rows stay together."""
         self._prompt_of = self._prompt_of[rows]
         self._seat = torch.arange(len(rows)) - torch.searchsorted(self._prompt_of, self._prompt_of)
-        for layer in self._layers.values():
+        for layer in self._layers:
             layer.own = [cached[rows] for cached in layer.own]
 
     def next_positions(self) -> torch.Tensor:
         """Begins a pass over one more token in each row."""
-        self._tokens += 1
+        self._tokens, self._calls = self._tokens + 1, iter(self._layers)
         return self._lengths[self._prompt_of, None] + self._tokens - 1
 
-    def attend(
-        self, module: torch.nn.Module, query: torch.Tensor, new: list[torch.Tensor], scale: float
-    ) -> torch.Tensor:
+    def attend(self, query: torch.Tensor, new: list[torch.Tensor], scale: float) -> torch.Tensor:
         if not self._tokens:
-            self._layers[module] = _Layer(new, [tensor[:, :, :0] for tensor in new])
+            self._layers.append(_Layer(new, [tensor[:, :, :0] for tensor in new]))
             return self._within_prompts(query, new, scale)
-        layer, tokens = self._layers[module], self._tokens
+        layer, tokens = next(self._calls), self._tokens
         if tokens > layer.own[0].shape[2]:
             layer.own = [pad(cached, (0, 0, 0, max(tokens // 2, _FIRST_ROOM))) for cached in layer.own]
         (prompt_keys, prompt_values), (keys, values) = layer.prompts, (cached[:, :, :tokens] for cached in layer.own)
@@ -89,7 +88,7 @@ def _attend(
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
     new = [key.float().contiguous(), value.float().contiguous()]
-    output = group_cache.attend(module, query.float(), new, scaling or query.shape[-1] ** -0.5)
+    output = group_cache.attend(query.float(), new, scaling or query.shape[-1] ** -0.5)
     return output.transpose(1, 2).to(query.dtype).contiguous(), None
 
 

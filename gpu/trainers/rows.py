@@ -35,7 +35,6 @@ class Packer:
         self.as_trees, self._flex = plan.architecture.unusual_attention is None, plan.device == "cuda"
         rollout = plan.recipe.rollout
         self._most_tokens = rollout.prompts * rollout.group * plan.longest_sequence
-        self._longest_sequence = plan.longest_sequence
         # Past this limit torch stops compiling, and flex attention then needs memory for every pair of tokens.
         torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 4096
 
@@ -45,21 +44,25 @@ class Packer:
         return batches + [[]] * (max(self._ranks.each(len(batches))) - len(batches))
 
     def compiled_lengths(self, budget: int) -> range:
-        """All that a row of this run can have, where each needs code of its own."""
+        """Those of this run's rows, where each needs code of its own. Only a single long sequence has another."""
         if not (self.as_trees and self._flex):
             return range(0)
-        pitch, longest = self._pitch(budget), min(max(budget, self._longest_sequence), self._most_tokens)
-        return range(pitch, longest + pitch, pitch)
+        pitch = self._pitch(budget)
+        return range(pitch, min(budget, self._most_tokens) + pitch, pitch)
 
     def rows(self, trees: Sequence[Tree], budget: int, at_least: int = 0) -> Rows:
         return self._of_trees(trees, budget, at_least) if self.as_trees else self._of_sequences(trees)
 
-    def _pitch(self, budget: int) -> int:
-        return _round_up(budget, _COMPILED_LENGTHS * math.lcm(_FLEX_BLOCK, self._multiple)) // _COMPILED_LENGTHS
+    def _pitch(self, budget: int, tokens: int = 0) -> int:
+        """Past the budget, there are as many lengths again for each doubling."""
+        span = _round_up(budget, _COMPILED_LENGTHS * math.lcm(_FLEX_BLOCK, self._multiple))
+        while 2 * span < tokens:
+            span *= 2
+        return span // _COMPILED_LENGTHS
 
     def _of_trees(self, trees: Sequence[Tree], budget: int, at_least: int) -> Rows:
         packed, tokens = pack(trees), sum(tree.tokens for tree in trees)
-        length = _round_up(max(tokens, at_least), self._pitch(budget) if self._flex else self._multiple)
+        length = _round_up(max(tokens, at_least), self._pitch(budget, tokens) if self._flex else self._multiple)
         layout: tree_attention.Trees
         if self._flex:
             layout = tree_attention.block_mask_of(packed.shapes, length, self._device)

@@ -199,9 +199,12 @@ def test_inside_an_allocation_a_run_pauses_for_the_limit_and_for_a_preemption_an
     flow = held.start(*job, "--time=60", "--requeue", "--exclusive", prefix=slurm.inside)
     wait_until_held(held, flow)
     (preempted,) = slurm.queue()
-    slurm("sbatch", "--wait", "--partition=urgent", "--nodes=3", "--exclusive", "--output=/dev/null", "--wrap=true")
-    assert held.folder.require_record().state == "paused"
+    everything = ["--partition=urgent", "--nodes=3", "--exclusive", "--output=/dev/null"]
+    urgent = slurm("sbatch", "--parsable", *everything, "--wrap=sleep 600")
+    wait_for(lambda: slurm("squeue", "--noheader", f"--job={urgent}", "--format=%T") == "RUNNING", 120, pause=0.5)
+    assert (held.folder.require_record().state, (held.path / "statuses").read_text()) == ("paused", "75\n")
     hold_at(held, None)
+    slurm("scancel", urgent)
     slurm("scontrol", "update", f"JobId={preempted}", "StartTime=now")
     assert flow.wait() == 0
     assert (held.path / "statuses").read_text().split() == ["75", "0"]
@@ -209,11 +212,14 @@ def test_inside_an_allocation_a_run_pauses_for_the_limit_and_for_a_preemption_an
 
 
 @pytest.mark.long
-def test_a_slurm_node_that_cannot_see_the_run_folder_is_named(project, slurm):
-    project.env |= slurm.env
-    hide = [*unshared("--mount"), "sh", "-c", f'mount -t tmpfs tmpfs {project.path} && exec "$@"', "sh"]
-    settings = [*ON_SLURM, f"cluster.slurm.srun={json.dumps(hide)}"]
-    shown = project.command("run", "recipe.yaml", *settings, status=2, prefix=slurm.inside)
+def test_a_slurm_node_that_cannot_see_the_run_folder_is_named(project, slurm, tmp_path_factory):
+    # On the nodes, srun starts this in place of the shell.
+    shell, hiding = tmp_path_factory.mktemp("bin") / "sh", f'mount -t tmpfs tmpfs {project.path} && exec /bin/sh "$@"'
+    hidden = shlex.join([*unshared("--mount"), "/bin/sh", "-c", hiding, "sh"])
+    shell.write_text(f'#!/bin/sh\n[ -n "$SLURMD_NODENAME" ] && exec {hidden} "$@"\nexec /bin/sh "$@"\n')
+    shell.chmod(0o755)
+    project.env |= slurm.env | {"PATH": f"{shell.parent}:{project.env['PATH']}"}
+    shown = project.command("run", "recipe.yaml", *ON_SLURM, status=2, prefix=slurm.inside)
     assert re.search(r"cannot see the run folder .*: n\d", shown)
     assert slurm.queue() == []
 

@@ -55,6 +55,8 @@ def test_an_offloaded_optimizer_is_saved_from_where_it_is_and_the_next_update_wa
     inline.saves_are_prompt = False
     project.flow(*settings)
     assert len(addresses) == 1
+    waiting = next(line for line in project.folder.metrics.read() if line["step"] == 3)
+    assert 0 < waiting["time/checkpoint"] < waiting["time/step"] - waiting["time/train"]
     project.flow(*settings, "steps=2", output="short")
     publish(str(project.folder.path), str(project.path / "second" / "model"), checkpoint=2)
     assert project.weights("second") == project.weights("short")

@@ -30,6 +30,12 @@ def test_with_top_p_and_top_k(tiny, sampling, device):
     check_generator(tiny(), device, sampling)
 
 
+@pytest.mark.parametrize("kind", ["own-mask", "no-arguments"])
+def test_a_model_whose_attention_cannot_be_replaced_keeps_its_own(tiny, kind):
+    assert plan_for(tiny(kind)).architecture.unusual_attention == "its attention cannot be replaced"
+    check_generator(tiny(kind), "cpu")
+
+
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "moe"])
 def test_on_its_own_weights(tiny, kind):
     check_generator(tiny(kind), "cpu", "generator.colocated=false")
@@ -61,7 +67,7 @@ def test_tokens_come_as_often_as_their_probability_says(tiny):
     assert np.abs(counted - expected).max() < 0.01 < expected.max() / 3
 
 
-@pytest.mark.parametrize("kind", ["llama", "moe", "gpt2"])
+@pytest.mark.parametrize("kind", ["llama", "moe", "gpt2", "twice"])
 def test_a_shared_prompt_gives_what_a_copy_for_each_row_gives(tiny, kind, monkeypatch):
     """The latter is the GPU's way. The completions outgrow the shared cache's first room, and end one by one."""
 

@@ -11,6 +11,7 @@ from gpu.trainers.rows import Packer
 from gpu.trainers.step import train_step
 from grpo.batch import update_shares
 from grpo.errors import LastingFault, UnsoundStep
+from grpo.objective import IDLE
 from grpo.packing import Tree
 from tests.support.needs import DEVICES
 from tests.support.parts import made_up_groups, plain_logprobs, plain_loss, plain_model, plan_for
@@ -95,7 +96,7 @@ def test_the_flex_attention_path_gives_the_same_logprobs_and_compiles_once_a_len
     assert len(graphs) == 1
 
 
-@pytest.mark.parametrize(("budget", "prompts", "count"), [(1024, 8, 4), (200, 8, 3), (16384, 1, 1)])
+@pytest.mark.parametrize(("budget", "prompts", "count"), [(1024, 8, 4), (400, 8, 4), (16384, 1, 1)])
 def test_every_row_has_one_of_the_lengths_that_are_compiled_ahead(tiny, budget, prompts, count):
     packer, rng = Packer(plan_for(tiny(), f"rollout.prompts={prompts}"), Ranks()), np.random.default_rng(0)
     packer._flex, lengths = True, set()
@@ -105,6 +106,17 @@ def test_every_row_has_one_of_the_lengths_that_are_compiled_ahead(tiny, budget, 
         lengths |= {packer.rows(batch, budget).ids.shape[1] for batch in packer.microbatches(trees, budget)}
     assert lengths <= set(packer.compiled_lengths(budget))
     assert len(packer.compiled_lengths(budget)) == count
+
+
+def test_a_long_limit_compiles_nothing_more_ahead_and_long_rows_have_few_lengths(tiny):
+    packer = Packer(plan_for(tiny(), "evaluate.max_new_tokens=1700"), Ranks())
+    packer._flex = True
+    assert list(packer.compiled_lengths(512)) == [128, 256, 384, 512]
+    lengths = {
+        n: packer.rows([Tree(np.ones(n, int), IDLE.trees[0].branches)], 512).ids.shape[1] for n in range(513, 2049, 97)
+    }
+    assert all(n <= length <= 1.25 * n for n, length in lengths.items())
+    assert len(set(lengths.values())) == 8
 
 
 def test_the_passes_that_compile_ahead_come_once_and_add_nothing(tiny):

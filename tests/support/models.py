@@ -59,6 +59,12 @@ KINDS = {
     "renamed-bias": ("minimax_m2", _COMMON | {"num_local_experts": 4, "num_experts_per_tok": 2}),
     # Its router is fp32 whatever the rest is, and has a frozen parameter.
     "fp32-router": ("ernie4_5_moe", _COMMON | {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 32}),
+    # Each of its layers attends twice.
+    "twice": ("diffllama", _COMMON),
+    # It makes an attention mask of its own.
+    "own-mask": ("doge", _COMMON),
+    # It hands no further arguments to its attention.
+    "no-arguments": ("nemotron", _COMMON),
     "recurrent": ("qwen3_next", _COMMON | _EXPERTS | _RECURRENT),
     "gpt2": (
         "gpt2",
