@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 
 import pytest
 from playwright.sync_api import expect
@@ -58,6 +59,14 @@ def click_retry(deployed, page, run_id):
     page.get_by_role("button", name="Retry").click()
     page.locator(".p-modal").get_by_role("button", name="Retry").click()
     wait_for(lambda: deployed.state(run_id)["type"] not in ("FAILED", "CRASHED", "CANCELLED"))
+
+
+def test_the_scheduler_queues_the_coming_nights(deployed):
+    half_a_day_away = (time.gmtime().tm_hour + 12) % 24
+    nightly = deployed.schedule_nights(active=True, schedule={"cron": f"0 {half_a_day_away} * * *"})
+    runs = wait_for(lambda: deployed.runs_of(nightly), 60, pause=0.5)
+    deployed.schedule_nights(active=False)
+    assert {(run["auto_scheduled"], run["state_type"]) for run in runs} == {(True, "SCHEDULED")}
 
 
 def test_a_failed_reward_is_shown_in_the_ui_and_retry_completes_the_run(deployed, page):

@@ -142,16 +142,13 @@ def test_the_scheduler_starts_a_suite_with_four_verdicts_and_retry_runs_only_thr
         {"name": "raises", "overrides": own_reward},
         {"name": "hurried", "overrides": [*SHORT, "rewards=[slow.py:letters]"], "minutes": 0.3},
     )
-    project.env["PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS"] = "2"
     with up(project, "--suite", "suite.yaml") as deployed:
         # The sixth field is the second.
         shipped = deployed.schedule_nights(active=True, schedule={"cron": "* * * * * */10"})
         assert shipped["schedules"][0]["schedule"]["cron"] == "0 2 * * *"
 
         def in_state(kind):
-            ours = {"deployments": {"id": {"any_": [shipped["id"]]}}}
-            runs = deployed.api.post("/flow_runs/filter", json=ours).json()
-            return next((run for run in runs if run["state_type"] == kind), None)
+            return next((run for run in deployed.runs_of(shipped) if run["state_type"] == kind), None)
 
         run = wait_for(lambda: in_state("RUNNING"), 120, pause=1)
         assert run["auto_scheduled"]

@@ -48,6 +48,9 @@ class Deployed:
         self.api.patch(f"/deployments/{nightly['id']}/schedules/{schedule['id']}", json=changes).raise_for_status()
         return nightly
 
+    def runs_of(self, deployment):
+        return self.api.post("/flow_runs/filter", json={"deployments": {"id": {"any_": [deployment["id"]]}}}).json()
+
     def of_run(self, what, run_id):
         return self.api.post(f"/{what}/filter", json={"flow_runs": {"id": {"any_": [run_id]}}}).json()
 
@@ -55,6 +58,7 @@ class Deployed:
 @contextmanager
 def up(project, *options):
     project.env["PREFECT_HOME"] = str(project.path / ".prefect")
+    project.env["PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS"] = "2"
     process = project.start("up", "--port", "0", *options)
     try:
         wait_for(lambda: "Ctrl-C" in project.output or process.poll() is not None)
