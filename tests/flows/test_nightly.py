@@ -168,7 +168,7 @@ def test_the_scheduler_starts_a_suite_with_four_verdicts_and_retry_runs_only_thr
             *({"name": name, "overrides": learning, "gates": gates} for name in ("healthy", "no-rate")),
             *({"name": name} for name in ("raises", "hurried")),
         )
-        deployed.set_state(run["id"], "SCHEDULED", "AwaitingRetry")
+        deployed.retry(run)
         assert deployed.ended(run["id"], 600)["type"] == "COMPLETED"
     again, results = latest(project)
     assert again.name == night.name

@@ -4,6 +4,7 @@ import json
 import re
 import signal
 import subprocess
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -40,6 +41,13 @@ class Deployed:
 
     def set_state(self, run_id, kind, name):
         self.api.post(f"/flow_runs/{run_id}/set_state", json={"state": {"type": kind, "name": name}}).raise_for_status()
+
+    def retry(self, run):
+        """Once its first process is gone. Prefect would take that one's late exit status for a crash of the retry."""
+        log = self.project.path / ".prefect" / "grpoflow-up.log"
+        wait_for(lambda: f"Process for flow run '{run['name']}' exited" in log.read_text(), 60, pause=0.5)
+        time.sleep(2)  # The worker reports it just after that line.
+        self.set_state(run["id"], "SCHEDULED", "AwaitingRetry")
 
     def schedule_nights(self, **changes):
         """Returns the deployment as it was."""
