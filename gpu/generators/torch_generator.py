@@ -21,11 +21,12 @@ class TorchGenerator:
     def __init__(self, model: PreTrainedModel, model_folder: Path, max_batch: int) -> None:
         self._model, self._max_batch = model, max_batch
         self._names = TensorNames(model, SafetensorsFolder(model_folder).described)
+        self._has_plain_attention = unusual_attention(model) is None
         self._arrived: dict[str, torch.Tensor] = {}
 
     def generate(self, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int]) -> list[list[Sample]]:
         model = self._model
-        decoder, implementation = _decoder(model)
+        decoder, implementation = _decoder(model, self._has_plain_attention)
         decoding = attention(model, implementation) if implementation else nullcontext()
         # The trainer may have compiled these layers, and decoding has a new shape at every token.
         with torch.no_grad(), torch.compiler.set_stance("force_eager"), decoding, packed_weights(model):
@@ -49,9 +50,9 @@ class TorchGenerator:
         return dict(self._names.to_stored(dict(self._model.named_parameters())))
 
 
-def _decoder(model: PreTrainedModel) -> tuple[Decoder, str | None]:
+def _decoder(model: PreTrainedModel, has_plain_attention: bool) -> tuple[Decoder, str | None]:
     """With the attention that it needs. On a GPU, one fused kernel is worth more than a shared prompt."""
-    if unusual_attention(model):
+    if not has_plain_attention:
         return _RowDecoder(model), None
     if model.device.type == "cpu":
         return _GroupDecoder(model), group_cache.IMPLEMENTATION

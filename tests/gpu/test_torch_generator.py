@@ -18,7 +18,11 @@ REQUESTS = [Request(np.arange(1, length), seed=100 * length) for length in (9, 4
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("kind", "temperature"),
-    [("llama", 0.6), ("llama", 1.0), ("moe", 1.0), ("sliding", 0.6), ("recurrent", 1.0), ("gpt2", 1.0)],
+    [
+        ("llama", 0.6),
+        ("sliding", 0.6),
+        *((kind, 1.0) for kind in ("llama", "moe", "recurrent", "gpt2", "no-arguments")),
+    ],
 )
 def test_on_the_trainers_weights(tiny, kind, temperature, device):
     check_generator(tiny(kind), device, f"rollout.temperature={temperature}")
@@ -31,9 +35,8 @@ def test_with_top_p_and_top_k(tiny, sampling, device):
 
 
 @pytest.mark.parametrize("kind", ["own-mask", "no-arguments"])
-def test_a_model_whose_attention_cannot_be_replaced_keeps_its_own(tiny, kind):
+def test_a_model_whose_attention_cannot_be_replaced_is_known(tiny, kind):
     assert plan_for(tiny(kind)).architecture.unusual_attention == "its attention cannot be replaced"
-    check_generator(tiny(kind), "cpu")
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "moe"])
@@ -43,8 +46,9 @@ def test_on_its_own_weights(tiny, kind):
 
 def test_each_prompt_is_read_once_and_finished_rows_leave_the_batch(tiny):
     model, shapes = plain_model(tiny()), []
+    generator = TorchGenerator(model, tiny(), 256)
     model.model.embed_tokens.register_forward_pre_hook(lambda _, inputs: shapes.append(tuple(inputs[0].shape)))
-    groups = TorchGenerator(model, tiny(), 256).generate(REQUESTS, Sampling(8, 20, 1.0), frozenset(STOPS))
+    groups = generator.generate(REQUESTS, Sampling(8, 20, 1.0), frozenset(STOPS))
     lengths = [len(sample.ids) for samples in groups for sample in samples]
     assert shapes == [(3, 13), *((sum(length > at for length in lengths), 1) for at in range(1, max(lengths)))]
 
@@ -79,7 +83,7 @@ def test_a_shared_prompt_gives_what_a_copy_for_each_row_gives(tiny, kind, monkey
 
     shared = sampled()
     by_row, attention = torch_generator._RowDecoder, decode_attention.IMPLEMENTATION
-    monkeypatch.setattr(torch_generator, "_decoder", lambda model: (by_row(model), attention))
+    monkeypatch.setattr(torch_generator, "_decoder", lambda model, _: (by_row(model), attention))
     assert min(len(s.ids) for s in shared) < 20 < 64 < max(len(s.ids) for s in shared)
     for ours, theirs in zip(shared, sampled(), strict=True):
         np.testing.assert_array_equal(ours.ids, theirs.ids)

@@ -60,7 +60,7 @@ KINDS = {
     # Its router is fp32 whatever the rest is, and has a frozen parameter.
     "fp32-router": ("ernie4_5_moe", _COMMON | {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 32}),
     # Each of its layers attends twice.
-    "twice": ("diffllama", _COMMON),
+    "twice": ("diffllama", _COMMON | {"attention_dropout": 0.0}),
     # It makes an attention mask of its own.
     "own-mask": ("doge", _COMMON),
     # It hands no further arguments to its attention.
