@@ -14,6 +14,7 @@ from flows.publication import publish
 from grpo.errors import BadInput, Damaged, RetriesSpent, StorageFailed
 from tests.support.hub import TOKEN
 from tests.support.inline_cluster import Killed
+from tests.support.project import wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -47,6 +48,7 @@ def test_an_offloaded_optimizer_is_saved_from_where_it_is_and_the_next_update_wa
     write, addresses = saving.write_dcp_share, set()
 
     def write_late(tensors, *arguments):
+        wait_for(lambda: any(line["step"] == 2 for line in project.folder.metrics.read()), 60)
         time.sleep(0.5)  # Long enough for an update that did not wait.
         addresses.update(tensor.data_ptr() for name, tensor in tensors.items() if name == "model.norm.weight")
         return write(tensors, *arguments)
