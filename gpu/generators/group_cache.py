@@ -67,13 +67,18 @@ class GroupCache:
         return output
 
     def _by_prompt(self, by_row: torch.Tensor) -> torch.Tensor:
-        _, heads, fold, size = by_row.shape
+        rows, heads, fold, size = by_row.shape
+        if rows == len(self._lengths) * self._copies:
+            return by_row.unflatten(0, (-1, self._copies)).transpose(1, 2).flatten(2, 3)
         seated = by_row.new_zeros((len(self._lengths), heads, self._copies, fold, size))
         seated[self._prompt_of, :, self._seat] = by_row
         return seated.flatten(2, 3)
 
     def _by_row(self, by_prompt: torch.Tensor) -> torch.Tensor:
-        return by_prompt.unflatten(2, (self._copies, -1))[self._prompt_of, :, self._seat]
+        seated = by_prompt.unflatten(2, (self._copies, -1))
+        if len(self._seat) == len(self._lengths) * self._copies:
+            return seated.transpose(1, 2).flatten(0, 1)
+        return seated[self._prompt_of, :, self._seat]
 
 
 def _attend(

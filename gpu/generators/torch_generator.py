@@ -29,7 +29,7 @@ class TorchGenerator:
         decoder, implementation = _decoder(model, self._has_plain_attention)
         decoding = attention(model, implementation) if implementation else nullcontext()
         # The trainer may have compiled these layers, and decoding has a new shape at every token.
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"), decoding, packed_weights(model):
+        with torch.inference_mode(), torch.compiler.set_stance("force_eager"), decoding, packed_weights(model):
             return decode(decoder, requests, sampling, stop_ids, self._max_batch)
 
     def sleep(self) -> None:
