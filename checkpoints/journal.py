@@ -13,7 +13,7 @@ from checkpoints.files import whole_file
 from checkpoints.versions import FORMAT, require_known_format
 from grpo.errors import Damaged
 from grpo.metrics import part_labels
-from grpo.rollouts import Completion, Group, GroupId, Score
+from grpo.rollouts import Completion, Episode, Group, GroupId, Score
 
 _STAMP_KEY = b"grpoflow"
 _PART = "reward/"
@@ -30,6 +30,8 @@ class Stamp:
     scored: int = 0
     """How many of the groups it has scored. Dynamic sampling adds others after them."""
     seconds: dict[str, float] = field(default_factory=dict)
+    world: str | None = None
+    """The fingerprint of the tools' and the environment's code."""
 
     def having_spent(self, stage: str, seconds: float) -> "Stamp":
         return replace(self, seconds=self.seconds | {stage: self.seconds.get(stage, 0) + seconds})
@@ -99,6 +101,13 @@ def _to_table(groups: list[Group]) -> pa.Table:
         "logprobs": pa.array([c.logprobs for c in completions], pa.list_(pa.float32())),
         "loss_mask": pa.array([c.loss_mask for c in completions], pa.list_(pa.bool_())),
     }
+    if any(group.images for group in groups):  # In a group's first row only.
+        images = [list(group.images) if not at else None for group in groups for at in range(len(group.completions))]
+        columns["images"] = pa.array(images, pa.large_list(pa.large_binary()))
+    if any(c.episode for c in completions):
+        columns["episode"] = pa.array(
+            [c.episode and json.dumps(vars(c.episode)) for c in completions], pa.large_string()
+        )
     for label in part_labels(groups):
         columns[_PART + label] = pa.array([c.score.parts.get(label) for c in completions], pa.float64())
     return pa.table(columns)
@@ -118,6 +127,7 @@ def _to_groups(table: pa.Table) -> list[Group]:
             text=plain["completion"],
             truncated=plain["truncated"],
             score=Score(plain["reward"], parts),
+            episode=Episode(**json.loads(plain["episode"])) if plain.get("episode") else None,
         )
 
     rows = table.drop_columns(["prompt_ids", "completion_ids", "logprobs", "loss_mask"]).to_pylist()
@@ -126,7 +136,6 @@ def _to_groups(table: pa.Table) -> list[Group]:
         first, *others = members
         completions = tuple(map(completion, (first, *others)))
         row = rows[first]
-        groups.append(
-            Group(group_id, row["problem"], row["prompt"], array("prompt_ids", first), completions, row["answer"])
-        )
+        prompt, images = (row["prompt"], array("prompt_ids", first)), tuple(row.get("images") or ())
+        groups.append(Group(group_id, row["problem"], *prompt, completions, row["answer"], images=images))
     return groups

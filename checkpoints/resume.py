@@ -11,11 +11,12 @@ from checkpoints.run_folder import RunFolder, RunRecord
 from checkpoints.store import Manifest, is_checkpoint, read_manifest, verify_checkpoint
 from checkpoints.versions import library_versions
 from grpo.errors import BadInput, Damaged, some_of
+from grpo.recipe import Recipe
 from grpo.recipe_files import SECRET_KEYS, differences, dump_recipe
 
 # These say where something is, and fingerprints tell whether it is still the same thing.
 _LOCATIONS = (
-    *("output", "model.name", "model.revision", "rewards", "branch_from"),
+    *("output", "model.name", "model.revision", "rewards", "tools", "environment", "environment.name", "branch_from"),
     *(f"data.{key}" for key in ("train", "eval", "subset", "eval_subset", "train_split", "eval_split", "revision")),
 )
 
@@ -31,6 +32,7 @@ def refuse_conflicts(inputs: Inputs, folder: RunFolder, earlier: RunRecord | Non
         "model.name": (earlier.model.fingerprint, inputs.model.fingerprint),
         "data.holdout": (earlier.recipe.data.holdout, recipe.data.holdout),
         **{key: (earlier.fingerprints[key], inputs.fingerprints[key]) for key in ("data.train", "data.eval")},
+        **{key: (_trained(earlier.recipe)[key], now) for key, now in _trained(recipe).items()},
         "seed": (earlier.recipe.seed, recipe.seed),
         # RUN/checkpoints/step-N, wherever that has been moved to.
         "branch_from": tuple(Path(r.branch_from or "").parts[-3:] for r in (earlier.recipe, recipe)),
@@ -38,6 +40,7 @@ def refuse_conflicts(inputs: Inputs, folder: RunFolder, earlier: RunRecord | Non
     for key, (before, now) in identity.items():
         if before != now:
             old, new = differences(earlier.recipe, recipe).get(key, (None, None))
+            old, new = (before, now) if key in _trained(recipe) else (old, new)
             how = "its content has changed" if old == new else f"it was {old}, and is now {new}"
             raise BadInput(f"{folder.path} holds a run with another `{key}`: {how}. Choose a new `output`.")
     changed = _changes(inputs, earlier)
@@ -83,14 +86,19 @@ def reconcile(run: Run) -> None:
     run.prune_checkpoints()
 
 
+def _trained(recipe: Recipe) -> dict[str, object]:
+    """The settings that decide which tensors a checkpoint holds."""
+    return {f"model.{key}": value for key, value in recipe.model.model_dump(include={"lora", "freeze_vision"}).items()}
+
+
 def _has_begun(folder: RunFolder, record: RunRecord) -> bool:
     return bool(record.step or folder.rollouts.steps() or folder.evaluations.steps())
 
 
 def _changes(inputs: Inputs, earlier: RunRecord) -> dict[str, tuple[object, object]]:
     changed = {key: pair for key, pair in differences(earlier.recipe, inputs.recipe).items() if key not in _LOCATIONS}
-    rewards = (earlier.fingerprints["rewards"], inputs.fingerprints["rewards"])
-    return changed | ({"rewards": rewards} if rewards[0] != rewards[1] else {})
+    code = {key: (earlier.fingerprints.get(key), inputs.fingerprints[key]) for key in ("rewards", "tools")}
+    return changed | {key: (before, now) for key, (before, now) in code.items() if before != now}
 
 
 def _keep_what_can_be_replayed(run: Run) -> None:
@@ -115,6 +123,9 @@ def _branch_point(inputs: Inputs, read: Callable[[Path], Manifest]) -> Manifest:
         raise BadInput(f"`branch_from`: {damage}") from None
     if manifest.model.fingerprint != inputs.model.fingerprint:
         raise BadInput(f"`branch_from`: {origin} was trained from {manifest.model.name}, and `model.name` is another.")
+    for key, theirs in _trained(manifest.recipe).items():
+        if theirs != _trained(inputs.recipe)[key]:
+            raise BadInput(f"`branch_from`: {origin} was trained with `{key}` as {theirs}, and this run has another.")
     if manifest.step >= inputs.recipe.steps:
         raise BadInput(f"`branch_from` is at step {manifest.step} already, so `steps` must be higher.")
     if past := [s for s in inputs.recipe.skip_steps if s <= manifest.step and s not in manifest.recipe.skip_steps]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from checkpoints.inputs import Inputs, Survey
-from checkpoints.journal import Entry, Journal
+from checkpoints.journal import Entry, Journal, Stamp
 from checkpoints.lines import Line
 from checkpoints.run_folder import RunFolder, RunRecord, WorkerRecord, evaluation_rewards
 from checkpoints.store import Manifest, steps_to_keep
@@ -106,15 +106,18 @@ class Run:
         return Walk(self.recipe.seed, self.recipe.rollout.prompts, len(self.inputs.data.train), skipped)
 
     def rollouts(self, step: int) -> Entry | None:
-        return self._entry(self.folder.rollouts, step, self.plan.fingerprint)
+        return self._entry(self.folder.rollouts, step, self.plan.fingerprint, is_applied=step <= self.record.step)
 
     def evaluation(self, step: int) -> Entry | None:
         return self._entry(self.folder.evaluations, step, self.plan.evaluation_fingerprint)
 
+    def stamp(self, version: int, settings: str) -> Stamp:
+        return Stamp(version, settings, world=self.inputs.world.fingerprint)
+
     def unscored(self, entry: Entry) -> list[Group]:
         return entry.groups[entry.stamp.scored if entry.stamp.rewards == self.inputs.rewards.fingerprint else 0 :]
 
-    def _entry(self, journal: Journal, step: int, settings: str) -> Entry | None:
+    def _entry(self, journal: Journal, step: int, settings: str, *, is_applied: bool = False) -> Entry | None:
         """Sets aside an entry that is damaged or comes from other settings."""
         try:
             entry = journal.read(step)
@@ -123,6 +126,9 @@ class Run:
             return None
         if entry and entry.stamp.settings != settings:
             self.folder.set_aside(journal.path(step), "Sampling or training settings have changed.")
+            return None
+        if entry and not is_applied and entry.stamp.world != self.inputs.world.fingerprint:
+            self.folder.set_aside(journal.path(step), "The tools or the environment have changed.")
             return None
         return entry
 

@@ -23,12 +23,12 @@ class StoredTensor:
     end: int
 
 
-def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
+def stored_tensors(folder: Path, single_file: str = SINGLE_FILE) -> dict[str, StoredTensor]:
     # transformers also prefers the single file.
-    if (folder / SINGLE_FILE).exists():
-        return _header(folder / SINGLE_FILE)
+    if (folder / single_file).exists():
+        return _header(folder / single_file)
     if not (folder / INDEX).exists():
-        raise Damaged(f"{folder} has no weights: neither {SINGLE_FILE} nor {INDEX}.")
+        raise Damaged(f"{folder} has no weights: neither {single_file} nor {INDEX}.")
     weight_map = _weight_map(folder / INDEX)
     headers = {}
     for shard in sorted(set(weight_map.values())):

@@ -43,5 +43,6 @@ def join_shares(scratch: Path, draft: Manifest) -> Manifest:
         for part in _PARTS:
             join_dcp(scratch / part, draft.recipe.trainer.workers)
         if draft.recipe.checkpoint.consolidated:
-            export(from_checkpoint(scratch, manifest), scratch / "model", draft.recipe.publish)
+            settings = draft.recipe.publish
+            export(from_checkpoint(scratch, manifest, adapter=settings.adapter), scratch / "model", settings)
     return manifest.model_copy(update={"files": record_files(scratch, draft.files)})

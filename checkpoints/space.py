@@ -31,8 +31,8 @@ def require_space(plan: Plan, folder: RunFolder, *, is_rehearsal: bool = False) 
     wide = recipe.publish.dtype == "float32" or (
         recipe.publish.dtype == "source" and plan.architecture.stored_as_float32
     )
-    model = parameters * (4 if wide else 2)
-    checkpoint = parameters * _STATE_BYTES + (model if recipe.checkpoint.consolidated else 0)
+    model = plan.architecture.adapter_parameters * 4 if recipe.publish.adapter else parameters * (4 if wide else 2)
+    checkpoint = plan.architecture.trained_parameters * _STATE_BYTES + (model if recipe.checkpoint.consolidated else 0)
     saves = -(-recipe.steps // recipe.checkpoint.every)
     least = min(saves, recipe.checkpoint.keep + 1)
     milestones = recipe.steps // recipe.checkpoint.keep_every if recipe.checkpoint.keep_every else 0

@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
 from checkpoints.files import leaves_folder
-from checkpoints.safetensors_index import stored_tensors
+from checkpoints.safetensors_index import SINGLE_FILE, stored_tensors
 from grpo.errors import Damaged
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled", UserWarning)
@@ -54,8 +54,8 @@ class TensorsInMemory:
 
 
 class SafetensorsFolder:
-    def __init__(self, folder: Path) -> None:
-        self._stored = stored_tensors(folder)
+    def __init__(self, folder: Path, single_file: str = SINGLE_FILE) -> None:
+        self._stored = stored_tensors(folder, single_file)
         self.described = {}
         for name, tensor in self._stored.items():
             if tensor.dtype not in SAFETENSORS_DTYPES:

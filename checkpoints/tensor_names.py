@@ -2,24 +2,30 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from checkpoints.tensor_files import TensorSource
 from grpo.errors import Damaged, some_of
+from grpo.images.families import FAMILIES
 
 Tensors = Mapping[str, torch.Tensor]
+
+
+def auto_class(config: Any) -> Any:
+    return AutoModelForImageTextToText if config.model_type in FAMILIES else AutoModelForCausalLM
 
 
 def empty_model(folder: Path) -> PreTrainedModel:
     """The architecture in `folder`, without weights."""
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+        return auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=False)
 
 
 class TensorNames:
@@ -33,8 +39,9 @@ class TensorNames:
         aliases = defaultdict(list)
         for name, parameter in model.named_parameters(remove_duplicate=False):
             aliases[parameter].append(name)
+        renamed = self._renamed(aliases)
         for parameter, names in aliases.items():
-            if found := [known for known in map(self._as_stored, names) if known in stored]:
+            if found := [known for name in names if (known := renamed.get(name, self._as_stored(name))) in stored]:
                 self._plain[names[0]] = found
             else:
                 layer = re.sub(r"(\.\d+)\..*", r"\1", names[0])
@@ -47,6 +54,10 @@ class TensorNames:
         for name, tensor in self.trained.items():
             if tensor.shape != stored[name].shape:
                 raise Damaged(f"{name} has the shape {list(stored[name].shape)} instead of {list(tensor.shape)}")
+
+    def add(self, names: Iterable[str]) -> None:
+        """Parameters that the base model lacks, and that are stored under the names that they have."""
+        self._plain |= {name: [name] for name in names}
 
     @property
     def units(self) -> list[list[str]]:
@@ -78,6 +89,17 @@ class TensorNames:
                 values[at] = pieces.pop(prefix + name)
             for name, flat in zip(layer, values.split(sizes), strict=True):
                 parameters[name].copy_(flat.view(layer[name].shape))
+
+    def _renamed(self, aliases: Mapping[torch.Tensor, list[str]]) -> dict[str, str]:
+        """The parameters that a conversion hands on untouched, under another name."""
+        unknown = {
+            name: torch.empty_like(parameter, device="meta")
+            for parameter, names in aliases.items()
+            for name in names
+            if self._as_stored(name) not in self._stored
+        }
+        origins = {tensor: name for name, tensor in unknown.items()}
+        return {origins[tensor]: name for name, tensor in self._reverted(unknown).items() if tensor in origins}
 
     def _layers_in(self, parameters: Tensors) -> list[dict[str, torch.Tensor]]:
         return [layer for layer in self._converted.values() if next(iter(layer)) in parameters]

@@ -7,7 +7,7 @@ from pathlib import Path
 from grpo.errors import BadInput
 
 FORMAT = 1
-_LIBRARIES = ("grpoflow", "torch", "transformers", "vllm", "megatron-core", "ray", "prefect", "math-verify")
+_LIBRARIES = ("grpoflow", "torch", "transformers", "peft", "vllm", "megatron-core", "ray", "prefect", "math-verify")
 
 
 def library_versions() -> dict[str, str]:

@@ -81,6 +81,7 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--checkpoint", help="of a run: last, best or a step (default: as its recipe says)")
     sub.add_argument("--dtype", choices=["source", "bfloat16", "float16", "float32"], default="source")
     sub.add_argument("--shard-megabytes", type=float, metavar="MB", help="size of a safetensors file (default: 4000)")
+    sub.add_argument("--adapter", action="store_true", help="of a LoRA run: the PEFT adapter, not the merged model")
     sub.add_argument("--public", action="store_true", help="allow a public Hub repository, and make a new one public")
 
     sub = command("nightly", "Run a suite of recipes, and judge each against its gates and its earlier nights.")

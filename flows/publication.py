@@ -20,6 +20,7 @@ def publish(
     dtype: PublishDtype = "source",
     private: bool = True,
     shard_megabytes: float = Publish().shard_megabytes,
+    adapter: bool = False,
 ) -> Publication:
     """Publishes a Hugging Face model that is sure to load.
 
@@ -30,10 +31,11 @@ def publish(
         dtype: What the tensors are stored as. The default is as in the base model.
         private: Make a new Hub repository private, and refuse a public one.
         shard_megabytes: The size of a safetensors file.
+        adapter: Of a LoRA run, publish the PEFT adapter instead of the merged model.
     """
     workdir = working_folder()
     place = to if "://" in to else str(workdir / Path(to).expanduser())
-    settings = Publish(dtype=dtype, private=private, shard_megabytes=shard_megabytes)
+    settings = Publish(dtype=dtype, private=private, shard_megabytes=shard_megabytes, adapter=adapter)
     choice = None if checkpoint is None else str(checkpoint)
     publication: Publication = retryable(publish_folder, Recovery())(
         workdir / Path(path).expanduser(), place, choice, settings

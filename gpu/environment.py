@@ -12,6 +12,7 @@ NO_TELEMETRY = {
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
 }
+_USERS_OFFLINE = "GRPOFLOW_USERS_HF_HUB_OFFLINE"
 _LOOPBACK = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this keeps Ray on loopback on Linux too.
     "VLLM_HOST_IP": "127.0.0.1",
@@ -34,8 +35,19 @@ def worker_environment(role: str, gpu: str | None, cores: int, is_local: bool) -
     }
     if is_local:  # Ray's own processes have a scratch home.
         env["HOME"] = str(Path.home())
-    # The model is on disk already. A reward may well fetch one of its own.
-    return env if role == "scorer" else env | {"HF_HUB_OFFLINE": "1"}
+    # The model is on disk already. A reward or a tool may well fetch one of its own.
+    offline = {"HF_HUB_OFFLINE": "1", _USERS_OFFLINE: os.environ.get("HF_HUB_OFFLINE", "0")}
+    return env if role == "scorer" else env | offline
+
+
+def episode_environment() -> dict[str, str]:
+    """For tools. A pool of threads would not survive a fork, and a set must have the same order in every run."""
+    env = (
+        {"PYTHONHASHSEED": "0"}
+        | child_environment(on_loopback=False)
+        | {"CUDA_VISIBLE_DEVICES": "-1", "OMP_NUM_THREADS": "1"}
+    )
+    return env | {"HF_HUB_OFFLINE": env[_USERS_OFFLINE]} if _USERS_OFFLINE in env else env
 
 
 def python_module(name: str, interpreter: str = sys.executable) -> list[str]:

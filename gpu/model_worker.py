@@ -24,12 +24,14 @@ from gpu.refit.link import Link
 from gpu.refit.relay import Offer, Slot
 from gpu.refit.transfer import Receiver, Sender
 from gpu.trainers.step import train_step
+from gpu.world.world import World
 from grpo.errors import RefitFailed
 from grpo.plan import Hardware, Plan
 from grpo.rollouts import Assignment, Group, Sampling
 from grpo.tokenizer import Tokenizer
+from grpo.turns.code import WorldCode
 
-_ALONE = Place()
+_ALONE, _NO_CODE = Place(), WorldCode()
 
 
 class ModelWorker:
@@ -71,18 +73,20 @@ class ModelWorker:
         self._trainer.discard()
         return self._trainer.settings
 
-    def start_generator(self, place: Place = _ALONE) -> None:
-        self._tokenizer, self._speaks_for_engine = Tokenizer(self._folder, self._plan.recipe.data), place.rank == 0
+    def start_generator(self, place: Place = _ALONE, code: WorldCode = _NO_CODE) -> None:
+        recipe, self._speaks_for_engine = self._plan.recipe, place.rank == 0
         trained = TensorNames(empty_model(self._folder), SafetensorsFolder(self._folder).described).trained
         shared = self._trainer if self._plan.shares_weights else None
         self._generator = new_generator(self._folder, self._plan, trained, place, shared)
+        self._world = World(code, recipe.turns, ranks.Ranks(place.rank, place.size))
+        self._tokenizer = Tokenizer(self._folder, recipe.data, self._world.schemas)
         self._sampling = 0
         self._receiver = Receiver(self._generator, trained)
 
     def generate(self, version: int, assignments: Sequence[Assignment], sampling: Sampling) -> list[Group]:
         """All ranks of an engine come to the same groups, and its first returns them."""
         _require_version("generator", self._trained if self._plan.shares_weights else self._sampling, version)
-        groups = roll_out(self._generator, self._tokenizer, assignments, sampling) if assignments else []
+        groups = roll_out(self._generator, self._tokenizer, assignments, sampling, self._world)
         return groups if self._speaks_for_engine else []
 
     def sleep(self) -> None:

@@ -7,19 +7,22 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import AttentionInterface, AutoConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from checkpoints.tensor_files import SafetensorsFolder
+from checkpoints.tensor_names import auto_class
 from gpu.cpu_linear import use_cpu_kernels
 from grpo.architecture import Architecture
 from grpo.errors import BadInput
+from grpo.images.families import FAMILIES
 from grpo.plan import Plan
 
 
 def load_model(folder: Path, plan: Plan) -> PreTrainedModel:
     """In evaluation mode for good, which is what keeps dropout and router noise off."""
-    model = AutoModelForCausalLM.from_pretrained(
+    model = auto_class(AutoConfig.from_pretrained(folder, trust_remote_code=False)).from_pretrained(
         folder, dtype=getattr(torch, plan.dtype), trust_remote_code=False, use_safetensors=True
     )
     model = _prepared(model.to(plan.device), plan)
@@ -39,7 +42,7 @@ def hollow_model(folder: Path, plan: Plan) -> PreTrainedModel:
 
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     with torch.nn.modules.module.register_module_parameter_registration_hook(on_meta):  # type: ignore[arg-type]
-        model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, plan.dtype), trust_remote_code=False)
+        model = auto_class(config).from_config(config, dtype=getattr(torch, plan.dtype), trust_remote_code=False)
     _load_buffers(model, SafetensorsFolder(folder), model._get_dtype_plan(getattr(torch, plan.dtype)))
     return _prepared(model, plan)
 
@@ -71,14 +74,28 @@ def _load_buffers(model: PreTrainedModel, files: SafetensorsFolder, kept_in_floa
         )
 
 
+def sees_images(model: PreTrainedModel) -> bool:
+    return model.config.model_type in FAMILIES
+
+
+def decoder_layers(model: PreTrainedModel) -> list[torch.nn.Module]:
+    """Without those of a vision tower."""
+    return layers_in(model.get_decoder() if hasattr(model.config, "vision_config") else model)
+
+
+def layers_in(part: torch.nn.Module) -> list[torch.nn.Module]:
+    return [module for module in part.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
 @contextmanager
 def attention(model: PreTrainedModel, implementation: str) -> Iterator[None]:
     """For the length of the block only, as trainer and generator may share the model. See `unusual_attention` first."""
-    usual, model.config._attn_implementation = model.config._attn_implementation, implementation
+    config = model.get_decoder().config if sees_images(model) else model.config  # A vision tower keeps its own.
+    usual, config._attn_implementation = config._attn_implementation, implementation
     try:
         yield
     finally:
-        model.config._attn_implementation = usual
+        config._attn_implementation = usual
 
 
 def describe(model: PreTrainedModel, stored_as_float32: bool) -> Architecture:
@@ -102,6 +119,7 @@ def describe(model: PreTrainedModel, stored_as_float32: bool) -> Architecture:
         stored_as_float32=stored_as_float32,
         unusual_attention=unusual_attention(model),
         expert_parameters=in_experts,
+        sees_images=sees_images(model),
     )
 
 

@@ -4,10 +4,12 @@ import os
 import pickle
 import sys
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
+from transformers import PreTrainedModel
 
 from checkpoints.inputs import Inputs, Survey, Trial
 from checkpoints.safetensors_index import INDEX, SINGLE_FILE
@@ -18,23 +20,36 @@ from gpu.megatron import acceptance
 from gpu.models import describe
 from gpu.scorers.pool import RunnerLost
 from gpu.scorers.scorer import Scorer, ToScore
+from gpu.trainers.lora import Adapter
+from gpu.world.world import World
 from grpo.architecture import Architecture
 from grpo.data.lengths import Examined, Gauge, examine
-from grpo.errors import BadInput, Damaged, LastingFault, RewardFailed
+from grpo.errors import BadInput, Damaged, EnvironmentFailed, LastingFault, RewardFailed
 from grpo.plan import make_plan, prompt_limit
 from grpo.problems import Problem
+from grpo.recipe import Model
 from grpo.rewards.arguments import Occasion, Reply
+from grpo.rollouts import Episode
 from grpo.seeding import problem_order
 from grpo.tokenizer import Tokenizer
+from grpo.turns.calls import Schemas
+from grpo.turns.exchange import Close, Reset, Step
 
 _TRIED_ROWS = 3
 _WRONG_REPLY = "I do not know."
 
 
 def survey(inputs: Inputs) -> Survey:
-    recipe, folder = inputs.recipe, inputs.model.folder
-    architecture, tokenizer = read_architecture(folder), _tokenizer(inputs)
-    first = inputs.data.train[0]
+    recipe, folder, first = inputs.recipe, inputs.model.folder, inputs.data.train[0]
+    architecture = read_architecture(folder, recipe.model)
+    with closing(World(inputs.world, recipe.turns)) as world:
+        tokenizer = _tokenizer(inputs, world.schemas)
+        if world.has_environment and inputs.is_rehearsal:
+            first = first.followed_by(
+                tokenizer.as_observation(_try_environment(world, first), recipe.turns.max_observation_tokens)
+            )
+    if recipe.environment:
+        tokenizer.encode_observations([{"role": "user", "content": _WRONG_REPLY}], after_stop=True)
     if not len(tokenizer.encode(first)):
         raise BadInput(f"`model.name`: {inputs.model.name} has no tokenizer files.")
     try:
@@ -52,12 +67,25 @@ def survey(inputs: Inputs) -> Survey:
         stored = SafetensorsFolder(folder).described if _has_weights(folder) else None
         trained = TensorNames(empty_model(folder), stored).trained if stored else None
         acceptance.require_accepted(folder, plan, trained, is_worker=False)
-    return Survey(plan, examined, tokenizer.render(first), trials, failures)
+    return Survey(plan, examined, tokenizer.render(first), trials, failures, tokenizer.chat.native_format)
 
 
-def _tokenizer(inputs: Inputs) -> Tokenizer:
+def _try_environment(world: World, problem: Problem) -> str:
+    """Plays one step with a reply that makes no sense, as an untrained model will. Returns the first observation."""
+    observations = []
+    for question in (Reset(problem.row), Step(_WRONG_REPLY), Close()):
+        world.ask((0, 0), question, 0)
+        ((_, answer),) = world.answers(0, at_least_one=True)
+        if isinstance(answer, EnvironmentFailed) or answer.loss:
+            action = f"\nAction: {_WRONG_REPLY!r}" if isinstance(question, Step) else ""
+            raise BadInput(f"On {problem.origin}, {getattr(answer, 'loss', answer)}{action}")
+        observations += answer.observations
+    return observations[0]
+
+
+def _tokenizer(inputs: Inputs, tools: Schemas) -> Tokenizer:
     try:
-        return Tokenizer(inputs.model.folder, inputs.recipe.data)
+        return Tokenizer(inputs.model.folder, inputs.recipe.data, tools)
     except BadInput:
         raise
     except Exception as error:  # transformers has no one class for files that it cannot use.
@@ -88,7 +116,11 @@ def _try_rewards(inputs: Inputs, scorer: Scorer, tokenizer: Tokenizer) -> tuple[
     for index in range(min(_TRIED_ROWS, len(inputs.data.train))):
         problem = inputs.data.train[index]
         texts = [problem.answer if isinstance(problem.answer, str) and problem.answer else "42", _WRONG_REPLY]
-        groups.append(ToScore(str(index), problem, [Reply(t, tokenizer.encode_reply(t), False) for t in texts]))
+        episodes = [
+            Episode([{"role": "assistant", "content": t}], "done", 0.0) if recipe.environment else None for t in texts
+        ]
+        replies = [Reply(t, tokenizer.encode_reply(t), False, e) for t, e in zip(texts, episodes, strict=True)]
+        groups.append(ToScore(str(index), problem, replies))
     scored = scorer.score(groups, Occasion(1, recipe.steps, recipe.rollout.max_new_tokens))
     return [
         Trial(group.problem.origin, reply.text, score)
@@ -102,20 +134,29 @@ def _has_weights(folder: Path) -> bool:
     return any((folder / file).exists() for file in (SINGLE_FILE, INDEX))
 
 
-def read_architecture(folder: Path) -> Architecture:
+def read_architecture(folder: Path, settings: Model | None = None) -> Architecture:
     try:
         model = empty_model(folder)
     except Exception as error:  # As above.
         cause = str(error).partition("\n")[0]
         raise BadInput(f"`model.name`: transformers cannot build it as a causal language model: {cause}") from None
-    if not _has_weights(folder):
-        return describe(model, stored_as_float32=False)
+    architecture = describe(model, _has_weights(folder) and _is_stored_as_float32(model, folder))
+    if settings and settings.freeze_vision and not architecture.sees_images:
+        raise BadInput(f"`model.freeze_vision` is for a model that takes images here, and {architecture.name} is none.")
+    if settings and settings.lora:
+        added = sum(shape.numel() for shape in Adapter(model, settings.lora).shapes.values())
+        return replace(architecture, frozen_parameters=architecture.parameters, adapter_parameters=added)
+    tower = model.get_encoder("image").parameters() if settings and settings.freeze_vision else ()
+    return replace(architecture, frozen_parameters=sum(parameter.numel() for parameter in tower))
+
+
+def _is_stored_as_float32(model: PreTrainedModel, folder: Path) -> bool:
     try:
         stored = SafetensorsFolder(folder).described
         TensorNames(model, stored)
     except Damaged as damage:
         raise BadInput(f"`model.name`: {folder} would not load: {damage}") from None
-    return describe(model, max(stored.values(), key=torch.numel).dtype == torch.float32)
+    return max(stored.values(), key=torch.numel).dtype == torch.float32
 
 
 if __name__ == "__main__":

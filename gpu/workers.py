@@ -50,7 +50,7 @@ class Workers:
             trainer.version = saved
         if not generator.is_generating:
             places = self._places(generator, run.plan.engine_size)
-            crew.call("start", generator.calls("start_generator", [(place,) for place in places]))
+            crew.call("start", generator.calls("start_generator", [(at, self.reservation.world) for at in places]))
             generator.is_generating = True
             if generator is not trainer:
                 generator.version = 0

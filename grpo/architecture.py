@@ -19,3 +19,12 @@ class Architecture:
     unusual_attention: str | None
     """What in the model is not plain causal attention, if anything. Its completions then cannot share their prompt."""
     expert_parameters: int = 0
+    frozen_parameters: int = 0
+    """By the recipe."""
+    adapter_parameters: int = 0
+    """These come on top of `parameters`."""
+    sees_images: bool = False
+
+    @property
+    def trained_parameters(self) -> int:
+        return self.parameters - self.frozen_parameters + self.adapter_parameters

@@ -16,6 +16,10 @@ class RewardFailed(LastingFault):
     """A reward function raised, or returned something that is no score."""
 
 
+class EnvironmentFailed(LastingFault):
+    """The environment raised or lost too many episodes, or it or a tool returned something of the wrong form."""
+
+
 class UnsoundStep(LastingFault):
     """The step's rollouts must not reach the weights, now or in a retry."""
 

@@ -31,7 +31,7 @@ def value_bytes(dtype: ComputeDtype) -> int:
 
 def training_memory(recipe: Recipe, model: Architecture, dtype: ComputeDtype, longest_sequence: int) -> Memory:
     trainer, size, split = recipe.trainer, value_bytes(dtype), recipe.trainer.megatron
-    passes = size * (2 if recipe.algorithm.kl else 1)
+    passes = size * (2 if recipe.algorithm.kl and not recipe.model.lora else 1)
     state = 0 if trainer.optimizer_offload else 12 if dtype == "bfloat16" else 8
     groups = -(-recipe.rollout.prompts // (recipe.algorithm.updates * trainer.replicas))
     an_update = groups * recipe.rollout.group * longest_sequence
@@ -52,7 +52,8 @@ def training_memory(recipe: Recipe, model: Architecture, dtype: ComputeDtype, lo
         held, passing = share, tokens * kept * size + logits + min(whole, model.parameters) * (2 * size + 4)
     ways = (split.tensor_parallel, split.context_parallel, split.pipeline_parallel, split.expert_parallel)
     overhead = _GPU_OVERHEAD + _NCCL_OVERHEAD * sum(count > 1 for count in ways)
-    return Memory(held * passes + share * state + overhead, held * 4, passing)
+    trained = model.trained_parameters / model.parameters
+    return Memory(held * passes + int(share * trained) * state + overhead, int(held * trained) * 4, passing)
 
 
 def settings_that_fit(

@@ -8,7 +8,7 @@ import numpy as np
 
 from grpo.advantages import deviation
 from grpo.batch import rounds_in
-from grpo.rollouts import Group
+from grpo.rollouts import Episode, Group
 
 _FLAT_STEPS = 3
 _REPEAT_STEPS = 50
@@ -31,7 +31,8 @@ def rollout_metrics(groups: Sequence[Group]) -> dict[str, float | None]:
     """Over all that was generated, also what dynamic sampling passed over."""
     completions = [completion for group in groups for completion in group.completions]
     lengths = [int(completion.loss_mask.sum()) for completion in completions]
-    return {f"reward/{label}": mean for label, mean in reward_means(groups).items()} | {
+    return {
+        **{f"reward/{label}": mean for label, mean in reward_means(groups).items()},
         "reward/std": fmean(deviation(group.rewards()) for group in groups),
         # The tokens were drawn from the very distribution, so their mean surprise estimates its entropy without bias.
         "entropy": -float(np.concatenate([c.logprobs[c.loss_mask] for c in completions]).mean(dtype=np.float64)),
@@ -42,6 +43,18 @@ def rollout_metrics(groups: Sequence[Group]) -> dict[str, float | None]:
         "unscored": fmean(completion.score.total is None for completion in completions),
         "no_spread": fmean(not group.has_spread() for group in groups),
         "rounds": rounds_in(groups),
+        **_episode_metrics([c.episode for c in completions if c.episode]),
+    }
+
+
+def _episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+    if not episodes:
+        return {}
+    return {
+        "turns/mean": fmean(episode.turns for episode in episodes),
+        "turns/at_limit": fmean(episode.ending == "turns" for episode in episodes),
+        "tools/calls": fmean(episode.calls for episode in episodes),
+        "tools/errors": fmean(episode.errors for episode in episodes),
     }
 
 

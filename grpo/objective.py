@@ -43,5 +43,5 @@ def objective_of(groups: Sequence[Group], recipe: Recipe) -> Objective:
                 weight = 1 / tokens if method.aggregation == "sequence" else 1
                 weights[completion] = completion.loss_mask * np.float32(weight)
         if branches := tuple(completion for completion in group.completions if completion in signal):
-            trees.append(Tree(group.prompt_ids, branches))
+            trees.append(Tree(group.prompt_ids, branches, group.images))
     return Objective(trees, signal, weights, divisor, all_tokens)

@@ -1,7 +1,7 @@
 """Lays groups out for the trainer as trees: a prompt once, and after it the completions that branch from it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import numpy as np
@@ -13,6 +13,7 @@ from grpo.rollouts import Completion
 class Tree:
     prompt_ids: np.ndarray
     branches: tuple[Completion, ...]
+    images: tuple[bytes, ...] = ()
 
     @property
     def tokens(self) -> int:
@@ -47,7 +48,7 @@ def fill_microbatches(trees: Sequence[Tree], budget: int) -> Iterator[list[Tree]
                 batch, room = [], budget
                 continue
             taken = max(len(sizes), 1)
-            batch.append(Tree(tree.prompt_ids, rest[:taken]))
+            batch.append(replace(tree, branches=rest[:taken]))
             room -= batch[-1].tokens
             rest = rest[taken:]
     if batch:

@@ -20,6 +20,8 @@ _PROMPT_SETTINGS = {
     "system_prompt",
     "chat_template",
     "chat_template_args",
+    "image_column",
+    "processor_args",
 }
 _WIDER = "Raise `generator.tensor_parallel`."
 _MEMORY_ARGUMENTS = ("gpu_memory_utilization", "kv_cache_memory_bytes")
@@ -110,6 +112,7 @@ class Plan:
         recipe, method = self.recipe, asdict(self.recipe.algorithm.method)
         settings = recipe.model_dump(include={"rollout", "optimizer"})
         settings["freeze_router"] = recipe.trainer.megatron.freeze_router
+        settings["turns"] = recipe.turns.model_dump(exclude={"timeout", "concurrency"})
         algorithm = recipe.algorithm.model_dump(exclude={"name", "max_logprob_gap"}) | method
         data = recipe.data.model_dump(include=_PROMPT_SETTINGS)
         horizon = None if recipe.optimizer.schedule == "constant" else recipe.steps
@@ -144,6 +147,11 @@ def make_plan(recipe: Recipe, hardware: Hardware, architecture: Architecture, lo
     # Other nodes' hardware is not known yet, and the type must not change with the node that a run resumes on.
     has_bfloat16 = hardware.has_bfloat16 if cluster.is_local and device == usual else device == "cuda"
     native: ComputeDtype = "bfloat16" if has_bfloat16 else "float32"
+    if architecture.sees_images and "megatron" in (recipe.trainer.backend, generator):
+        raise BadInput(
+            f"{architecture.name} takes images, which the megatron backends do not. "
+            "Set `trainer.backend=fsdp`, and `generator.backend` to vllm or torch."
+        )
     plan = Plan(
         recipe=recipe,
         hardware=hardware,
@@ -282,4 +290,4 @@ def _advice(recipe: Recipe) -> str:
         return "Split the model further under `trainer.megatron`."
     if not recipe.trainer.optimizer_offload:
         return "Set `trainer.optimizer_offload=true`."
-    return "Set `algorithm.kl=0`." if recipe.algorithm.kl else "Raise `trainer.workers`."
+    return "Set `algorithm.kl=0`." if recipe.algorithm.kl and not recipe.model.lora else "Raise `trainer.workers`."

@@ -1,6 +1,6 @@
 """A problem: what the model is asked, and what the rewards get to see."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 Row = dict[str, Any]
@@ -28,6 +28,8 @@ class Problem:
     system_prompt: str | None = None
     answer_is_named: bool = False
     """By the recipe. It then also goes to the rewards that would read their usual column."""
+    images: tuple[bytes, ...] = ()
+    """The content of each file."""
 
     @property
     def messages(self) -> Messages:
@@ -37,7 +39,22 @@ class Problem:
         return [{"role": "system", "content": self.system_prompt}, *own]
 
     @property
+    def row(self) -> Row:
+        """The columns, with the prompt and the answer under these names."""
+        return self.columns | ({} if self.answer is None else {"answer": self.answer}) | {"prompt": self.prompt}
+
+    def followed_by(self, observation: str) -> "Problem":
+        if not observation:
+            return self
+        if isinstance(self.prompt, str):
+            return replace(self, prompt=f"{self.prompt}\n\n{observation}")
+        *earlier, last = self.prompt
+        if last["role"] != "user":
+            return replace(self, prompt=[*self.prompt, {"role": "user", "content": observation}])
+        return replace(self, prompt=[*earlier, last | {"content": f"{last['content']}\n\n{observation}"}])
+
+    @property
     def text(self) -> str:
         if isinstance(self.prompt, str):
             return self.prompt
-        return "\n".join(f"{message['role']}: {message['content']}" for message in self.prompt)
+        return "\n".join(f"{m['role']}: {m['content'] or m.get('tool_calls') or ''}" for m in self.prompt)

@@ -11,12 +11,23 @@ from grpo.gates import Gate
 from grpo.parallelism import Megatron
 from grpo.rewards.settings import Reward
 from grpo.settings import Count, NonNegative, Positive, Settings, Text, TopP, refuse_clashes
+from grpo.turns.settings import Environment, Turns
 
 STALE_IMPORTANCE_CAP = 2.0
+_AROUND_AN_OPENING = 32
 
 ComputeDtype = Literal["bfloat16", "float32"]
 BlockName = Annotated[str, Field(pattern=r"^[a-z0-9-]+/[a-z0-9-]+$")]
 PublishDtype = Literal["source", "bfloat16", "float16", "float32"]
+
+
+class Lora(Settings):
+    rank: Annotated[int, Field(ge=1, le=1024)]
+    """Train a [LoRA adapter](lora.md) of this rank, and leave the model's own weights as they are."""
+    alpha: Positive = 32.0
+    """The adapter's output is scaled by this over the rank."""
+    targets: Annotated[list[Text], Field(min_length=1)] | None = None
+    """Linear layers by name, such as `q_proj`. Unset: all in the language model's blocks."""
 
 
 class Model(Settings):
@@ -26,6 +37,9 @@ class Model(Settings):
     """A Hub branch, tag or commit. A run stays on the commit that it started with."""
     dtype: Literal["auto"] | ComputeDtype = "auto"
     """What the passes compute in. `auto` is bfloat16 where that is faster. Master weights are always fp32."""
+    lora: Lora | None = None
+    freeze_vision: bool = False
+    """Leave the [vision tower](images.md) untrained. With `lora` it always is."""
 
 
 class Rollout(Settings):
@@ -34,7 +48,7 @@ class Rollout(Settings):
     group: Annotated[int, Field(ge=2, le=10_000)] = 8
     """Completions a prompt."""
     max_new_tokens: Count = 512
-    """A completion is cut off here."""
+    """A completion is cut off here. With [tools or turns](tools.md), it is the whole episode."""
     temperature: Annotated[float, Field(ge=0.01)] = 1.0
     """Applied by generator and trainer alike. The model's own generation config is not used."""
     top_p: TopP = 1.0
@@ -164,6 +178,8 @@ class Publish(Settings):
     """The size of a safetensors file. Publication needs about this much memory."""
     private: bool = True
     """A new Hub repository is private, and a public one is refused."""
+    adapter: bool = False
+    """With `model.lora`, publish the PEFT adapter instead of the merged model."""
 
 
 class WeightsAndBiases(Settings):
@@ -224,6 +240,10 @@ class Recipe(Settings):
     model: Model
     data: Data
     rewards: Annotated[list[Reward], Field(min_length=1)]
+    tools: Annotated[list[Text], Field(max_length=128)] = []
+    """[Functions that the model may call](tools.md), as `file.py:function` or `package.module:function`."""
+    environment: Environment | None = None
+    turns: Turns = Turns()
     output: Text
     """The run folder. Unset: `runs/` and the recipe's name."""
     steps: Annotated[int, Field(ge=1, le=999_999)] = 200
@@ -258,7 +278,17 @@ class Recipe(Settings):
 
     @property
     def longest_completion(self) -> int:
-        return max(self.rollout.max_new_tokens, self.evaluate.max_new_tokens or 0)
+        """With an environment's first observation, which joins the prompt."""
+        opening = self.turns.max_observation_tokens + _AROUND_AN_OPENING if self.environment else 0
+        return opening + max(self.rollout.max_new_tokens, self.evaluate.max_new_tokens or 0)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _count_the_environments_reward(cls, tree: Any) -> Any:
+        if isinstance(tree, dict) and tree.get("environment") and isinstance(listed := tree.get("rewards") or [], list):
+            names = [reward.get("name") if isinstance(reward, dict) else reward for reward in listed]
+            return tree | {"rewards": listed if "environment" in names else [*listed, "environment"]}
+        return tree
 
     @field_validator("rewards")
     @classmethod
@@ -296,6 +326,16 @@ class Recipe(Settings):
                 not has_eval and self.evaluate != Evaluate(every=self.evaluate.every)
             ),
             "`publish.checkpoint: best` needs `data.eval`": publish.checkpoint == "best" and not has_eval,
+            "`model.lora` needs `trainer.backend: fsdp`": self.model.lora and self.trainer.backend != "fsdp",
+            "`turns` has settings, but there are no `tools` and no `environment`": (
+                self.turns != Turns() and not (self.tools or self.environment)
+            ),
+            "two `tools` have one name": len({tool.rpartition(":")[2] for tool in self.tools}) < len(self.tools),
+            "`tools` need `turns.max` of 2 or more, for the model to see a result": self.tools and self.turns.max < 2,
+            "the reward `environment` needs an `environment`": (
+                not self.environment and any(reward.name == "environment" for reward in self.rewards)
+            ),
+            "`publish.adapter` needs `model.lora`": publish.adapter and not self.model.lora,
             "`publish.to` is set, but `publish.enabled` is false": bool(publish.to) and not publish.enabled,
             "`checkpoint.drop_after_publish` needs `publish.enabled`": (
                 self.checkpoint.drop_after_publish and not publish.enabled

@@ -178,20 +178,21 @@ def _anchored(tree: Tree, folder: Path) -> Tree:
         path = absolute(model["name"], folder)
         if model["name"].startswith((".", "/", "~")) or os.path.isdir(path):  # noqa: PTH112
             model["name"] = path
-    rewards = tree.get("rewards")
-    if isinstance(rewards, str | list):
-        listed = [rewards] if isinstance(rewards, str) else rewards
-        tree["rewards"] = [_anchored_reward(reward, folder) for reward in listed]
+    for key in ("rewards", "tools"):
+        if isinstance(named := tree.get(key), str | list):
+            tree[key] = [_anchored_code(entry, folder) for entry in ([named] if isinstance(named, str) else named)]
+    if environment := tree.get("environment"):
+        tree["environment"] = _anchored_code({"name": environment} if _is_text(environment) else environment, folder)
     return tree
 
 
-def _anchored_reward(reward: Any, folder: Path) -> Any:
-    if isinstance(reward, dict) and _is_text(reward.get("name")):
-        return reward | {"name": _anchored_reward(reward["name"], folder)}
-    if _is_text(reward) and ".py:" in reward:
-        file, _, function = reward.rpartition(":")
+def _anchored_code(entry: Any, folder: Path) -> Any:
+    if isinstance(entry, dict) and _is_text(entry.get("name")):
+        return entry | {"name": _anchored_code(entry["name"], folder)}
+    if _is_text(entry) and ".py:" in entry:
+        file, _, function = entry.rpartition(":")
         return f"{absolute(file, folder)}:{function}"
-    return reward
+    return entry
 
 
 def _is_text(value: Any) -> bool:

@@ -1,11 +1,13 @@
 """The nouns of a step. The unit of work is the group: one prompt and its completions."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from grpo.problems import Problem
+from grpo.problems import Messages, Problem
+
+Ending = Literal["answered", "done", "turns", "tokens", "lost"]
 
 
 class GroupId(NamedTuple):
@@ -42,17 +44,46 @@ class Score:
     """Each function's score by its label, and what else it reported as `label/name`."""
 
 
+@dataclass(frozen=True)
+class Episode:
+    """Of a completion with tools or an environment."""
+
+    messages: Messages
+    """The model's replies, and what it was shown between them."""
+    ending: Ending
+    reward: float | None = None
+    """The sum of the environment's."""
+    calls: int = 0
+    errors: int = 0
+    """Calls that were malformed, raised, or ran out of time."""
+    loss: str | None = None
+    """What became of the environment, if the ending is `lost`."""
+
+    @property
+    def turns(self) -> int:
+        return sum(message["role"] == "assistant" for message in self.messages)
+
+
 @dataclass(frozen=True, eq=False)
 class Completion:
     ids: np.ndarray
-    """As sampled, with the stop token if one came."""
+    """As sampled, with the stop token if one came, and with the observations between the replies."""
     logprobs: np.ndarray
     """Of each id under the distribution that it was sampled from."""
     loss_mask: np.ndarray
     """True for the ids that the model chose itself."""
     text: str
+    """Of the last reply."""
     truncated: bool
     score: Score = Score(None)
+    episode: Episode | None = None
+
+    @property
+    def transcript(self) -> str:
+        """For people."""
+        if self.episode is None:
+            return self.text
+        return "\n".join(f"{message['role']}: {message['content']}" for message in self.episode.messages)
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +97,7 @@ class Group:
     """The reference answer, for people who read the journal."""
     batch_deviation: float | None = None
     """The standard deviation of the whole step's rewards. The group carries it to whichever worker trains it."""
+    images: tuple[bytes, ...] = ()
 
     def rewards(self, label: str | None = None) -> list[float | None]:
         return [c.score.total if label is None else c.score.parts.get(label) for c in self.completions]

@@ -18,6 +18,15 @@ def evaluation_seed(seed: int, slot: int) -> int:
     return _hashed(f"evaluate {seed} {slot}")
 
 
+def adapter_seed(seed: int) -> int:
+    return _hashed(f"adapter {seed}")
+
+
+def turn_seed(seed: int, copy: int, turn: int) -> int:
+    """For a later turn of a group's episode, and for the tools that it calls."""
+    return _hashed(f"turn {seed} {copy} {turn}")
+
+
 def problem_order(seed: int, round: int, epoch: int, problems: int) -> np.ndarray:
     # NumPy keeps a bit generator's raw stream the same across releases, but not `permutation`.
     draws = np.random.PCG64(_hashed(f"order {seed} {round} {epoch}")).random_raw(problems)

@@ -2,53 +2,108 @@
 
 import json
 import re
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from transformers import AutoTokenizer
 
 from grpo.data.settings import Data
 from grpo.errors import BadInput
+from grpo.images.families import family_of
+from grpo.images.processor import Pixels, in_parts, processor_of, with_images_placed
+from grpo.images.references import MARK
 from grpo.problems import Messages, Problem
+from grpo.turns.calls import Schemas
+from grpo.turns.chat import Chat
+from grpo.turns.exchange import CUT, ToolCall
 
 
 class Tokenizer:
-    def __init__(self, model_folder: Path, settings: Data) -> None:
+    def __init__(self, model_folder: Path, settings: Data, tools: Schemas | None = None) -> None:
         self._tokenizer = AutoTokenizer.from_pretrained(model_folder, trust_remote_code=False)
         self.stop_ids = _declared_stop_ids(model_folder, self._tokenizer.eos_token_id)
+        self.processor = processor_of(model_folder, settings.processor_args) if family_of(model_folder) else None
+        if self.processor and self.processor.chat_template:
+            self._tokenizer.chat_template = self.processor.chat_template
         template = self._tokenizer.chat_template if settings.chat_template else None
+        if self.processor and not template:
+            raise BadInput("A model that takes images needs its chat template, which says where they go.")
         self.has_chat_template, self._template_args = bool(template), settings.chat_template_args
         for name in self._template_args:
             if not re.search(rf"\b{re.escape(name)}\b", str(template or "")):
                 lack = f"the model's chat template does not use `{name}`" if template else "the model has none"
                 raise BadInput(f"`data.chat_template_args` is for the chat template, and {lack}.")
+        if tools and not template:
+            raise BadInput("`tools` are offered through the chat template, and there is none in use.")
+        self._size = len(self._tokenizer)
+        stops = [self._tokenizer.decode([stop]) for stop in self.stop_ids & self._tokenizer.added_tokens_decoder.keys()]
+        self.chat = Chat(self._apply_template, tools or {}, stops)
 
     def render(self, problem: Problem) -> str:
-        if not self.has_chat_template:
-            return _plain_text(problem.messages)
         try:
-            return str(
-                self._tokenizer.apply_chat_template(
-                    problem.messages, add_generation_prompt=True, tokenize=False, **self._template_args
-                )
-            )
+            messages = with_images_placed(problem.messages, len(problem.images)) if self.processor else problem.messages
+        except ValueError as error:
+            raise BadInput(f"{problem.origin}: {error}") from None
+        try:
+            text = self.chat.render(messages)
         except Exception as error:  # A template is a program, and may raise anything.
             raise BadInput(f"{problem.origin}: the model's chat template refuses it: {error}") from None
+        if self.processor and (places := text.count(self.processor.token)) != len(problem.images):
+            raise BadInput(
+                f"{problem.origin}: it has {len(problem.images)} image(s), and after the chat template "
+                f"its prompt has {self.processor.token} {places} time(s)."
+            )
+        return text
 
     def encode(self, problem: Problem) -> np.ndarray:
+        return self.prompt(problem)[0]
+
+    def prompt(self, problem: Problem) -> tuple[np.ndarray, Pixels | None]:
         text, start = self.render(problem), self._tokenizer.bos_token
+        if self.processor and problem.images:
+            return self.processor.encode(text, problem.images)
         # A chat template writes its own start token, and so may a prompt that was rendered beforehand.
         has_start = self.has_chat_template or bool(start and text.startswith(start))
-        return np.asarray(self._tokenizer.encode(text, add_special_tokens=not has_start), dtype=np.int32)
+        return np.asarray(self._tokenizer.encode(text, add_special_tokens=not has_start), dtype=np.int32), None
 
     def encode_reply(self, text: str) -> np.ndarray:
         """Only for made-up replies. What a model sampled is never tokenized again."""
         return np.asarray(self._tokenizer.encode(text, add_special_tokens=False), dtype=np.int32)
 
-    def decode(self, ids: np.ndarray) -> str:
-        """Leaves out a final stop token, special tokens, and ids that only pad the model's output layer."""
+    def encode_observations(self, observations: Messages, *, after_stop: bool) -> np.ndarray:
+        """All that stands between two replies. `after_stop` says that the model has closed the first itself."""
+        ids = self.encode_reply(self.chat.between_replies(observations))
+        return ids[1:] if after_stop and len(ids) and ids[0] in self.stop_ids else ids
+
+    def as_observation(self, text: str, most_tokens: int) -> str:
+        """Cut to size. A zero-width space breaks up control tokens, with which it could pose as another turn."""
+        text = self._control_tokens.sub(lambda token: f"{token[0][0]}\N{ZERO WIDTH SPACE}{token[0][1:]}", text)
+        encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        if len(spans := encoded["offset_mapping"]) <= most_tokens:
+            return text
+        half = (most_tokens - len(self.encode_reply(CUT))) // 2
+        return text[: spans[half][0]] + CUT + text[spans[-half - 1][1] :]
+
+    def decode(self, ids: np.ndarray, *, with_special: bool = False) -> str:
+        """Leaves out a final stop token, and ids that only pad the model's output layer."""
         kept = ids[:-1] if ids[-1] in self.stop_ids else ids
-        return str(self._tokenizer.decode(kept[kept < len(self._tokenizer)].tolist(), skip_special_tokens=True))
+        return str(self._tokenizer.decode(kept[kept < self._size].tolist(), skip_special_tokens=not with_special))
+
+    def calls_in(self, ids: np.ndarray) -> list[ToolCall]:
+        return self.chat.calls_in(self.decode(ids, with_special=True)) if self.chat.has_tools else []
+
+    @cached_property
+    def _control_tokens(self) -> re.Pattern[str]:
+        added = [token for token in self._tokenizer.get_added_vocab() if len(token) > 1 and token[0] in "<["]
+        return re.compile("|".join(map(re.escape, sorted([*added, MARK], key=len, reverse=True))))
+
+    def _apply_template(self, messages: Messages, tools: list[dict[str, Any]] | None) -> str:
+        if not self.has_chat_template:
+            return _plain_text(messages)
+        options = {"tools": tools, "add_generation_prompt": True, "tokenize": False} | self._template_args
+        return str(self._tokenizer.apply_chat_template(in_parts(messages) if self.processor else messages, **options))
 
 
 def _plain_text(messages: Messages) -> str:

@@ -44,7 +44,7 @@ class Artifacts:
             rows = [
                 {
                     "prompt": as_text(group.prompt),
-                    "completion": as_text(completion.text),
+                    "completion": as_text(completion.transcript),
                     "reward": completion.score.total,
                 }
                 for group in entry.groups[:_SAMPLES]

@@ -17,7 +17,9 @@ def publish(run: Run) -> None:
     from checkpoints.publishing.origins import from_run
 
     # Opening the run made sure of the last checkpoint. An older one must never stand in for it here.
-    model = from_run(folder, str(run.recipe.steps) if settings.checkpoint == "last" else "best")
+    model = from_run(
+        folder, str(run.recipe.steps) if settings.checkpoint == "last" else "best", adapter=settings.adapter
+    )
     for to in filter(None, (str(folder.model), settings.to)):
         run.update(publications=run.record.publications_with(deliver(model, to, settings)))
 

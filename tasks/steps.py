@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from prefect import get_run_logger
 
-from checkpoints.journal import Entry, Journal, Stamp
+from checkpoints.journal import Entry, Journal
 from checkpoints.run import Run
 from gpu.scorers.scorer import ToScore
 from gpu.workers import Workers
@@ -20,7 +20,7 @@ from tasks.stage import stage
 @stage
 def generate(run: Run, workers: Workers, step: int) -> None:
     """Adds a round to the step's entry, unless the last one is still to be scored."""
-    entry = run.rollouts(step) or Entry([], Stamp(run.sampling_version(step), run.plan.fingerprint))
+    entry = run.rollouts(step) or Entry([], run.stamp(run.sampling_version(step), run.plan.fingerprint))
     if run.unscored(entry):
         return
     groups, seconds = workers.generate(
@@ -79,7 +79,7 @@ def evaluate(run: Run, workers: Workers, step: int) -> None:
     if run.evaluation(step) is None:
         sampling = Sampling(settings.samples, limit, settings.temperature, settings.top_p, settings.top_k)
         groups, seconds = workers.generate(step, run.evaluation_assignments(step), sampling)
-        stamp = Stamp(step, run.plan.evaluation_fingerprint).having_spent("generate", seconds)
+        stamp = run.stamp(step, run.plan.evaluation_fingerprint).having_spent("generate", seconds)
         run.folder.evaluations.write(step, Entry(groups, stamp))
     entry = _score(run, workers, run.folder.evaluations, run.inputs.data.eval, Occasion(step, run.recipe.steps, limit))
     means = reward_means(entry.groups)
@@ -121,7 +121,7 @@ def _score(run: Run, workers: Workers, journal: Journal, data: DataSet, occasion
             ToScore(
                 f"{journal.folder.name} {group.id} {group.problem_index}",
                 data[group.problem_index],
-                [Reply(c.text, c.ids, c.truncated) for c in group.completions],
+                [Reply(c.text, c.ids, c.truncated, c.episode) for c in group.completions],
             )
             for group in pending
         ],

@@ -49,9 +49,17 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """Gives the folder of a tiny random model of the named kind."""
-    from tests.support.models import save_tiny_model
+    from tests.support.models import save_calling_model, save_tiny_model
+    from tests.support.vision_models import VISION_KINDS, save_tiny_vision_model
 
-    return functools.cache(lambda kind="llama": save_tiny_model(kind, tmp_path_factory.mktemp(kind)))
+    @functools.cache
+    def folder_of(kind="llama"):
+        folder = tmp_path_factory.mktemp(kind)
+        if kind == "calling":
+            return save_calling_model(folder)
+        return (save_tiny_vision_model if kind in VISION_KINDS else save_tiny_model)(kind, folder)
+
+    return folder_of
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ def deliver(model: Publishable, to: str, settings: Publish) -> Publication:
 
 def publish_path(path: Path, to: str, checkpoint: str | None, settings: Publish) -> Publication:
     destination(to, private=settings.private).require_ready()
-    publication = deliver(find_model(path, checkpoint), to, settings)
+    publication = deliver(find_model(path, checkpoint, adapter=settings.adapter), to, settings)
     run = RunFolder(path.parent.parent if path.parent.name == "checkpoints" else path)
     if not run.record_file.exists():
         return publication

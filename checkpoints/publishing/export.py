@@ -1,6 +1,7 @@
 """Turns tensors from anywhere into a Hugging Face tree, one shard at a time."""
 
 import json
+import math
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -9,11 +10,13 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
+from checkpoints import adapters
 from checkpoints.base_model import copy_files
 from checkpoints.publishing.gate import require_loadable
 from checkpoints.publishing.receipt import write_receipt
 from checkpoints.safetensors_index import INDEX, SINGLE_FILE
 from checkpoints.tensor_files import TensorSource
+from grpo.errors import BadInput
 from grpo.recipe import Publish
 
 
@@ -29,30 +32,44 @@ class Publishable:
     card: str
     step: int | None = None
     remarks: list[str] = field(default_factory=list)
+    written: dict[str, str] = field(default_factory=dict)
+    """Further files, or those that differ from their companion, with their text."""
+
+    @property
+    def is_adapter(self) -> bool:
+        return adapters.CONFIG in self.written
 
 
 def export(model: Publishable, folder: Path, settings: Publish) -> None:
     """Raises `Damaged` if the result does not pass the gate, so `folder` should be a scratch folder."""
+    if settings.adapter and not model.is_adapter:
+        raise BadInput(f"{model.origin} holds no adapter to publish. Only a run with `model.lora` has one.")
     folder.mkdir(exist_ok=True)
     copy_files(model.companions, folder)
+    for name, text in (model.written | {"README.md": model.card}).items():
+        (folder / name).write_text(text, encoding="utf-8")
     dtypes = model.dtypes
     if settings.dtype != "source":
         wanted = getattr(torch, settings.dtype)
         dtypes = {name: wanted if dtype.is_floating_point else dtype for name, dtype in dtypes.items()}
-        _declare_dtype(folder / "config.json", settings.dtype)
-    (folder / "README.md").write_text(model.card, encoding="utf-8")
-    _write_weights(model.sources, dtypes, folder, int(settings.shard_megabytes * 10**6))
+        if not model.is_adapter:
+            _declare_dtype(folder / "config.json", settings.dtype)
+    # PEFT reads no shards.
+    limit, single = (math.inf, adapters.WEIGHTS) if model.is_adapter else (settings.shard_megabytes * 1e6, SINGLE_FILE)
+    _write_weights(model.sources, dtypes, folder, limit, single)
     require_loadable(folder, called=f"The model from {model.origin}")
     write_receipt(folder, model.step)
 
 
-def _write_weights(sources: Sequence[TensorSource], dtypes: dict[str, torch.dtype], folder: Path, limit: int) -> None:
+def _write_weights(
+    sources: Sequence[TensorSource], dtypes: dict[str, torch.dtype], folder: Path, limit: float, single_file: str
+) -> None:
     holder = {name: next(source for source in sources if name in source.described) for name in sorted(dtypes)}
     described = {name: source.described[name].to(dtypes[name]) for name, source in holder.items()}
     shards = list(_shards(described, limit))
     weight_map: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
-        file = SINGLE_FILE if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        file = single_file if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
         tensors = {name: torch.empty_like(described[name], device="cpu") for name in names}
         for source in sources:
             source.read_into({name: tensor for name, tensor in tensors.items() if holder[name] is source})
@@ -66,7 +83,7 @@ def _write_weights(sources: Sequence[TensorSource], dtypes: dict[str, torch.dtyp
         (folder / INDEX).write_text(json.dumps(index, indent=1))
 
 
-def _shards(described: dict[str, torch.Tensor], limit: int) -> Iterator[list[str]]:
+def _shards(described: dict[str, torch.Tensor], limit: float) -> Iterator[list[str]]:
     names: list[str] = []
     size = 0
     for name, tensor in described.items():

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from checkpoints.safetensors_index import stored_tensors
+from checkpoints import adapters
+from checkpoints.safetensors_index import SINGLE_FILE, stored_tensors
 from checkpoints.tensor_files import SafetensorsFolder
 from checkpoints.tensor_names import TensorNames, empty_model
 from grpo.errors import Damaged
@@ -11,14 +12,40 @@ _VALUES_AT_ONCE = 2**22
 
 
 def require_loadable(folder: Path, called: str | None = None) -> int:
-    """Raises `Damaged` unless `folder` is a whole model. Returns how many tensors it holds."""
+    """Raises `Damaged` unless `folder` is a whole model, or a whole adapter. Returns how many tensors it holds."""
     called = called or str(folder)
-    if not (folder / "config.json").is_file():
+    is_adapter = adapters.is_adapter(folder)
+    if not (is_adapter or (folder / "config.json").is_file()):
         raise Damaged(f"{called} has no config.json.")
-    for shard in {tensor.file for tensor in stored_tensors(folder).values()}:
+    single_file = adapters.WEIGHTS if is_adapter else SINGLE_FILE
+    for shard in {tensor.file for tensor in stored_tensors(folder, single_file).values()}:
         if not shard.resolve().is_relative_to(_home_of(folder)):
             raise Damaged(f"The shard {shard} is a link to a file outside its folder.")
-    weights = SafetensorsFolder(folder)
+    weights = SafetensorsFolder(folder, single_file)
+    (_require_both_factors if is_adapter else _require_every_parameter)(folder, weights, called)
+    for name in weights.described:
+        if not all(piece.isfinite().all() for piece in weights.read(name).flatten().split(_VALUES_AT_ONCE)):
+            raise Damaged(f"{called} is broken: {name} holds a NaN or an infinity.")
+    return len(weights.described)
+
+
+def _require_both_factors(folder: Path, weights: SafetensorsFolder, called: str) -> None:
+    """PEFT would only warn of a layer that it finds no tensors for."""
+    try:
+        config = adapters.read_config(folder)
+        rank, targets = config["r"], config["target_modules"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise Damaged(f"{called} has an {adapters.CONFIG} that describes no LoRA adapter: {error!r}.") from None
+    layers, tensors = adapters.adapted_layers(weights.described), weights.described
+    for target in targets if isinstance(targets, list) else ():
+        if not any(f".{layer}".endswith(f".{target}") for layer in layers):
+            raise Damaged(f"{called} would not load: it has no tensors for {target}.")
+    for a, b in map(adapters.factor_names, layers):
+        if a not in tensors or b not in tensors or not tensors[a].shape[:1] == tensors[b].shape[1:] == (rank,):
+            raise Damaged(f"{called} would not load: {a} and {b} are no two factors of rank {rank}.")
+
+
+def _require_every_parameter(folder: Path, weights: SafetensorsFolder, called: str) -> None:
     try:
         architecture = empty_model(folder)
     except Exception as error:  # transformers has no one class for a config that it cannot use.
@@ -28,10 +55,6 @@ def require_loadable(folder: Path, called: str | None = None) -> int:
         TensorNames(architecture, weights.described)
     except Damaged as damage:
         raise Damaged(f"{called} would not load: {damage}.") from None
-    for name in weights.described:
-        if not all(piece.isfinite().all() for piece in weights.read(name).flatten().split(_VALUES_AT_ONCE)):
-            raise Damaged(f"{called} is broken: {name} holds a NaN or an infinity.")
-    return len(weights.described)
 
 
 def _home_of(folder: Path) -> Path:

@@ -18,7 +18,12 @@ from grpo.errors import BadInput, Unavailable
 from grpo.hub_client import limit_hub_waits
 
 # Left from an earlier model, these would be loaded in place of the new one's files, or beside them.
-_SUPERSEDED = ("model*.safetensors", "model.safetensors.index.json", *(p for p in COMPANIONS if not p.isupper()))
+_SUPERSEDED = (
+    "model*.safetensors",
+    "model.safetensors.index.json",
+    "adapter_*",
+    *(p for p in COMPANIONS if not p.isupper()),
+)
 
 
 class HubRepository:

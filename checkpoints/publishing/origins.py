@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from checkpoints import adapters
 from checkpoints.base_model import companion_files
 from checkpoints.files import verify_files
 from checkpoints.publishing.card import converted_card
@@ -12,12 +13,13 @@ from checkpoints.publishing.nemo_checkpoint import from_nemo, nemo_policy_folder
 from checkpoints.publishing.own_checkpoint import from_checkpoint
 from checkpoints.publishing.receipt import read_receipt
 from checkpoints.run_folder import RunFolder, evaluation_rewards
+from checkpoints.safetensors_index import SINGLE_FILE
 from checkpoints.store import best_step, is_checkpoint, read_manifest, verify_checkpoint
 from checkpoints.tensor_files import SafetensorsFolder
 from grpo.errors import BadInput, Damaged
 
 
-def find_model(path: Path, checkpoint: str | None = None) -> Publishable:
+def find_model(path: Path, checkpoint: str | None = None, *, adapter: bool = False) -> Publishable:
     """`checkpoint` picks among a run's: `last`, `best` or a step. Unset, it is what the run's recipe publishes."""
     if not path.is_dir():
         raise BadInput(f"There is no folder {path}.")
@@ -25,17 +27,17 @@ def find_model(path: Path, checkpoint: str | None = None) -> Publishable:
     if record := run.read_record():
         if not run.checkpoints.steps() and run.model.is_dir() and checkpoint is None:
             return from_tree(run.model)
-        return from_run(run, checkpoint or record.recipe.publish.checkpoint)
+        return from_run(run, checkpoint or record.recipe.publish.checkpoint, adapter=adapter)
     if checkpoint is not None:
         raise BadInput(f"A checkpoint can be picked only from a run folder, and {path} is none.")
     if is_checkpoint(path):
-        return from_checkpoint(path, verify_checkpoint(path))
+        return from_checkpoint(path, verify_checkpoint(path), adapter=adapter)
     if policy := nemo_policy_folder(path):
         return from_nemo(policy)
     return from_tree(path)
 
 
-def from_run(run: RunFolder, checkpoint: str) -> Publishable:
+def from_run(run: RunFolder, checkpoint: str, *, adapter: bool = False) -> Publishable:
     kept, evaluations = run.checkpoints.steps(), evaluation_rewards(run.metrics.read())
     named = checkpoint.removeprefix("step-")
 
@@ -55,7 +57,7 @@ def from_run(run: RunFolder, checkpoint: str) -> Publishable:
     manifest, base = read_manifest(folder), run.require_record().model
     if base.fingerprint == manifest.model.fingerprint:  # The run knows where it is now.
         manifest.model = base
-    model = from_checkpoint(folder, manifest)
+    model = from_checkpoint(folder, manifest, adapter=adapter)
     return replace(model, remarks=[f"{error} It was passed over for step {step}." for error in damage])
 
 
@@ -65,7 +67,9 @@ def from_tree(folder: Path) -> Publishable:
     if receipt:
         # Its owner may well have edited the card or the generation config.
         verify_files(folder, {name: file for name, file in receipt.files.items() if name.endswith(".safetensors")})
-    weights, readme = SafetensorsFolder(folder), folder / "README.md"
+    written = {adapters.CONFIG: (folder / adapters.CONFIG).read_text("utf-8")} if adapters.is_adapter(folder) else {}
+    weights, readme = SafetensorsFolder(folder, adapters.WEIGHTS if written else SINGLE_FILE), folder / "README.md"
     card = readme.read_text(encoding="utf-8") if readme.exists() else converted_card(None, "a Hugging Face folder")
     dtypes = {name: tensor.dtype for name, tensor in weights.described.items()}
-    return Publishable(folder, dtypes, [weights], companion_files(folder), card, receipt.step if receipt else None)
+    step = receipt.step if receipt else None
+    return Publishable(folder, dtypes, [weights], companion_files(folder), card, step, written=written)

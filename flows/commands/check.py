@@ -27,7 +27,9 @@ def main(recipe: str, overrides: list[str]) -> None:
     space = require_space(plan, RunFolder(Path(settings.output)), is_rehearsal=True)
     rows = [
         ("Model", f"{settings.model.name}: {plan.architecture.name}, {_count(parameters)} parameters"),
+        *_trained(plan),
         *_amounts(inputs, found),
+        *_turns(settings, found),
         ("Algorithm", _algorithm(settings)),
         ("Hardware", _hardware(plan)),
         ("Trainer", _trainer(plan)),
@@ -47,12 +49,32 @@ def main(recipe: str, overrides: list[str]) -> None:
         say("Warning: the disk may fill up before the run ends.")
 
 
+def _trained(plan: Plan) -> list[tuple[str, str]]:
+    model, count = plan.recipe.model, _count(plan.architecture.trained_parameters)
+    if model.lora:
+        return [("Trained", f"a LoRA adapter of rank {model.lora.rank} with {count} parameters")]
+    if plan.architecture.sees_images:
+        return [("Trained", f"{count} parameters, {'without' if model.freeze_vision else 'with'} the vision tower")]
+    return []
+
+
+def _turns(recipe: Recipe, found: Survey) -> list[tuple[str, str]]:
+    names, rows = ", ".join(tool.rpartition(":")[2] for tool in recipe.tools), []
+    if recipe.tools and found.tool_format:
+        rows.append(("Tools", f"{names}, through the chat template, in the {found.tool_format} format"))
+    elif recipe.tools:
+        rows.append(("Tools", f"{names}, explained in the prompt, as the chat template has no known format for calls"))
+    if recipe.environment:
+        rows.append(("Environment", recipe.environment.name))
+    return rows and [*rows, ("Turns", f"up to {recipe.turns.max}, with {recipe.turns.timeout:g} s for each call")]
+
+
 def _amounts(inputs: Inputs, found: Survey) -> list[tuple[str, str]]:
     recipe, rollout, rounds = inputs.recipe, inputs.recipe.rollout, inputs.recipe.algorithm.method.rounds
     usable = len(inputs.data.train) - len(found.examined["train"].too_long)
     held_out = f"{len(inputs.data.eval):,} held out" if inputs.data.eval else "none held out, so no evaluation"
     return [
-        ("Data", f"{usable:,} prompts, {held_out}"),
+        ("Data", f"{usable:,} prompts{' with images' * inputs.data.has_images}, {held_out}"),
         ("Steps", f"{recipe.steps:,}, which is {recipe.steps * rollout.prompts / usable:.3g} epochs"),
         (
             "Each step",

@@ -9,7 +9,13 @@ from grpo.recipe import Publish, PublishDtype
 
 
 def main(
-    path: str, to: str, checkpoint: str | None, dtype: PublishDtype, shard_megabytes: float | None, public: bool
+    path: str,
+    to: str,
+    checkpoint: str | None,
+    dtype: PublishDtype,
+    shard_megabytes: float | None,
+    public: bool,
+    adapter: bool = False,
 ) -> None:
     if not Path(path).is_dir():
         raise BadInput(f"There is no folder {path}.")
@@ -19,6 +25,6 @@ def main(
     with PrefectSession() as prefect, tempfile.NamedTemporaryFile() as log, noise_sent_to(Path(log.name)):
         from flows.publication import publish
 
-        result = prefect.run(lambda: publish(path, to, checkpoint, dtype, not public, megabytes))
+        result = prefect.run(lambda: publish(path, to, checkpoint, dtype, not public, megabytes, adapter))
     what = f"step {result.step}" if result.step else "the model"
     say(*result.remarks, f"Published {what} to {result.to}" + (f", commit {result.commit}" if result.commit else ""))

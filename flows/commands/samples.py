@@ -20,7 +20,11 @@ def main(run: Path, step: int | None, groups: int, evaluation: bool) -> None:
     say(f"Step {step}: {min(groups, len(entry.groups))} of {len(entry.groups)} prompts")
     for group in entry.groups[:groups]:
         rows = [("Prompt", group.prompt), *([] if group.answer is None else [("Reference", group.answer)])]
+        if group.images:
+            rows.append(("Images", f"{len(group.images)}, in the column `images` of {journal.path(step)}"))
         for c in group.completions:
             total, _, parts = scores(c.score).partition(" (")
-            rows.append((total, c.text + (" [cut off]" if c.truncated else "") + (f"\n({parts}" if parts else "")))
+            rows.append(
+                (total, c.transcript + (" [cut off]" if c.truncated else "") + (f"\n({parts}" if parts else ""))
+            )
         say("", *table(rows))

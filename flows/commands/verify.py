@@ -30,9 +30,11 @@ def _verified(folder: Path) -> str:
     if is_checkpoint(folder):
         manifest = verify_checkpoint(folder)
         return f"the checkpoint of step {manifest.step}, whose {len(manifest.files)} files match their hashes"
+    from checkpoints.adapters import is_adapter
     from checkpoints.publishing.gate import require_loadable
 
     if receipt := read_receipt(folder):
         verify_files(folder, receipt.files)
     hashes = "its files match their hashes" if receipt else "it has no hashes to compare"
-    return f"a model with all of its {require_loadable(folder)} tensors, finite; {hashes}"
+    kind = "an adapter" if is_adapter(folder) else "a model"
+    return f"{kind} with all of its {require_loadable(folder)} tensors, finite; {hashes}"

@@ -14,7 +14,7 @@ from checkpoints.run_folder import Seat
 from gpu.cluster import slurm
 from gpu.cluster.client import Cluster, ClusterLost
 from gpu.cluster.messages import Inspect, NodeReport, Reserve, Setup
-from gpu.cluster.shipping import ship_packages, ship_rewards
+from gpu.cluster.shipping import ship_packages, ship_user_code
 from gpu.cluster.topology import node_name
 from gpu.host_memory import ONE_HEAP
 from grpo.cluster.placement import Node, Placement, Shortage, nodes_needed, place
@@ -41,7 +41,7 @@ class Reservation:
         self._run, self._plan, self._settings = run, run.plan, run.recipe.cluster
         self.cluster: Cluster | None = None
         self.sites: dict[str, list[Site]] = {}
-        self.rewards = run.inputs.rewards
+        self.rewards, self.world = run.inputs.rewards, run.inputs.world
         self._allocation: slurm.Allocation | None = None
         self._reports: dict[str, NodeReport] = {}
         self._strikes: Counter[str] = Counter()
@@ -152,7 +152,8 @@ class Reservation:
     def _ship(self) -> dict[str, object]:
         settings, variables = self._settings, self._settings.variables
         if not settings.is_local:
-            self.rewards = ship_rewards(self._run.inputs.rewards, self._code / "rewards")
+            inputs = self._run.inputs
+            self.rewards, self.world = ship_user_code(inputs.rewards, inputs.world, self._code / "user")
         if settings.py_executable or not settings.is_local:
             code = str(ship_packages(self._code / "packages"))
             theirs = variables.get("PYTHONPATH") or (os.environ.get("PYTHONPATH") if settings.is_local else None)

@@ -6,10 +6,12 @@ from pathlib import Path
 
 from checkpoints.files import whole_folder
 from grpo.rewards.code import RewardCode
+from grpo.turns.code import WorldCode
+from grpo.user_code import Definition
 
 _PACKAGES = ("gpu", "checkpoints", "grpo")
 _ONLY_SOURCE = shutil.ignore_patterns("__pycache__")
-_MOST_REWARD_FILES = 2000
+_MOST_USER_FILES = 2000
 
 
 def ship_packages(target: Path) -> Path:
@@ -20,18 +22,24 @@ def ship_packages(target: Path) -> Path:
     return target
 
 
-def ship_rewards(code: RewardCode, target: Path) -> RewardCode:
-    """The modules and packages beside each reward's file, for a node that cannot see its folder."""
+def ship_user_code(rewards: RewardCode, world: WorldCode, target: Path) -> tuple[RewardCode, WorldCode]:
+    """The modules and packages beside each of the user's files, for a node that cannot see its folder."""
     copies: dict[Path, Path] = {}
     with whole_folder(target) as scratch:
-        for folder in dict.fromkeys(Path(d.folder) for d in code.definitions if d.folder):
+        for folder in dict.fromkeys(Path(d.folder) for d in (*rewards.definitions, *world.definitions) if d.folder):
             packages = [marker.parent for marker in folder.glob("*/__init__.py")]
             files = [*folder.glob("*.py"), *(file for package in packages for file in package.rglob("*.py"))]
             name = str(len(copies))
             copies[folder] = target / name
-            for file in files[:_MOST_REWARD_FILES]:
+            for file in files[:_MOST_USER_FILES]:
                 copy = scratch / name / file.relative_to(folder)
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(file, copy)
-    shipped = [replace(d, copy_of_folder=str(copies[Path(d.folder)])) if d.folder else d for d in code.definitions]
-    return replace(code, definitions=shipped)
+
+    def shipped(own: Definition) -> Definition:
+        return replace(own, copy_of_folder=str(copies[Path(own.folder)])) if own.folder else own
+
+    return (
+        replace(rewards, definitions=[*map(shipped, rewards.definitions)]),
+        WorldCode(tuple(map(shipped, world.tools)), world.environment and shipped(world.environment)),
+    )

@@ -1,6 +1,7 @@
 """The sampling loop of the `torch` and `megatron` backends, over a model that keeps its own cache."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
@@ -15,8 +16,8 @@ from grpo.truncation import kept_tokens
 class Decoder(Protocol):
     device: torch.device
 
-    def begin(self, prompts: torch.Tensor, mask: torch.Tensor, sampling: Sampling) -> None:
-        """Reads prompts that are padded on the left."""
+    def begin(self, prompts: torch.Tensor, mask: torch.Tensor, sampling: Sampling, requests: Sequence[Request]) -> None:
+        """Reads the requests' prompts, which are padded on the left."""
 
     def keep(self, rows: torch.Tensor) -> None:
         """Goes on with these rows, which may repeat."""
@@ -42,7 +43,8 @@ def decode(
 def _batch(
     decoder: Decoder, requests: list[Request], sampling: Sampling, stop_ids: frozenset[int]
 ) -> list[list[Sample]]:
-    device, limit, copies = decoder.device, sampling.max_new_tokens, sampling.completions
+    limits = [request.limit or sampling.max_new_tokens for request in requests]
+    device, limit, copies = decoder.device, max(limits), sampling.completions
     prompts, mask = (t.to(device) for t in _padded_on_the_left([request.prompt_ids for request in requests]))
     # Each completion has its own stream of draws, so it does not depend on what shares its batch.
     streams = [
@@ -53,13 +55,14 @@ def _batch(
     ids = torch.full(draws.shape, -1, device=device)
     logprobs = torch.zeros(draws.shape, device=device)
     live = torch.arange(len(draws), device=device)
-    decoder.begin(prompts, mask, sampling)
+    last = torch.tensor(limits, device=device).repeat_interleave(copies) - 1
+    decoder.begin(prompts, mask, replace(sampling, max_new_tokens=limit), requests)
     decoder.keep(live // copies)
     for at in range(limit):
         tokens, logprobs[live, at] = decoder.draw(draws[live, at], sampling)
         ids[live, at] = tokens
-        going_on = (~torch.isin(tokens, stops)).nonzero()[:, 0]
-        if not len(going_on) or at + 1 == limit:
+        going_on = (~torch.isin(tokens, stops) & (last[live] > at)).nonzero()[:, 0]
+        if not len(going_on):
             break
         if len(going_on) < len(live):
             decoder.keep(going_on)

@@ -4,6 +4,7 @@ The sampling is our own. Megatron's has one random stream for all requests, so a
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from megatron.core.inference.contexts import StaticInferenceContext
 from megatron.core.inference.model_inference_wrappers.gpt.gpt_inference_wrapper import GPTInferenceWrapper
 
 from gpu.generators.decoding import decode, sample
-from gpu.generators.protocol import Request, Sample
+from gpu.generators.protocol import Request, Sample, Stream
+from gpu.generators.waves import Waves
 from gpu.megatron.network import Network
 from gpu.ranks import Ranks
 from grpo.rollouts import Sampling
@@ -23,7 +25,12 @@ class MegatronGenerator:
     def __init__(self, network: Network, ranks: Ranks, max_batch: int) -> None:
         self._network, self._ranks, self._max_batch = network, ranks, max_batch
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int]) -> list[list[Sample]]:
+    def stream(self, sampling: Sampling, stop_ids: frozenset[int]) -> Stream:
+        return Waves(partial(self._generate, stop_ids=stop_ids), sampling)
+
+    def _generate(
+        self, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int]
+    ) -> list[list[Sample]]:
         """Every rank gets all requests. Each copy of the model, which context-parallel ranks are too, takes some."""
         copy = parallel_state.get_data_parallel_rank(with_context_parallel=True)
         copies = parallel_state.get_data_parallel_world_size(with_context_parallel=True)
@@ -75,7 +82,7 @@ class _Decoder:
         self._logits: torch.Tensor | None = None
         self._mask = torch.empty(0)
 
-    def begin(self, prompts: torch.Tensor, mask: torch.Tensor, sampling: Sampling) -> None:
+    def begin(self, prompts: torch.Tensor, mask: torch.Tensor, sampling: Sampling, requests: Sequence[Request]) -> None:
         self._any_is_busy(True)
         self._read(prompts, mask, sampling)
 

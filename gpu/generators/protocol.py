@@ -7,13 +7,21 @@ from typing import Protocol
 import numpy as np
 import torch
 
+from grpo.images.processor import Pixels
 from grpo.rollouts import Sampling
+
+Seat = tuple[int, int]
+"""A group's place among those being generated, and a completion's place in it."""
 
 
 @dataclass(frozen=True)
 class Request:
     prompt_ids: np.ndarray
     seed: int
+    """Completion `i` uses this plus `i`."""
+    pixels: Pixels | None = None
+    limit: int | None = None
+    """Of new tokens, where that is below the sampling's."""
 
 
 @dataclass(frozen=True)
@@ -22,9 +30,24 @@ class Sample:
     logprobs: np.ndarray
 
 
+class Stream(Protocol):
+    """Takes requests while it works on others."""
+
+    patience: float
+    """Seconds that it is worth waiting for a request before `advance`."""
+
+    @property
+    def is_busy(self) -> bool: ...
+
+    def add(self, request: Request, seats: Sequence[Seat]) -> None:
+        """For a sample a seat."""
+
+    def advance(self) -> dict[Seat, Sample]:
+        """Does some of the work, and gives the samples that this has finished."""
+
+
 class Generator(Protocol):
-    def generate(self, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int]) -> list[list[Sample]]:
-        """`sampling.completions` samples for each request."""
+    def stream(self, sampling: Sampling, stop_ids: frozenset[int]) -> Stream: ...
 
     def sleep(self) -> None:
         """Leaves the device to the trainer. The weights may be lost until the next refit."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -12,25 +13,36 @@ from checkpoints.tensor_names import TensorNames
 from gpu.cpu_linear import packed_weights
 from gpu.generators import decode_attention, group_cache
 from gpu.generators.decoding import Decoder, decode, sample
-from gpu.generators.protocol import Request, Sample
+from gpu.generators.protocol import Request, Sample, Stream
+from gpu.generators.waves import Waves
 from gpu.models import attention, unusual_attention
+from gpu.vision import Shown, position_shift, seeing
 from grpo.rollouts import Sampling
 
 
 class TorchGenerator:
     def __init__(self, model: PreTrainedModel, model_folder: Path, max_batch: int) -> None:
-        self._model, self._max_batch = model, max_batch
-        self._names = TensorNames(model, SafetensorsFolder(model_folder).described)
+        self._model, self._folder, self._max_batch = model, model_folder, max_batch
         self._has_plain_attention = unusual_attention(model) is None
         self._arrived: dict[str, torch.Tensor] = {}
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int]) -> list[list[Sample]]:
+    def stream(self, sampling: Sampling, stop_ids: frozenset[int]) -> Stream:
+        return Waves(partial(self._generate, stop_ids=stop_ids), sampling)
+
+    def _generate(
+        self, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int]
+    ) -> list[list[Sample]]:
         model = self._model
         decoder, implementation = _decoder(model, self._has_plain_attention)
         decoding = attention(model, implementation) if implementation else nullcontext()
         # The trainer may have compiled these layers, and decoding has a new shape at every token.
         with torch.inference_mode(), torch.compiler.set_stance("force_eager"), decoding, packed_weights(model):
             return decode(decoder, requests, sampling, stop_ids, self._max_batch)
+
+    @cached_property
+    def _names(self) -> TensorNames:
+        """Only for a refit, which a model that is shared with its trainer never gets."""
+        return TensorNames(self._model, SafetensorsFolder(self._folder).described)
 
     def sleep(self) -> None:
         """It holds nothing but its weights between calls."""
@@ -59,23 +71,38 @@ def _decoder(model: PreTrainedModel, has_plain_attention: bool) -> tuple[Decoder
     return _RowDecoder(model), decode_attention.IMPLEMENTATION
 
 
+def _shown(requests: Sequence[Request], width: int) -> list[Shown]:
+    return [
+        Shown(row * width - len(request.prompt_ids), row * width, request.prompt_ids, request.pixels)
+        for row, request in enumerate(requests, 1)
+        if request.pixels
+    ]
+
+
+def _shifts(model: PreTrainedModel, requests: Sequence[Request]) -> torch.Tensor:
+    return torch.tensor([[position_shift(model, r.prompt_ids, r.pixels)] for r in requests], device=model.device)
+
+
 class _GroupDecoder:
     def __init__(self, model: PreTrainedModel) -> None:
         self._model, self.device = model, model.device
 
-    def begin(self, prompts: torch.Tensor, mask: torch.Tensor, sampling: Sampling) -> None:
+    def begin(self, prompts: torch.Tensor, mask: torch.Tensor, sampling: Sampling, requests: Sequence[Request]) -> None:
         self._cache = group_cache.GroupCache(mask, sampling.completions)
-        self._forward(prompts, (mask.cumsum(1) - 1).clamp(min=0))
+        with seeing(self._model, _shown(requests, mask.shape[1])):
+            self._forward(prompts, (mask.cumsum(1) - 1).clamp(min=0))
+        self._shifts = _shifts(self._model, requests)
 
     def keep(self, rows: torch.Tensor) -> None:
         self._cache.keep(rows)
         self._logits: torch.Tensor = self._logits[rows]
+        self._shifts = self._shifts[rows]
 
     def draw(self, draws: torch.Tensor, sampling: Sampling) -> tuple[torch.Tensor, torch.Tensor]:
         return sample(self._logits, draws, sampling)
 
     def advance(self, tokens: torch.Tensor) -> None:
-        self._forward(tokens[:, None], self._cache.next_positions())
+        self._forward(tokens[:, None], self._cache.next_positions() + self._shifts)
 
     def _forward(self, ids: torch.Tensor, positions: torch.Tensor) -> None:
         options = {"use_cache": False, "logits_to_keep": 1, "group_cache": self._cache}
@@ -90,20 +117,21 @@ class _RowDecoder:
         self._cache: Cache | None = None
         self._logits = torch.empty(0)
 
-    def begin(self, prompts: torch.Tensor, mask: torch.Tensor, sampling: Sampling) -> None:
-        self._mask, self._cache = mask, None
-        self._forward(prompts, (mask.cumsum(1) - 1).clamp(min=0))
+    def begin(self, prompts: torch.Tensor, mask: torch.Tensor, sampling: Sampling, requests: Sequence[Request]) -> None:
+        self._mask, self._cache, self._shifts = mask, None, _shifts(self._model, requests)
+        with seeing(self._model, _shown(requests, mask.shape[1])):
+            self._forward(prompts, (mask.cumsum(1) - 1).clamp(min=0))
 
     def keep(self, rows: torch.Tensor) -> None:
         assert self._cache is not None
         self._cache.reorder_cache(rows)
-        self._mask, self._logits = self._mask[rows], self._logits[rows]
+        self._mask, self._logits, self._shifts = self._mask[rows], self._logits[rows], self._shifts[rows]
 
     def draw(self, draws: torch.Tensor, sampling: Sampling) -> tuple[torch.Tensor, torch.Tensor]:
         return sample(self._logits, draws, sampling)
 
     def advance(self, tokens: torch.Tensor) -> None:
-        positions = self._mask.sum(1, keepdim=True)
+        positions = self._mask.sum(1, keepdim=True) + self._shifts
         self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
         self._forward(tokens[:, None], positions)
 

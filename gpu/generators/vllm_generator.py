@@ -12,8 +12,8 @@ from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, i
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
 from checkpoints.tensor_files import SafetensorsFolder
-from gpu.generators.protocol import Request, Sample
-from gpu.generators.vllm_sampling import sample_on
+from gpu.generators.protocol import Stream
+from gpu.generators.vllm_sampling import VllmStream
 from gpu.generators.vllm_settings import engine_arguments
 from gpu.ranks import Ranks
 from grpo.errors import RefitFailed, some_of
@@ -42,13 +42,14 @@ class VllmGenerator:
         (self._model,) = self._llm.collective_rpc("get_model")
         self._files = SafetensorsFolder(model_folder)
         self._untrained = sorted(self._files.described.keys() - set(trained))
+        self._renames = plan.architecture.sees_images and hasattr(self._model, "hf_to_vllm_mapper")
         self._staged = plan.recipe.generator.wake == "staged"
         # Other MoE kernels keep the experts in a layout of their own, which vLLM can rebuild layer by layer.
         self._rebuilds_layers = plan.architecture.has_experts and arguments.get("moe_backend", "triton") != "triton"
-        self._asleep, self._calls = False, itertools.count()
+        self._asleep, self._names = False, itertools.count()
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int]) -> list[list[Sample]]:
-        return sample_on(self._llm.llm_engine, requests, sampling, stop_ids, next(self._calls))
+    def stream(self, sampling: Sampling, stop_ids: frozenset[int]) -> Stream:
+        return VllmStream(self._llm.llm_engine, sampling, stop_ids, self._names)
 
     def sleep(self) -> None:
         if not self._asleep:
@@ -81,9 +82,13 @@ class VllmGenerator:
         marked = torch.stack(list(values.values())).isnan().tolist()
         if missed := list(itertools.compress(values, marked)):
             raise RefitFailed(f"The refit did not reach these parameters of vLLM: {some_of(missed)}.")
+        # Qwen3-VL adds these in every pass. They are no buffers, so sleep leaves in them whatever was in the memory.
+        for scratch in getattr(self._model, "deepstack_input_embeds", ()):
+            scratch.zero_()
         if self._asleep and self._staged:
             self._llm.wake_up(["kv_cache"])
         self._asleep = False
+        self._llm.llm_engine.reset_encoder_cache()
         if not self._llm.reset_prefix_cache():
             raise RefitFailed("vLLM kept its prefix cache, which holds keys and values from the old weights.")
 
@@ -92,8 +97,13 @@ class VllmGenerator:
         return {name: parameter[(0,) * parameter.ndim] for name, parameter in parameters if parameter.numel()}
 
     def readable(self) -> dict[str, torch.Tensor]:
+        # A model that takes images says how it renames what it loads.
+        mapper = self._model.hf_to_vllm_mapper if self._renames else None
+        stored = {
+            own: name for name in self._files.described for own in (mapper.apply_list([name]) if mapper else [name])
+        }
         found = {}
         for name, parameter in self._model.named_parameters():
-            for stored in self._files.described.keys() & {name, name.partition(".")[2]}:
-                found[stored] = parameter.detach()
+            for own in stored.keys() & {name, name.partition(".")[2]}:
+                found[stored[own]] = parameter.detach()
         return found

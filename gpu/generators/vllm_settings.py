@@ -19,6 +19,9 @@ _RESERVED = {
         "load_format runner convert skip_tokenizer_init"
     ),
     "`model.dtype` decides it": "dtype",
+    "the data and `data.processor_args` decide it": (
+        "mm_processor_kwargs mm_processor_cache_gb limit_mm_per_prompt language_model_only"
+    ),
     "`seed` decides it": "seed",
     "`generator.max_batch` decides it": "max_num_seqs",
     "`data.max_prompt_tokens` and `rollout.max_new_tokens` decide it": "max_model_len",
@@ -52,6 +55,9 @@ def engine_arguments(model_folder: Path, plan: Plan) -> dict[str, Any]:
         "max_num_seqs": plan.recipe.generator.max_batch,
         "enable_sleep_mode": plan.device == "cuda" and plan.recipe.generator.colocated,
     }
+    if plan.architecture.sees_images:  # It sizes its memory for images with a processor of its own.
+        ours |= {"skip_tokenizer_init": False, "mm_processor_kwargs": plan.recipe.data.processor_args}
+        ours |= {"mm_processor_cache_gb": 0, "limit_mm_per_prompt": {"video": 0}}
     if (ranks := plan.recipe.generator.tensor_parallel) > 1:
         # vLLM's own all-reduce needs to see its neighbours' GPUs.
         ours |= {"tensor_parallel_size": ranks, "distributed_executor_backend": "external_launcher"}

@@ -18,8 +18,9 @@ from gpu.environment import python_module
 from gpu.scorers.runner import Request, timed_out
 from gpu.tether import kill_tree
 from grpo.errors import BadInput
-from grpo.rewards.functions import Definition, Signature
+from grpo.rewards.functions import Signature
 from grpo.rewards.results import Failure, Outcome
+from grpo.user_code import Definition
 
 _LOAD_SECONDS = 900
 _MESSAGE_SECONDS = 60

@@ -16,8 +16,9 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from grpo.errors import BadInput
-from grpo.rewards.functions import Definition, load
+from grpo.rewards.functions import load
 from grpo.rewards.results import Failure, failure_of, outcome_of
+from grpo.user_code import Definition
 
 _PR_SET_PDEATHSIG = 1
 

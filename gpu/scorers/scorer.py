@@ -111,7 +111,9 @@ class Scorer:
             f"{_count(failed)} of {batch.size} completions go without a reward. {_describe(failed[0], brief=True)}"
             for failed in batch.failed.values()
         ]
-        return Scored([[self._total(verdicts[reply]) for reply in group.replies] for group in groups], warnings)
+        if losses := [reply.episode.loss for reply in verdicts if reply.episode and reply.episode.loss]:
+            warnings.append(f"{len(losses)} of {batch.size} episodes go without a reward, as {losses[0]}.")
+        return Scored([[self._total(reply, verdicts[reply]) for reply in group.replies] for group in groups], warnings)
 
     def close(self) -> None:
         for lane in self._lanes.values():
@@ -119,6 +121,7 @@ class Scorer:
 
     def _jobs(self, group: ToScore) -> list[_Job]:
         asked = repr((group.name, group.problem.messages, group.problem.answer, group.problem.answer_is_named))
+        asked += repr([reply.episode for reply in group.replies])
         content = hashlib.sha256(asked.encode() + b"\0".join(r.ids.tobytes() for r in group.replies)).hexdigest()
         return [
             _Job(caller, group.problem, replies, f"{caller.reward.label} {fingerprint} {content[:24]} {at}")
@@ -154,7 +157,9 @@ class Scorer:
         if stop:
             raise stop
 
-    def _total(self, verdicts: list[Verdict | None]) -> Score:
+    def _total(self, reply: Reply, verdicts: list[Verdict | None]) -> Score:
+        if reply.episode and reply.episode.loss:  # How it would have ended is not known.
+            return Score(None, dict.fromkeys(caller.reward.label for caller in self.callers))
         parts: dict[str, float | None] = {}
         weighted = []
         for caller, verdict in zip(self.callers, verdicts, strict=True):

@@ -3,22 +3,25 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
-from gpu.models import attention
+from gpu.models import attention, decoder_layers, layers_in
 from gpu.trainers import tree_attention
 from gpu.trainers.rows import Rows
 from gpu.trainers.sharding import ShardedModel
+from gpu.vision import Shown, seeing
 from grpo.errors import BadInput
+from grpo.images.processor import processor_of
 from grpo.plan import Plan
 
 
 class Backbone:
-    def __init__(self, sharded: ShardedModel, plan: Plan) -> None:
+    def __init__(self, sharded: ShardedModel, folder: Path, plan: Plan) -> None:
+        self._processor = partial(processor_of, folder, plan.recipe.data.processor_args)
         self._sharded, self._model, config = sharded, sharded.model, sharded.model.config.get_text_config()
         self._output = self._model.get_output_embeddings()
         self._scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
@@ -26,14 +29,15 @@ class Backbone:
         with torch.no_grad():  # Before the layers are compiled, which this should not set off.
             sharded.run(self._require_same_logits)
         sharded.end_pass()
-        layers = [module for module in self._model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        layers = layers_in(self._model)
         if plan.recipe.trainer.activation_checkpointing and not layers:
             raise BadInput(f"`trainer.activation_checkpointing` is not possible with {plan.architecture.name}.")
-        for layer in layers:
-            if plan.compiles_layers:
-                layer.forward = torch.compile(layer.forward, dynamic=False)
-            if plan.recipe.trainer.activation_checkpointing:
-                layer.forward = partial(_recomputed, layer.forward)
+        for layer in (
+            decoder_layers(self._model) if plan.compiles_layers else ()
+        ):  # A tower's shapes vary with the images.
+            layer.forward = torch.compile(layer.forward, dynamic=False)
+        for layer in layers if plan.recipe.trainer.activation_checkpointing else ():
+            layer.forward = partial(_recomputed, layer.forward)
 
     @contextmanager
     def hidden_states(self, rows: Rows) -> Iterator[torch.Tensor]:
@@ -50,7 +54,13 @@ class Backbone:
 
     def _forward(self, rows: Rows) -> torch.Tensor:
         layout = {} if rows.trees is None else {"position_ids": rows.positions[None], "trees": rows.trees}
-        output = self._model.base_model(input_ids=rows.ids, use_cache=False, **layout)
+        shown = [
+            Shown(start, start + tree.tokens, tree.prompt_ids, self._processor().pixels(tree.prompt_ids, tree.images))
+            for start, tree in rows.starts
+            if tree.images
+        ]
+        with seeing(self._model, shown):
+            output = self._model.base_model(input_ids=rows.ids, use_cache=False, **layout)
         hidden: torch.Tensor = output.last_hidden_state.flatten(0, 1).index_select(0, rows.predictors)
         return hidden
 

@@ -1,6 +1,7 @@
 """The `fsdp` backend: trains a transformers model, on one worker or sharded over many."""
 
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 
 from checkpoints.saving import Snapshot
-from checkpoints.tensor_files import DcpFolder, SafetensorsFolder
+from checkpoints.tensor_files import DcpFolder
 from gpu.ranks import Ranks
 from gpu.trainers.adamw import MOMENTS
 from gpu.trainers.backbone import Backbone
@@ -38,12 +39,16 @@ class FsdpTrainer:
         self.microbatch_tokens = plan.recipe.trainer.microbatch_tokens
         self._sharded = ShardedModel(model_folder, plan, ranks)
         self.model, self.described = self._sharded.model, self._sharded.described
-        self._policy = _network(self._sharded, plan)
-        self.optimizer = MasterWeights(self.model, plan.recipe.optimizer, plan.recipe.trainer.optimizer_offload, ranks)
+        self._policy = _network(self._sharded, model_folder, plan)
+        offload = plan.recipe.trainer.optimizer_offload
+        self.optimizer = MasterWeights(self._sharded.trained(), plan.recipe.optimizer, offload, ranks)
         if plan.dtype != "float32":  # The files may be more exact than the model in memory.
-            self._sharded.load(SafetensorsFolder(model_folder), self.optimizer.masters)
+            self._sharded.load_first_values(self.optimizer.masters)
         # Always from the base model's files, whatever checkpoint the policy is restored from.
-        self._reference = _network(ShardedModel(model_folder, plan, ranks), plan) if plan.recipe.algorithm.kl else None
+        needs_copy = plan.recipe.algorithm.kl and not self._sharded.adapter
+        self._reference = (
+            _network(ShardedModel(model_folder, plan, ranks), model_folder, plan) if needs_copy else self._policy
+        )
         self._packer, self.tally = Packer(plan, ranks), Tally(self._device, ranks)
         self.settings: dict[str, Any] = {}
         self._compiled_for: int | None = None
@@ -51,7 +56,7 @@ class FsdpTrainer:
 
     def logprobs(self, groups: Sequence[Group]) -> Logprobs:
         found: dict[Completion, np.ndarray] = {}
-        trees = [Tree(group.prompt_ids, group.completions) for group in groups]
+        trees = [Tree(group.prompt_ids, group.completions, group.images) for group in groups]
         for batch in self._packer.microbatches(trees, self.microbatch_tokens):
             logprobs = self._logprobs(self._policy, *self._tokens(batch or IDLE.trees)).sampled
             found |= by_completion(completions_in(batch), logprobs.cpu().numpy())
@@ -81,7 +86,7 @@ class FsdpTrainer:
         torch.cuda.empty_cache()
 
     def weights(self, only: Collection[str] | None = None) -> Iterator[tuple[str, torch.Tensor]]:
-        return self._sharded.whole(self._sharded.parameters(), only)
+        return self._sharded.weights(only)
 
     def snapshot(self) -> Snapshot:
         state = {"updates": torch.tensor(self.optimizer.updates)} if self.ranks.rank == 0 else {}
@@ -115,9 +120,13 @@ class FsdpTrainer:
         with backbone.hidden_states(rows) as hidden:
             return chunked_logprobs(head.logprobs, head.chunks(len(ids), self.microbatch_tokens), hidden, ids)
 
+    def _reference_logprobs(self, rows: Rows, ids: torch.Tensor) -> torch.Tensor:
+        with self._sharded.adapter.turned_off() if self._sharded.adapter else nullcontext():
+            return self._logprobs(self._reference, rows, ids).whole
+
     def _backward(self, batch: list[Tree], objective: Objective, old: Logprobs | None, length: int = 0) -> torch.Tensor:
         (backbone, head), (rows, ids) = self._policy, self._tokens(batch, length)
-        reference = self._logprobs(self._reference, rows, ids).whole if self._reference else None
+        reference = self._reference_logprobs(rows, ids) if self._recipe.algorithm.kl else None
         targets = token_targets(completions_in(batch), objective, old, reference, self._device)
         with backbone.hidden_states(rows) as hidden:
             chunks = head.chunks(len(ids), self.microbatch_tokens)
@@ -133,6 +142,6 @@ class FsdpTrainer:
         return rows, completion_ids(completions_in(batch), self._device)
 
 
-def _network(sharded: ShardedModel, plan: Plan) -> _Network:
-    backbone = Backbone(sharded, plan)
+def _network(sharded: ShardedModel, folder: Path, plan: Plan) -> _Network:
+    backbone = Backbone(sharded, folder, plan)
     return backbone, Head(backbone.logits, plan)

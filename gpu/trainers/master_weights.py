@@ -1,5 +1,7 @@
 """AdamW on fp32 copies of the parameters. In bfloat16, a step of 1e-6 would round to nothing."""
 
+from collections.abc import Mapping
+
 import torch
 from torch.distributed.tensor import DTensor
 
@@ -15,9 +17,9 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class MasterWeights:
-    def __init__(self, model: torch.nn.Module, settings: Optimizer, offload: bool, ranks: Ranks) -> None:
+    def __init__(self, trained: Mapping[str, torch.Tensor], settings: Optimizer, offload: bool, ranks: Ranks) -> None:
         self._settings, self._ranks, self._offload = settings, ranks, offload
-        self._parameters = dict(model.named_parameters())
+        self._parameters = trained
         # An fp32 parameter that stays on its device is its own master.
         self.masters = {
             name: local(parameter).to("cpu" if offload else parameter.device, torch.float32)

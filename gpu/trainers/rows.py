@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -26,6 +27,8 @@ class Rows:
     """For each completion token, the token whose output predicts it, counted through the rows."""
     trees: tree_attention.Trees | None
     """None for plain sequences."""
+    starts: list[tuple[int, Tree]]
+    """Each tree with its first token, counted through the rows."""
 
 
 class Packer:
@@ -71,7 +74,8 @@ class Packer:
             layout = tree_attention.runs_of(packed.shapes + padding)
         # The padding repeats the row. Were it all one token, it would all go to the same experts.
         ids, positions = (self._tensor(np.resize(row, length)) for row in (packed.ids, packed.positions))
-        return Rows(ids[None], positions, self._tensor(packed.predictors), layout)
+        starts = zip(accumulate((tree.tokens for tree in trees), initial=0), trees, strict=False)
+        return Rows(ids[None], positions, self._tensor(packed.predictors), layout, [*starts])
 
     def _of_sequences(self, sequences: Sequence[Tree]) -> Rows:
         # Padding comes last, where a causal model cannot see it.
@@ -79,14 +83,15 @@ class Packer:
         rows = [pack([sequence]) for sequence in sequences]
         ids = np.stack([np.pad(row.ids, (0, width - len(row.ids))) for row in rows])
         predictors = np.concatenate([at * width + row.predictors for at, row in enumerate(rows)])
-        return Rows(self._tensor(ids), self._tensor(np.arange(width)), self._tensor(predictors), None)
+        starts = [(at * width, sequence) for at, sequence in enumerate(sequences)]
+        return Rows(self._tensor(ids), self._tensor(np.arange(width)), self._tensor(predictors), None, starts)
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
         return torch.as_tensor(array, dtype=torch.long, device=self._device)
 
 
 def _padded_microbatches(trees: Sequence[Tree], budget: int) -> Iterator[list[Tree]]:
-    sequences = [Tree(tree.prompt_ids, (branch,)) for tree in trees for branch in tree.branches]
+    sequences = [replace(tree, branches=(branch,)) for tree in trees for branch in tree.branches]
     sequences.sort(key=lambda sequence: -sequence.tokens)
     while sequences:
         rows = max(budget // sequences[0].tokens, 1)

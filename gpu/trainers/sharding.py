@@ -7,12 +7,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from transformers.modeling_layers import GradientCheckpointingLayer
 
-from checkpoints.tensor_files import SafetensorsFolder, TensorSource
+from checkpoints.tensor_files import SafetensorsFolder, TensorsInMemory, TensorSource
 from checkpoints.tensor_names import TensorNames
-from gpu.models import hollow_model, load_model
+from gpu.cpu_linear import use_cpu_kernels
+from gpu.models import decoder_layers, hollow_model, load_model
 from gpu.ranks import Ranks
+from gpu.trainers.lora import Adapter
 from gpu.trainers.master_weights import local
 from grpo.plan import Plan
 
@@ -20,7 +21,7 @@ Tensors = Mapping[str, torch.Tensor]
 
 
 class _Root(torch.nn.Module):
-    """Owns what no layer does: embeddings, last norm and output layer. They stay whole from a pass to its end."""
+    """Owns embeddings, last norm, output layer and vision tower. They stay whole from a pass to its end."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
@@ -39,18 +40,44 @@ class ShardedModel:
     def __init__(self, folder: Path, plan: Plan, ranks: Ranks) -> None:
         self._ranks, self._device, files = ranks, torch.device(plan.device), SafetensorsFolder(folder)
         self.model = load_model(folder, plan) if ranks.size == 1 else hollow_model(folder, plan)
-        self.names = TensorNames(self.model, files.described)
-        self._shapes = {name: torch.empty_like(p, device="meta") for name, p in self.model.named_parameters()}
+        self.names, self._files, self._plan = TensorNames(self.model, files.described), files, plan
+        self._own_units, settings = self.names.units, plan.recipe.model
+        self.adapter = Adapter(self.model, settings.lora) if settings.lora else None
+        self._shapes = {name: torch.empty_like(p, device="meta") for name, p in self._parameters().items()}
         self.described = dict(self.names.to_stored(self._shapes))
+        self._trained = self.adapter.shapes.keys() if self.adapter else self._all_but_the_frozen()
+        if self.adapter:
+            self.names.add(self.adapter.shapes)
+            if plan.device == "cpu":
+                use_cpu_kernels(self.model, plan.hardware.has_bfloat16)
         # The largest first, so that dealing them out in turn gives each rank about as much.
         self._units = sorted(self.names.units, key=lambda unit: -sum(self._shapes[name].numel() for name in unit))
         self._root = _Root(self.model)
         if ranks.size > 1:
             self._shard()
-            self.load(files, self.parameters())
+            self.load(files, {name: local(p) for name, p in self._parameters().items() if not self._is_added(name)})
+        if self.adapter:
+            self.load_first_values({name: local(parameter) for name, parameter in self.trained().items()})
 
-    def parameters(self) -> dict[str, torch.Tensor]:
-        return {name: local(parameter) for name, parameter in self.model.named_parameters()}
+    def trained(self) -> dict[str, torch.Tensor]:
+        return {name: parameter for name, parameter in self._parameters().items() if name in self._trained}
+
+    def load_first_values(self, trained: Tensors) -> None:
+        seed = self._plan.recipe.seed
+        self.load(TensorsInMemory(self.adapter.first_values(seed)) if self.adapter else self._files, trained)
+
+    def weights(self, only: Collection[str] | None = None) -> Iterator[tuple[str, torch.Tensor]]:
+        """The model's own tensors, whole, with the adapter merged into them."""
+        parameters, adapter = self._parameters(), self.adapter
+
+        def merged(name: str) -> torch.Tensor:
+            factors = adapter.factors_of(name) if adapter else ()
+            weight, *rest = (self._gathered(part, local(parameters[part])) for part in (name, *factors))
+            return adapter.merged(name, weight, *rest) if adapter and rest else weight
+
+        for unit in self._own_units:
+            if only is None or any(n in only for n, _ in self.names.to_stored({n: self._shapes[n] for n in unit})):
+                yield from self.names.to_stored({name: merged(name) for name in unit})
 
     def run(self, compute: Callable[[], torch.Tensor]) -> torch.Tensor:
         result: torch.Tensor = self._root(compute)
@@ -60,18 +87,10 @@ class ShardedModel:
         if isinstance(self._root, FSDPModule):
             self._root.reshard()
 
-    def whole(self, tensors: Tensors, only: Collection[str] | None = None) -> Iterator[tuple[str, torch.Tensor]]:
-        """Under the names in the model's files."""
-        for unit in self.names.units:
-            if only is None or any(
-                name in only for name, _ in self.names.to_stored({n: self._shapes[n] for n in unit})
-            ):
-                yield from self.names.to_stored({name: self._gathered(name, tensors[name]) for name in unit})
-
     def share_on_host(self, tensors: Tensors, prefix: str = "", *, copy: bool) -> dict[str, torch.Tensor]:
         """The whole tensors that fall to this rank."""
         share: dict[str, torch.Tensor] = {}
-        for at, unit in enumerate(self._units):
+        for at, unit in enumerate(self._units_in(tensors)):
             gathered = {name: self._gathered(name, tensors[name]) for name in unit}
             if at % self._ranks.size == self._ranks.rank:
                 stored = self.names.to_stored(gathered)
@@ -85,8 +104,9 @@ class ShardedModel:
         if size == 1:
             self.names.load(source, tensors, prefix)
             return
-        for start in range(0, len(self._units), size):
-            turn = self._units[start : start + size]
+        units = self._units_in(tensors)
+        for start in range(0, len(units), size):
+            turn = units[start : start + size]
             read = {name: self._empty(name, tensors[name], "cpu") for unit in turn[rank : rank + 1] for name in unit}
             if read:
                 self.names.load(source, read, prefix)
@@ -100,6 +120,21 @@ class ShardedModel:
                     dist.broadcast(whole, reader)
                     rows = -(-len(whole) // size)
                     tensors[name].copy_(whole[rank * rows : (rank + 1) * rows])
+
+    def _parameters(self) -> dict[str, torch.Tensor]:
+        renamed = self.adapter.renamed if self.adapter else {}
+        return {renamed.get(name, name): parameter for name, parameter in self.model.named_parameters()}
+
+    def _is_added(self, name: str) -> bool:
+        return self.adapter is not None and name in self.adapter.shapes
+
+    def _all_but_the_frozen(self) -> Collection[str]:
+        tower = self.model.get_encoder("image").requires_grad_(False) if self._plan.recipe.model.freeze_vision else None
+        frozen = set(tower.parameters()) if tower else set()
+        return {name for name, parameter in self._parameters().items() if parameter not in frozen}
+
+    def _units_in(self, tensors: Tensors) -> list[list[str]]:
+        return [unit for unit in self._units if unit[0] in tensors]
 
     def _empty(self, name: str, like: torch.Tensor, device: str | torch.device) -> torch.Tensor:
         return torch.empty(self._shapes[name].shape, dtype=like.dtype, device=device)
@@ -120,8 +155,7 @@ class ShardedModel:
             MixedPrecisionPolicy(reduce_dtype=torch.float32),
         )
         buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
-        layers = [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
-        for module in (*_in_another_type(self.model, self.model.dtype), *layers, self._root):
+        for module in (*_in_another_type(self.model, self.model.dtype), *decoder_layers(self.model), self._root):
             sharded = fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=module is not self._root)
             # The loss is a sum, which is divided once, at the update.
             sharded.set_gradient_divide_factor(1.0)

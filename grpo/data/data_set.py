@@ -16,7 +16,9 @@ from grpo.data.spool import Spool
 from grpo.data.text import NumberedRows
 from grpo.data.toy import TOY_DATA
 from grpo.errors import BadInput
-from grpo.problems import Problem
+from grpo.images.files import require_header
+from grpo.images.references import content_of, name_of
+from grpo.problems import Problem, Row
 
 MAX_NESTING = 50
 _CANONICAL = msgspec.json.Encoder(order="sorted", enc_hook=str)
@@ -27,18 +29,27 @@ class DataSet:
     fingerprint: str
     """Of the rows' content, so that a file that was moved or saved again is still the same data."""
     prompt_hashes: np.ndarray
-    """Equal for prompts that differ only in letter case, or in white space around them."""
+    """Equal for prompts with the same images that differ only in letter case, or in white space around them."""
+    has_images: bool
     _positions: np.ndarray
     _spool: Spool
-    _names: tuple[str, ...]
+    _files: tuple[tuple[str, Path], ...]
     _shape: Shape
 
     def __len__(self) -> int:
         return len(self._positions)
 
     def __getitem__(self, index: int) -> Problem:
-        file, number, row = self._spool[int(self._positions[index])]
-        return self._shape.problem(f"{self._names[file]}, row {number}", row)
+        at, number, row, seen = self._spool[int(self._positions[index])]
+        name, file = self._files[at]
+        origin = f"{name}, row {number}"
+        try:
+            images = _images(row, self._shape, name, file) if seen else ()
+        except ValueError as error:
+            raise BadInput(f"{origin}: {error}") from None
+        if _digest_of(images) != seen:
+            raise BadInput(f"{origin}: its image has changed since the run started.")
+        return self._shape.problem(origin, row, images)
 
     def __iter__(self) -> Iterator[Problem]:
         return map(self.__getitem__, range(len(self)))
@@ -65,25 +76,47 @@ def _content_hash(name: str, file: Path) -> bytes:
 @functools.lru_cache(maxsize=2)  # The command line reads the data before it starts the flow, and then the flow does.
 def _read(files: tuple[tuple[str, Path, bytes], ...], shape: Shape) -> DataSet:
     spool, digest, hashes = Spool(), hashlib.sha256(), bytearray()
+    has_images = False
     for at, (name, file, _) in enumerate(files):
         for number, row in _rows(name, file, shape):
             try:
                 content = _CANONICAL.encode(row)
                 if content.count(b"{") + content.count(b"[") > MAX_NESTING:
                     _check_nesting(row, 0)
-                hashes += hashlib.blake2s(shape.question(row).strip().lower().encode(), digest_size=8).digest()
+                question = shape.question(row).strip().lower().encode()
+                question = content if shape.is_for_environment else question
+                seen = _digest_of(_images(row, shape, name, file))
+                hashes += hashlib.blake2s(question + seen, digest_size=8).digest()
             except UnicodeEncodeError:
                 raise BadInput(f"{name}, row {number}: it holds half of a surrogate pair.") from None
             except (ValueError, RecursionError) as error:
                 raise BadInput(f"{name}, row {number}: {error}") from None
-            digest.update(content)
-            spool.append((at, number, row))
+            digest.update(content + seen)
+            spool.append((at, number, row, seen))
+            has_images |= bool(seen)
     spool.finish()
-    names = tuple(name for name, _, _ in files)
+    places = tuple((name, file) for name, file, _ in files)
     if not hashes:
-        raise BadInput(f"{names[0]} has no rows.")
+        raise BadInput(f"{places[0][0]} has no rows.")
     positions = np.arange(len(hashes) // 8, dtype=np.int32)
-    return DataSet(digest.hexdigest(), np.frombuffer(hashes, "<u8"), positions, spool, names, shape)
+    return DataSet(digest.hexdigest(), np.frombuffer(hashes, "<u8"), has_images, positions, spool, places, shape)
+
+
+def _images(row: Row, shape: Shape, name: str, file: Path) -> tuple[bytes, ...]:
+    images = []
+    for at, reference in enumerate(shape.images(row)):
+        try:
+            images.append(content_of(reference, file.parent))
+            require_header(images[-1])
+        except ValueError as error:
+            is_unfetched = name.startswith("hf://") and isinstance(reference, str)
+            advice = " Of a Hub data set only the data files are fetched, so download it whole, and name its folder."
+            raise ValueError(f"{name_of(reference, at)} {error}.{advice * is_unfetched}") from None
+    return tuple(images)
+
+
+def _digest_of(images: tuple[bytes, ...]) -> bytes:
+    return b"".join(hashlib.sha256(image).digest() for image in images)
 
 
 def _rows(name: str, file: Path, shape: Shape) -> NumberedRows:

@@ -17,6 +17,7 @@ _SURELY_SHORT = 8192
 _ADDED_TOKENS = 8
 # A data set up to this size is examined whole, however little of it a run draws.
 ALWAYS_EXAMINED = 50_000
+_ALWAYS_DECODED = 2_000
 
 
 @dataclass(frozen=True)
@@ -36,13 +37,14 @@ def examine(
 ) -> Examined:
     """Follows each order until `needed` prompts fit, and has `check` look at them."""
     lengths = np.zeros(len(data), np.int64)
+    least = _ALWAYS_DECODED if data.has_images else ALWAYS_EXAMINED
     for position, order in enumerate(orders):
         fitting = 0
         for seen, index in enumerate(order):
             # Past the least that is examined, either there are enough or there is no hope.
-            if seen >= (0 if position else ALWAYS_EXAMINED) and fitting >= needed:
+            if seen >= (0 if position else least) and fitting >= needed:
                 break
-            if seen >= ALWAYS_EXAMINED and not fitting:
+            if seen >= least and not fitting:
                 break
             if not lengths[index]:
                 problem = data[index]
@@ -65,9 +67,11 @@ class Gauge:
 
         One prompt of each sequence of roles goes through the chat template, so a template that refuses it does so now.
         """
-        messages = problem.messages
+        messages, processor = problem.messages, self._tokenizer.processor
         roles = tuple(message["role"] for message in messages)
         if roles not in self._template_bytes:
             self._template_bytes[roles] = len(self._tokenizer.render(problem).encode()) + _ADDED_TOKENS
         bound = len(repr(messages).encode()) + self._template_bytes[roles]  # A token stands for at least a byte.
+        if processor:
+            bound = len(self._tokenizer.render(problem).encode()) + _ADDED_TOKENS + processor.most_tokens(problem)
         return bound if bound <= min(self.limit, _SURELY_SHORT) else max(len(self._tokenizer.encode(problem)), 1)

@@ -1,6 +1,6 @@
 """The `data` and `evaluate` sections of a recipe."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -28,6 +28,10 @@ class Data(Settings):
     """The column with the prompt, if it has none of the usual names. A dot reaches into a column."""
     answer_column: Text | None = None
     """The same for the reference answer."""
+    image_column: Text | Literal[False] | None = None
+    """The same for [images](images.md), whose usual names are `image` and `images`. `false` ignores these."""
+    processor_args: dict[str, Any] = {}
+    """Settings of the model's image processor, such as `do_image_splitting` or `max_pixels`."""
     template: Text | None = None
     """A Jinja template for the user's message. It can use `{{ prompt }}` and every column."""
     system_prompt: Text | None = None

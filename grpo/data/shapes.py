@@ -1,20 +1,23 @@
-"""Finds the prompt and the reference answer in a row, whichever of the usual shapes it has."""
+"""Finds the prompt, the images and the reference answer in a row, whichever of the usual shapes it has."""
 
 import functools
 import json
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from jinja2 import StrictUndefined, Template, TemplateSyntaxError, meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from grpo.errors import BadInput, some_of
+from grpo.images.families import TAKING_IMAGES
+from grpo.images.references import MARK, MAX_IMAGES, PART_TYPES, Reference, references_in
 from grpo.problems import Messages, Problem, Row
 
 _PROMPTS = ("prompt", "question", "problem", "messages", "input")
 _ANSWERS = ("answer", "reward_model.ground_truth", "ground_truth", "solution", "output")
+IMAGES = ("image", "images")
 _MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 _RESULT = re.compile(r"[^#\n]+")
 _JINJA = ImmutableSandboxedEnvironment(undefined=StrictUndefined, keep_trailing_newline=True)
@@ -26,6 +29,10 @@ class Shape:
     answer_column: str | None = None
     template: str | None = None
     system_prompt: str | None = None
+    image_column: str | Literal[False] | None = False
+    """None for the usual names."""
+    is_for_environment: bool = False
+    """Any column may then make a row another problem."""
 
     @property
     def headings(self) -> set[str]:
@@ -48,12 +55,40 @@ class Shape:
             text += "" if name == "prompt" else f"\n{row.get(name)}"
         return text
 
-    def problem(self, origin: str, row: Row) -> Problem:
+    def images(self, row: Row) -> list[Reference]:
+        """Those that the prompt's own parts hold, or else those in the column. It raises `ValueError`."""
+        row = _with_aliases(row)
+        parts = _image_parts(_parsed_messages(*_first(row, self._prompt_columns))) if self._needs_prompt else []
+        if self.image_column is False:
+            if parts:
+                cause = "by its model, or by `data.image_column: false`"
+                raise ValueError(f"its prompt holds an image, and this run takes none, {cause}. {TAKING_IMAGES}")
+            return []
+        if self.image_column and not _has(row, self.image_column):
+            raise ValueError(f"it has no `{self.image_column}`, which `data.image_column` names. {_columns(row)}")
+        columns = [
+            references_in(_first(row, (key,))[1]) for key in ([self.image_column] if self.image_column else IMAGES)
+        ]
+        found, *others = [
+            references for references in ([] if self.image_column else references_in(parts), *columns) if references
+        ] or [[]]
+        if any(other != found for other in others):
+            raise ValueError("it has different images in two places. Keep one, or name it in `data.image_column`.")
+        if len(found) > MAX_IMAGES:
+            raise ValueError(f"it has over {MAX_IMAGES} images.")
+        return found
+
+    def problem(self, origin: str, row: Row, images: tuple[bytes, ...] = ()) -> Problem:
         row = _with_aliases(row)
         prompt, reply = self._prompt(row) if self._needs_prompt else ("", None)
         if self.template:
             prompt = self._filled(origin, prompt, row)
-        return Problem(origin, prompt, self._answer(row, reply), row, self.system_prompt, bool(self.answer_column))
+        answer = self._answer(row, reply)
+        return Problem(origin, prompt, answer, row, self.system_prompt, bool(self.answer_column), images)
+
+    @property
+    def _prompt_columns(self) -> tuple[str, ...]:
+        return (self.prompt_column,) if self.prompt_column else _PROMPTS
 
     @functools.cached_property
     def _variables(self) -> tuple[str, ...]:
@@ -67,20 +102,15 @@ class Shape:
 
     def _prompt(self, row: Row) -> tuple[str | Messages, str | None]:
         """With the reply that a conversation in `messages` ends in."""
-        key, prompt = _first(row, (self.prompt_column,) if self.prompt_column else _PROMPTS)
+        key, prompt = _first(row, self._prompt_columns)
         if key is None:
             raise ValueError(self._why_no_prompt(row))
         if key == "input" and row.get("instruction") and not (self.prompt_column or self.template):
             raise ValueError("it has both `instruction` and `input`. Say how to join them, with `data.template`.")
-        if isinstance(prompt, str):
+        if isinstance(prompt := _parsed_messages(key, prompt), str):
             if not prompt or prompt.isspace():
                 raise ValueError(f"`{key}` is empty.")
-            if not _MESSAGES_AS_TEXT.match(prompt):
-                return prompt, None
-            try:
-                prompt = json.loads(prompt)
-            except (ValueError, RecursionError):
-                raise ValueError(f"`{key}` is a list of messages written as text, and that text is no JSON.") from None
+            return prompt, None
         messages = _messages(key, prompt)
         if messages[-1]["role"] != "assistant":
             return messages, None
@@ -89,7 +119,7 @@ class Shape:
         return messages[:-1], messages[-1]["content"]
 
     def _why_no_prompt(self, row: Row) -> str:
-        if null := [key for key in ((self.prompt_column,) if self.prompt_column else _PROMPTS) if _has(row, key)]:
+        if null := [key for key in self._prompt_columns if _has(row, key)]:
             return f"`{null[0]}` is null."
         if self.prompt_column:
             return f"it has no `{self.prompt_column}`, which `data.prompt_column` names. {_columns(row)}"
@@ -145,7 +175,7 @@ def _aliases(keys: tuple[str, ...]) -> dict[str, str]:
     aliases: dict[str, str] = {}
     for key in keys:
         alias = key.strip().lower()
-        if alias not in keys and aliases.setdefault(alias, key) != key and alias in (*_PROMPTS, *_ANSWERS):
+        if alias not in keys and aliases.setdefault(alias, key) != key and alias in (*_PROMPTS, *_ANSWERS, *IMAGES):
             raise ValueError(f"both `{aliases[alias]}` and `{key}` could be the column `{alias}`.")
     return aliases
 
@@ -178,18 +208,37 @@ def _columns(row: Row) -> str:
     return f"Its columns are: {some_of(row.keys() - _aliases(tuple(row)).keys(), 10) or 'none'}."
 
 
+def _parsed_messages(key: str | None, prompt: Any) -> Any:
+    """A table's cell holds them as JSON."""
+    if not (isinstance(prompt, str) and _MESSAGES_AS_TEXT.match(prompt)):
+        return prompt
+    try:
+        return json.loads(prompt)
+    except (ValueError, RecursionError):
+        raise ValueError(f"`{key}` is a list of messages written as text, and that text is no JSON.") from None
+
+
+def _image_parts(prompt: str | Messages) -> list[Row]:
+    contents = [] if isinstance(prompt, str) else [message.get("content") or "" for message in prompt]
+    return [
+        part for parts in contents if not isinstance(parts, str) for part in parts if part.get("type") in PART_TYPES
+    ]
+
+
 def _messages(key: str, value: Any) -> Messages:
     try:
-        messages = [m if isinstance(m["content"], str) else m | {"content": _joined(m["content"])} for m in value]
+        messages = [m if isinstance(m.get("content"), str) else m | {"content": _joined(m)} for m in value]
         if messages and all(isinstance(message["role"], str) for message in messages):
             return messages
-    except (TypeError, KeyError):
+    except (TypeError, KeyError, AttributeError):
         pass
     raise ValueError(f"`{key}` must be text, or a list of messages that each have a `role` and a `content` text.")
 
 
-def _joined(parts: list[dict[str, str]]) -> str:
-    return "".join(part["text"] for part in parts)
+def _joined(message: Row) -> str:
+    """A message that calls a tool needs no text."""
+    parts = message.get("content") or [] if message.get("tool_calls") else message["content"]
+    return "".join(MARK if part.get("type") in PART_TYPES else part["text"] for part in parts)
 
 
 def _as_text(value: Any) -> str:

@@ -14,6 +14,7 @@ from grpo.data.shapes import Shape
 from grpo.data.sources import Source, locate
 from grpo.data.toy import TOY_DATA
 from grpo.errors import BadInput, suggestion
+from grpo.images.families import TAKING_IMAGES
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,10 @@ class Splits:
     commits: dict[str, str]
     """Of the sources that are on the Hub."""
 
+    @property
+    def has_images(self) -> bool:
+        return self.train.has_images or bool(self.eval and self.eval.has_images)
+
     def leaked(self) -> list[int]:
         """The indices of the evaluation prompts that also stand in the training set."""
         if self.eval is None:
@@ -31,8 +36,18 @@ class Splits:
         return np.flatnonzero(np.isin(self.eval.prompt_hashes, shared)).tolist()
 
 
-def load_splits(settings: Data, most_evaluated: int | None = None, pinned: Mapping[str, str] | None = None) -> Splits:
-    """`pinned` is the `commits` of an earlier call."""
+def load_splits(
+    settings: Data,
+    most_evaluated: int | None = None,
+    pinned: Mapping[str, str] | None = None,
+    *,
+    sees: bool = False,
+    plays: bool = False,
+) -> Splits:
+    """`pinned` is an earlier call's `commits`. `sees` is for a model that takes images, `plays` for an environment."""
+    for key in ("image_column", "processor_args"):
+        if getattr(settings, key) and not sees:
+            raise BadInput(f"`data.{key}` is set, and the model takes no images here. {TAKING_IMAGES}")
     revisions = ({settings.train: settings.revision} if settings.revision else {}) | dict(pinned or {})
     wanted = {"train": (settings.train, settings.subset, settings.train_split)}
     if settings.eval or settings.eval_split:
@@ -44,7 +59,10 @@ def load_splits(settings: Data, most_evaluated: int | None = None, pinned: Mappi
         sources[role] = _source(name, role, subset, split, revisions.get(name))
         if commit := sources[role].commit:
             revisions[name] = commit
-    shape = Shape(settings.prompt_column, settings.answer_column, settings.template, settings.system_prompt)
+    images = settings.image_column if sees else False
+    shape = Shape(
+        settings.prompt_column, settings.answer_column, settings.template, settings.system_prompt, images, plays
+    )
     train = read_data_set(sources["train"].files, shape)
     held_out = read_data_set(sources["eval"].files, shape) if "eval" in sources else None
     if settings.holdout:

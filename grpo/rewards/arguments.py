@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from grpo.errors import BadInput, some_of
-from grpo.problems import Problem
+from grpo.problems import Messages, Problem
 from grpo.rewards.built_in import NEED_ANSWER, number
 from grpo.rewards.functions import Signature
 from grpo.rewards.settings import Reward
+from grpo.rollouts import Episode
 
-_NEVER_COLUMNS = {"messages", "completion_ids", "truncated", "max_new_tokens"}
+_NEVER_COLUMNS = {"messages", "completion_ids", "truncated", "max_new_tokens", "transcript", "environment_reward"}
 _VERL_PLURALS = {
     "solution_strs": "solution_str",
     "ground_truths": "ground_truth",
@@ -27,6 +28,11 @@ class Reply:
     text: str
     ids: np.ndarray
     truncated: bool
+    episode: Episode | None = None
+
+    @property
+    def transcript(self) -> Messages:
+        return self.episode.messages if self.episode else [{"role": "assistant", "content": self.text}]
 
 
 @dataclass(frozen=True)
@@ -87,8 +93,12 @@ class Caller:
         answer = {} if problem.answer is None else {"answer": problem.answer}
         context = {"step": occasion.step, "max_new_tokens": occasion.max_new_tokens}
         if style == "own":
-            about_reply = {"completion_ids": reply.ids.tolist(), "truncated": reply.truncated}
-            usual = problem.columns | answer | {"prompt": problem.prompt, "completion": reply.text}
+            about_reply: dict[str, Any] = {"completion_ids": reply.ids.tolist(), "truncated": reply.truncated}
+            about_reply |= {
+                "transcript": reply.transcript,
+                "environment_reward": reply.episode and reply.episode.reward,
+            }
+            usual = problem.row | {"completion": reply.text}
             return usual, _verl(problem, reply) | about_reply | context | {"messages": problem.messages}
         if style == "trl":
             columns = problem.columns | answer if problem.answer_is_named else answer | problem.columns
@@ -108,7 +118,7 @@ class Caller:
         as_text, count = self.form(problem) == "text", len(replies)
         return {name: [value] * count for name, value in columns.items() if name not in ("prompt", "completion")} | {
             "prompts": [problem.text if as_text else problem.messages] * count,
-            "completions": [r.text if as_text else [{"role": "assistant", "content": r.text}] for r in replies],
+            "completions": [r.text if as_text else r.transcript for r in replies],
             "completion_ids": [reply.ids.tolist() for reply in replies],
             "trainer_state": SimpleNamespace(
                 global_step=max(occasion.step - 1, 0), max_steps=occasion.steps, epoch=occasion.epoch

@@ -107,5 +107,10 @@ def _numbers(text: str) -> list[Decimal]:
     return [Decimal(digits.replace(",", "").replace("$", "")) for digits in found]
 
 
+def environment(completion: str, environment_reward: float) -> float:
+    """The sum of what the environment's steps gave."""
+    return environment_reward
+
+
 NEED_ANSWER: dict[str, Callable[..., Any]] = {"exact": exact, "number": number, "math": math}
-BUILT_IN = NEED_ANSWER | {"regex": regex, "json": json_schema, "overlong": overlong}
+BUILT_IN = NEED_ANSWER | {"regex": regex, "json": json_schema, "overlong": overlong, "environment": environment}

@@ -1,18 +1,14 @@
 """Loads a reward function and reads its signature. This runs in each reward process, so it imports little."""
 
 import functools
-import importlib
 import inspect
 import re
-import sys
-import traceback
-import types
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Literal
 
 from grpo.errors import BadInput, suggestion
+from grpo.user_code import Definition, find
 
 Style = Literal["own", "verl", "trl", "verl batch"]
 
@@ -25,20 +21,6 @@ _STYLES: dict[str, Style] = {
     "completion_ids": "trl",
     "prompts": "trl",
 }
-
-
-@dataclass(frozen=True)
-class Definition:
-    label: str
-    place: str
-    """A file's path, or a module's name."""
-    function: str
-    args: dict[str, Any]
-    code: bytes | None = None
-    folder: str | None = None
-    """Where the modules that it imports may lie."""
-    copy_of_folder: str | None = None
-    """The same on shared storage, for a node that cannot see that one."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +40,7 @@ class Signature:
 
 def load(definition: Definition) -> tuple[Callable[..., Any], Signature]:
     """The function, with its `args` bound."""
-    function, args, label = _find(definition), definition.args, definition.label
+    function, args, label = find(definition), definition.args, definition.label
     signature = _signature(function, label)
     for name in args:
         if name not in signature.names and not signature.takes_all:
@@ -109,39 +91,3 @@ def _signature(function: Callable[..., Any], label: str) -> Signature:
         is_async=any(map(inspect.iscoroutinefunction, (function, type(function).__call__))),
         annotated_form=None if bool(wants_text) == bool(wants_messages) else "text" if wants_text else "messages",
     )
-
-
-def _find(definition: Definition) -> Callable[..., Any]:
-    place = definition.place
-    try:
-        is_visible = definition.folder and Path(definition.folder).is_dir()
-        _make_importable(definition.folder if is_visible else definition.copy_of_folder)
-        module = _run_file(place, definition.code) if place.endswith(".py") else importlib.import_module(place)
-        function = getattr(module, definition.function, None)
-    except (Exception, SystemExit) as error:
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == place]
-        where = f", line {lines[-1]}" if lines else ""
-        raise BadInput(f"{place}{where} cannot be imported: {type(error).__name__}: {error}") from None
-    if not callable(function):
-        raise BadInput(
-            f"{place} has no function `{definition.function}`.{suggestion(definition.function, dir(module))}"
-        )
-    found: Callable[..., Any] = function
-    return found
-
-
-@functools.cache
-def _run_file(file: str, code: bytes) -> types.ModuleType:
-    # Not under the file's own name, which may well be `math` or `tasks`.
-    name = f"user_rewards_{len(sys.modules)}"
-    module = sys.modules[name] = types.ModuleType(name)
-    module.__file__ = file
-    exec(compile(code, file, "exec"), module.__dict__)
-    return module
-
-
-def _make_importable(folder: str | None) -> None:
-    """After the standard library, and before installed packages such as our own `tasks`."""
-    if folder and folder not in sys.path:
-        installed = (at for at, path in enumerate(sys.path) if path.endswith("-packages"))
-        sys.path.insert(next(installed, len(sys.path)), folder)

@@ -22,3 +22,23 @@ cases:
     minutes: 15
     same_weights: true
     gates: [*parity]
+
+  - name: lora
+    recipe: quickstart-lora
+    minutes: 30
+    gates: [{metric: eval/reward, of: first, max: 0.4}, {metric: eval/reward, of: last, min: 0.8}, *parity]
+
+  - name: images
+    recipe: quickstart-images
+    minutes: 30
+    gates: [{metric: eval/reward, of: first, max: 0.6}, {metric: eval/reward, of: last, min: 0.7}, *parity]
+
+  - name: tools
+    recipe: quickstart-tools
+    minutes: 30
+    gates: [{metric: eval/reward, of: first, max: 0.6}, {metric: eval/reward, of: last, min: 0.7}, *parity]
+
+  - name: game
+    recipe: quickstart-game
+    minutes: 30
+    gates: [{metric: eval/reward, of: first, max: 0.3}, {metric: eval/reward, of: last, min: 0.4}, *parity]

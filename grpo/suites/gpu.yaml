@@ -26,3 +26,7 @@ cases:
     overrides: [trainer.backend=megatron, generator.backend=megatron]
     minutes: 20
     gates: *learns
+
+  - {name: lora-vllm, recipe: quickstart-lora, minutes: 20, gates: *learns}
+  - {name: images-vllm, recipe: quickstart-images, minutes: 20, gates: *learns}
+  - {name: tools-vllm, recipe: quickstart-tools, minutes: 20, gates: *learns}

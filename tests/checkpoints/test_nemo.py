@@ -13,7 +13,7 @@ from checkpoints.publishing.delivery import publish_path
 from grpo.errors import Damaged
 from grpo.recipe import Publish
 from tests.checkpoints import nemo_ranks
-from tests.support.models import save_byte_tokenizer, save_tiny_model
+from tests.support.models import byte_tokenizer, save_tiny_model
 from tests.support.parts import plain_model
 
 
@@ -34,7 +34,7 @@ def saved(tmp_path_factory):
 def checkpoint(saved, parent, layout):
     step = parent / "step_7"
     weights = step / "policy" / "weights"
-    save_byte_tokenizer(step / "policy" / "tokenizer")
+    byte_tokenizer().save_pretrained(step / "policy" / "tokenizer")
     (step / "config.yaml").write_text(f"policy:\n  model_name: {saved / 'base'}\n")
     if layout in ("dcp", "flat-dcp"):
         shutil.copytree(saved / layout, weights if layout == "dcp" else weights / "model")

@@ -12,6 +12,7 @@ from safetensors.torch import load
 from flows.cli import main
 from gpu.megatron import acceptance
 from grpo.recipe import Generator, Trainer
+from tests.flows.test_lora_images_turns import turns
 from tests.flows.test_many_workers import kill
 from tests.flows.test_resume import DEMANDING, undisturbed
 from tests.support.megatron_cpu import SITECUSTOMIZE
@@ -74,6 +75,12 @@ def test_gated_delta_net_refits_its_generator(project, forked, tiny, monkeypatch
     assert [line["logprob_error"] < 1.001 for line in project.learning()] == [True] * 2
     in_force = project.folder.require_record().trainer_settings
     assert (in_force["gdn_kernel_backend"], in_force["expert_model_parallel_size"]) == ("torch", 2)
+
+
+def test_the_ranks_of_megatron_play_episodes_together(project, forked, tiny):
+    backends = ("trainer={backend: megatron, workers: 2, megatron: {tensor_parallel: 2}}", "generator.backend=megatron")
+    project.flow(*turns(project, tiny), *backends, "steps=2", "data.eval=null", "publish.enabled=false")
+    assert all(line["logprob_error"] < 1.001 and line["tools/calls"] > 0 for line in project.learning())
 
 
 def test_a_killed_rank_changes_nothing(project, forked, tiny):

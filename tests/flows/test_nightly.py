@@ -19,7 +19,7 @@ from gpu.cluster.reservation import Reservation
 from grpo.errors import BadInput, GateFailed, NeverScheduled, NightFailed
 from tests.support.deployed import up
 from tests.support.inline_cluster import probe_inline
-from tests.support.models import save_byte_tokenizer
+from tests.support.models import byte_tokenizer
 from tests.support.project import REWARD, wait_for
 
 pytestmark = pytest.mark.slow
@@ -189,7 +189,7 @@ def test_check_plans_the_largest_recipe(project, monkeypatch, capsys):
     shape |= {"num_attention_heads": 64, "num_key_value_heads": 4, "head_dim": 128, "max_position_embeddings": 40960}
     config = transformers.Qwen3MoeConfig(**shape, num_experts=128, num_experts_per_tok=8, norm_topk_prob=True)
     config.save_pretrained(model := project.path / "model")
-    save_byte_tokenizer(model)
+    byte_tokenizer().save_pretrained(model)
     probe_inline(monkeypatch)
     monkeypatch.setattr("checkpoints.base_model._download", lambda *_: model)
     monkeypatch.setattr("gpu.cluster.slurm.is_installed", lambda: False)

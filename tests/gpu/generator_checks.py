@@ -1,5 +1,9 @@
 """What must hold for every generator. Functions, so that vLLM's tests can run them in a process of its own."""
 
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -7,8 +11,10 @@ import torch
 from gpu.model_worker import ModelWorker
 from grpo.errors import RefitFailed
 from grpo.rollouts import Sampling
+from grpo.turns.code import WorldCode
 from tests.support.models import STOPS
 from tests.support.parts import assignments, plain_logprobs, plain_model, plan_for, refit, scored
+from tests.support.vision_models import IMAGE_ID, noise, saved
 
 # Long enough to fill blocks of a prefix cache.
 LONG_PROMPTS = assignments(text="Tell me all about it. " * 6)
@@ -19,12 +25,49 @@ def token_ids(groups):
     return [tuple(c.ids) for group in groups for c in group.completions]
 
 
-def check_generator(folder, device, *overrides):
-    plan = plan_for(folder, "optimizer.lr=3e-3", "generator.bucket_megabytes=0.05", *overrides, device=device)
+def with_images():
+    """One image, none, and two of other shapes in the midst of the text."""
+    first, second, third = LONG_PROMPTS
+    pair = saved(noise(1, 40, 16)), saved(noise(2, 30, 30))
+    return [
+        replace(first, problem=replace(first.problem, images=(saved(noise(0)),))),
+        second,
+        replace(third, problem=replace(third.problem, prompt="Is <image> like <image>?", images=pair)),
+    ]
+
+
+def _started(folder, device, *overrides):
+    plan = plan_for(
+        folder, "optimizer.lr=3e-3", "generator.bucket_megabytes=0.05", *overrides, device=device, longest_prompt=512
+    )
     trainer = ModelWorker(folder, plan)
     generator = trainer if plan.shares_weights else ModelWorker(folder, plan)
     trainer.start_trainer(None, 0)
-    generator.start_generator()
+    generator.start_generator(code=WorldCode.read(plan.recipe, Path()))
+    return trainer, generator, plan
+
+
+def check_images(folder, device, *overrides):
+    trainer, generator, plan = _started(folder, device, *overrides)
+    groups = _follows_the_trainer(trainer, generator, plan, folder, with_images())
+    assert [len(group.images) for group in groups] == [1, 0, 2]
+    assert any(IMAGE_ID in c.ids for group in groups for c in group.completions), "which must stay a token like any"
+
+
+def check_episodes(folder, device, *overrides):
+    world = ["tools=tests.support.worlds:add", "environment=tests.support.worlds:Counting", "turns.max_reply_tokens=12"]
+    trainer, generator, plan = _started(
+        folder, device, *world, "rollout={max_new_tokens: 150, top_p: 0.95}", *overrides
+    )
+    with closing(generator._world):
+        completions = [c for g in _follows_the_trainer(trainer, generator, plan, folder) for c in g.completions]
+    assert max(c.episode.turns for c in completions) >= 3
+    assert sum(c.episode.calls - c.episode.errors for c in completions) > 3
+    assert max(len(c.ids) for c in completions) <= 150
+
+
+def check_generator(folder, device, *overrides):
+    trainer, generator, plan = _started(folder, device, *overrides)
     _samples_properly(generator, plan, folder)
     _follows_the_trainer(trainer, generator, plan, folder)
     if not plan.shares_weights:
@@ -38,11 +81,8 @@ def _sampling(plan):
 
 def _plain(model, group, completion, plan):
     rollout = plan.recipe.rollout
-    return (
-        plain_logprobs(model, group.prompt_ids, completion.ids, rollout.temperature, rollout.top_p, rollout.top_k)
-        .detach()
-        .numpy()
-    )
+    sampling = rollout.temperature, rollout.top_p, rollout.top_k
+    return plain_logprobs(model, group.prompt_ids, completion.ids, *sampling, group.images).detach().numpy()
 
 
 def _samples_properly(generator, plan, folder):
@@ -62,18 +102,22 @@ def _samples_properly(generator, plan, folder):
     assert greedy.completions[0].ids[0] == model(torch.tensor(greedy.prompt_ids)[None].long()).logits[0, -1].argmax()
 
 
-def _follows_the_trainer(trainer, generator, plan, folder):
-    base = plain_model(folder)
+def _follows_the_trainer(trainer, generator, plan, folder, prompts=LONG_PROMPTS):
+    """Returns the first step's groups."""
+    base, steps = plain_model(folder), []
     for step in (1, 2, 3, 4):
-        groups = scored(generator.generate(step - 1, LONG_PROMPTS, _sampling(plan)))
+        groups = scored(generator.generate(step - 1, prompts, _sampling(plan)))
+        steps.append(groups)
         if not plan.shares_weights:
             generator.sleep()
         assert trainer.train(step, [groups])["logprob_error"] < 1.001
-        first = groups[0].completions[0]
-        from_base = _plain(base, groups[0], first, plan)
-        assert (np.abs(first.logprobs - from_base).max() > 0.05) == (step > 1)
+        # transformers' own pass would take a sampled image token for an image.
+        plain = [(g, c) for g in groups for c in g.completions[:2] if not (g.images and IMAGE_ID in c.ids)]
+        from_base = max(np.abs(c.logprobs - _plain(base, g, c, plan))[c.loss_mask].max() for g, c in plain)
+        assert from_base > 0.05 if step > 1 else from_base < 1e-3
         if not plan.shares_weights:
             assert refit(trainer, generator, step) > 3
+    return steps[0]
 
 
 def _catches_bad_refits(trainer, generator, plan):

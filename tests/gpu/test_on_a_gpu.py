@@ -10,6 +10,7 @@ import torch
 
 from benchmarks.workload import QWEN_7B, WORK, prepare
 from gpu.trainers.fsdp import FsdpTrainer
+from tests.flows.test_lora_images_turns import all_three, images, lora, turns
 from tests.support.needs import require_fla, require_module
 from tests.support.network import private_network
 from tests.support.parts import made_up_groups, plan_for
@@ -78,6 +79,13 @@ def test_two_ranks_on_one_gpu_refit_and_shard_over_nccl(on_gpu, settings):
             nodes.add(name, "--num-cpus=2", "--num-gpus=1", env={"NCCL_HOSTID": name, "NCCL_SOCKET_IFNAME": "lo"})
         cluster = f"cluster={{kind: ray, address: '{HEAD}'}}"
         on_gpu.command("run", "recipe.yaml", "model.dtype=bfloat16", *LEARNING, cluster, *settings, prefix=inside)
+    assert max(errors(on_gpu)) < 1.1
+    assert not on_gpu.events("fault")
+
+
+@pytest.mark.parametrize("feature", [lora, images, turns, all_three])
+def test_lora_images_and_turns_follow_the_trainer_through_sleep_and_refit(on_gpu, tiny, feature):
+    on_gpu.command("run", "recipe.yaml", "model.dtype=bfloat16", *LEARNING, *feature(on_gpu, tiny))
     assert max(errors(on_gpu)) < 1.1
     assert not on_gpu.events("fault")
 

@@ -1,5 +1,7 @@
 """FSDP2 between real processes."""
 
+from collections import ChainMap
+
 import pytest
 import torch
 
@@ -11,7 +13,7 @@ from gpu.trainers.step import train_step
 from grpo.batch import training_batch, worker_shares
 from tests.gpu.test_trainer import as_sampled
 from tests.support.needs import DEVICES
-from tests.support.parts import made_up_groups, plan_for
+from tests.support.parts import made_up_groups, plan_for, whole_gradient
 from tests.support.ranks import arrays
 
 pytestmark = pytest.mark.slow
@@ -23,7 +25,7 @@ def _gradient(own, folder, plan, shares):
     trainer = FsdpTrainer(folder, plan, own)
     trainer.accumulate(shares[own.rank])
     held = sum(master.numel() for master in trainer.optimizer.masters.values())
-    return arrays(trainer._sharded.whole(trainer.optimizer.gradients())), trainer.apply(0.0), held
+    return arrays(whole_gradient(trainer).items()), trainer.apply(0.0), held
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -35,8 +37,9 @@ def test_one_two_and_three_workers_give_one_gradient_with_skewed_and_empty_share
     )
     expected, update, whole = _gradient(ranks.Ranks(), tiny(kind), plan, [groups])
     for shares in ([groups[:1], groups[1:]], [groups[1:], [], groups[:1]]):
-        for found, theirs, held in on_ranks(len(shares), device, _gradient, tiny(kind), plan, shares):
-            torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-3)
+        results = on_ranks(len(shares), device, _gradient, tiny(kind), plan, shares)
+        torch.testing.assert_close(dict(ChainMap(*(found for found, _, _ in results))), expected, atol=2e-5, rtol=1e-3)
+        for _, theirs, held in results:
             assert vars(theirs) == pytest.approx(vars(update), rel=1e-4, abs=1e-6)
             assert held < 1.4 * whole / len(shares)
 

@@ -10,7 +10,7 @@ from grpo.rollouts import Sampling
 from tests.gpu.generator_checks import TRUNCATIONS, check_generator
 from tests.support.models import STOPS
 from tests.support.needs import DEVICES
-from tests.support.parts import plain_model, plan_for
+from tests.support.parts import plain_model, plan_for, samples_of
 
 REQUESTS = [Request(np.arange(1, length), seed=100 * length) for length in (9, 4, 14)]
 
@@ -48,15 +48,15 @@ def test_each_prompt_is_read_once_and_finished_rows_leave_the_batch(tiny):
     model, shapes = plain_model(tiny()), []
     generator = TorchGenerator(model, tiny(), 256)
     model.model.embed_tokens.register_forward_pre_hook(lambda _, inputs: shapes.append(tuple(inputs[0].shape)))
-    groups = generator.generate(REQUESTS, Sampling(8, 20, 1.0), frozenset(STOPS))
+    groups = samples_of(generator, REQUESTS, Sampling(8, 20, 1.0), STOPS)
     lengths = [len(sample.ids) for samples in groups for sample in samples]
     assert shapes == [(3, 13), *((sum(length > at for length in lengths), 1) for at in range(1, max(lengths)))]
 
 
 def test_samples_do_not_depend_on_the_batch(tiny):
     def sampled(max_batch):
-        groups = TorchGenerator(plain_model(tiny()), tiny(), max_batch).generate(
-            REQUESTS, Sampling(4, 12, 1.0), frozenset(STOPS)
+        groups = samples_of(
+            TorchGenerator(plain_model(tiny()), tiny(), max_batch), REQUESTS, Sampling(4, 12, 1.0), STOPS
         )
         return [[sample.ids.tolist() for sample in samples] for samples in groups]
 
@@ -65,7 +65,7 @@ def test_samples_do_not_depend_on_the_batch(tiny):
 
 def test_tokens_come_as_often_as_their_probability_says(tiny):
     model, request = plain_model(tiny()), REQUESTS[0]
-    (samples,) = TorchGenerator(model, tiny(), 20000).generate([request], Sampling(20000, 1, 0.5), frozenset())
+    (samples,) = samples_of(TorchGenerator(model, tiny(), 20000), [request], Sampling(20000, 1, 0.5))
     expected = (model(torch.tensor(request.prompt_ids)[None]).logits[0, -1] / 0.5).softmax(-1).detach().numpy()
     counted = np.bincount([sample.ids[0] for sample in samples], minlength=len(expected)) / len(samples)
     assert np.abs(counted - expected).max() < 0.01 < expected.max() / 3
@@ -77,9 +77,7 @@ def test_a_shared_prompt_gives_what_a_copy_for_each_row_gives(tiny, kind, monkey
 
     def sampled():
         generator = TorchGenerator(load_model(tiny(kind), plan_for(tiny(kind))), tiny(kind), 256)
-        return [
-            s for samples in generator.generate(REQUESTS, Sampling(5, 80, 1.0), frozenset(STOPS[:6])) for s in samples
-        ]
+        return [s for samples in samples_of(generator, REQUESTS, Sampling(5, 80, 1.0), STOPS[:6]) for s in samples]
 
     shared = sampled()
     by_row, attention = torch_generator._RowDecoder, decode_attention.IMPLEMENTATION

@@ -18,8 +18,9 @@ from grpo.errors import BadInput
 from grpo.plan import Gpu, make_plan
 from grpo.recipe import Publish
 from grpo.rollouts import Sampling
-from tests.gpu.generator_checks import TRUNCATIONS, check_generator
-from tests.support.parts import plain_logprobs, plan_for, trained_checkpoint
+from tests.gpu.generator_checks import TRUNCATIONS, check_episodes, check_generator, check_images
+from tests.support.parts import plain_logprobs, plan_for, samples_of, trained_checkpoint
+from tests.support.vision_models import VISION_KINDS
 from tests.support.vllm_cpu import ENGINE_ON_CPU
 
 pytestmark = pytest.mark.slow
@@ -77,6 +78,19 @@ def test_another_moe_backend_is_refit_layer_by_layer(tiny, on_cpu):
     )
 
 
+def test_with_lora(tiny, on_cpu):
+    on_cpu(check_generator, tiny(), "cpu", "generator.backend=vllm", ENGINE_ON_CPU, "model.lora.rank=4")
+
+
+@pytest.mark.parametrize("kind", VISION_KINDS)
+def test_with_images(tiny, on_cpu, kind):
+    on_cpu(check_images, tiny(kind), "cpu", "generator.backend=vllm", ENGINE_ON_CPU)
+
+
+def test_with_tools_and_an_environment(tiny, on_cpu):
+    on_cpu(check_episodes, tiny("calling"), "cpu", "generator.backend=vllm", ENGINE_ON_CPU)
+
+
 def _accept(folder, override):
     from gpu.generators.vllm_settings import require_accepted
 
@@ -117,7 +131,7 @@ def _sample_from(folder, prompt_ids):
     from gpu.generators.vllm_generator import VllmGenerator
 
     generator = VllmGenerator(folder, plan_for(folder, "generator.backend=vllm", ENGINE_ON_CPU), (), Ranks())
-    return generator.generate([Request(prompt_ids, 0)], Sampling(1, 8, 1.0), frozenset())[0][0]
+    return samples_of(generator, [Request(prompt_ids, 0)], Sampling(1, 8, 1.0))[0][0]
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "moe"])

@@ -90,6 +90,8 @@ def install(monkeypatch):
                 held = getattr(self._hosts.pop(worker), "_object", None)
                 if isinstance(held, Scorer):
                     held.close()
+                if world := getattr(held, "_world", None):
+                    world.close()
                 if saver := getattr(held, "_saver", None):  # A thread cannot be killed as its process would be.
                     saver.shutdown()
 

@@ -17,7 +17,7 @@ TEMPLATE = (
     "{{ m.role }}: {{ m.content }}\n{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
 )
 
-_COMMON = {
+COMMON = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,
     "intermediate_size": 96,
@@ -42,30 +42,32 @@ _RECURRENT = {
     "shared_expert_intermediate_size": 32,
 }
 KINDS = {
-    "llama": ("llama", _COMMON | {"tie_word_embeddings": True}),
-    "qwen2": ("qwen2", _COMMON),
-    "qwen3": ("qwen3", _COMMON | {"tie_word_embeddings": False}),
-    "moe": ("qwen3_moe", _COMMON | _EXPERTS | {"output_router_logits": True, "router_aux_loss_coef": 0.5}),
+    "llama": ("llama", COMMON | {"tie_word_embeddings": True}),
+    "qwen2": ("qwen2", COMMON),
+    "qwen3": ("qwen3", COMMON | {"tie_word_embeddings": False}),
+    "moe": ("qwen3_moe", COMMON | _EXPERTS | {"output_router_logits": True, "router_aux_loss_coef": 0.5}),
     "sliding": (
         "gemma2",
-        _COMMON | {"sliding_window": 4, "final_logit_softcapping": 2.0, "attn_logit_softcapping": None},
+        COMMON | {"sliding_window": 4, "final_logit_softcapping": 2.0, "attn_logit_softcapping": None},
     ),
     # Its router's bias is a buffer for transformers, and a parameter for vLLM.
     "router-bias": (
         "glm4_moe",
-        _COMMON | {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+        COMMON | {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     ),
     # Its router's bias has another name in the files.
-    "renamed-bias": ("minimax_m2", _COMMON | {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "renamed-bias": ("minimax_m2", COMMON | {"num_local_experts": 4, "num_experts_per_tok": 2}),
     # Its router is fp32 whatever the rest is, and has a frozen parameter.
-    "fp32-router": ("ernie4_5_moe", _COMMON | {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 32}),
+    "fp32-router": ("ernie4_5_moe", COMMON | {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 32}),
     # Each of its layers attends twice.
-    "twice": ("diffllama", _COMMON | {"attention_dropout": 0.0}),
+    "twice": ("diffllama", COMMON | {"attention_dropout": 0.0}),
     # It makes an attention mask of its own.
-    "own-mask": ("doge", _COMMON),
+    "own-mask": ("doge", COMMON),
     # It hands no further arguments to its attention.
-    "no-arguments": ("nemotron", _COMMON),
-    "recurrent": ("qwen3_next", _COMMON | _EXPERTS | _RECURRENT),
+    "no-arguments": ("nemotron", COMMON),
+    # Its router is a linear layer.
+    "linear-router": ("phimoe", COMMON | {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "recurrent": ("qwen3_next", COMMON | _EXPERTS | _RECURRENT),
     "gpt2": (
         "gpt2",
         {"vocab_size": VOCABULARY, "n_embd": 64, "n_layer": 2, "n_head": 2, "bos_token_id": BOS, "eos_token_id": EOS},
@@ -89,17 +91,27 @@ def save_tiny_model(kind, folder, *, seed=0, dtype=torch.float32, varied=False, 
     # Settings that would make sampling greedy, if anything read them.
     generation = {"eos_token_id": STOPS, "do_sample": True, "top_k": 1, "temperature": 0.01}
     (folder / "generation_config.json").write_text(json.dumps(generation))
-    save_byte_tokenizer(folder)
+    byte_tokenizer().save_pretrained(folder)
     return folder
 
 
-def save_byte_tokenizer(folder):
+def save_calling_model(folder):
+    """Each of its spare tokens is a whole tool call, so that even at random it makes many."""
+    save_tiny_model("llama", folder)
+    calls = [json.dumps({"name": "add", "arguments": {"a": at, "b": 1}}) for at in range(24)]
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens([f"<tool_call>{call}</tool_call>" for call in (*calls, "{", '{"name": "add"}')])
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def byte_tokenizer(chat_template=TEMPLATE):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({character: at for at, character in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<s>", "</s>"])
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", pad_token="</s>", chat_template=TEMPLATE
-    ).save_pretrained(folder)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", pad_token="</s>", chat_template=chat_template
+    )

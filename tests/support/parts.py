@@ -1,14 +1,17 @@
 """Plans, groups and a plain reference, for tests that need no flow."""
 
+import io
 from dataclasses import replace
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarper
+from PIL import Image
+from transformers import AutoConfig, AutoProcessor, TopKLogitsWarper, TopPLogitsWarper
 
 from checkpoints.base_model import fetch_model
 from checkpoints.saving import join_shares, write_share
 from checkpoints.store import CheckpointStore, Manifest
+from checkpoints.tensor_names import auto_class
 from gpu.hardware import find_hardware
 from gpu.probe import read_architecture
 from gpu.refit.relay import relay_refit
@@ -27,7 +30,14 @@ def plan_for(folder, *overrides, device="cpu", longest_prompt=256):
     defaults = [f"model.name={folder}", "model.dtype=float32", "generator.backend=torch", "rollout.max_new_tokens=24"]
     defaults.append("algorithm.aggregation=null")
     recipe = load_recipe("quickstart", [*defaults, *overrides])
-    return make_plan(recipe, CPU if device == "cpu" else find_hardware(), read_architecture(folder), longest_prompt)
+    return make_plan(
+        recipe, CPU if device == "cpu" else find_hardware(), read_architecture(folder, recipe.model), longest_prompt
+    )
+
+
+def whole_gradient(trainer):
+    """The sums so far that fall to this rank, under the names in files."""
+    return trainer._sharded.share_on_host(trainer.optimizer.gradients(), copy=True)
 
 
 def made_up_groups(rewards=((1, 0, 0.5, 0), (0, 0, 0, 1), (1, 1, 1, 1), (1, None, 0, 0.5))):
@@ -62,12 +72,35 @@ def scored(groups):
 
 
 def plain_model(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+    kind = auto_class(AutoConfig.from_pretrained(folder))
+    return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
 
 
-def plain_logprobs(model, prompt_ids, ids, temperature=1.0, top_p=1.0, top_k=None):
+def _plain_image_inputs(model, sequence, images):
+    if not images:
+        return {}
+    processor = AutoProcessor.from_pretrained(model.config.name_or_path)
+    inputs = dict(processor.image_processor([[Image.open(io.BytesIO(image)) for image in images]], return_tensors="pt"))
+    kinds = (sequence[None] == processor.image_token_id).int()
+    return inputs | ({"mm_token_type_ids": kinds} if "image_grid_thw" in inputs else {})
+
+
+def samples_of(generator, requests, sampling, stop_ids=frozenset()):
+    stream, found = generator.stream(sampling, frozenset(stop_ids)), {}
+    seats = [[(at, copy) for copy in range(sampling.completions)] for at in range(len(requests))]
+    for request, own in zip(requests, seats, strict=True):
+        stream.add(request, own)
+    while stream.is_busy:
+        found |= stream.advance()
+    return [[found[seat] for seat in own] for own in seats]
+
+
+def plain_logprobs(model, prompt_ids, ids, temperature=1.0, top_p=1.0, top_k=None, images=()):
     sequence = torch.tensor([*prompt_ids, *ids], dtype=torch.long)
-    logits = model(sequence[None]).logits[0, len(prompt_ids) - 1 : -1] / temperature
+    logits = (
+        model(sequence[None], **_plain_image_inputs(model, sequence, images)).logits[0, len(prompt_ids) - 1 : -1]
+        / temperature
+    )
     if top_k:
         logits = TopKLogitsWarper(top_k)(None, logits)
     if top_p < 1:
@@ -82,10 +115,11 @@ def plain_loss(model, groups, *, temperature=1.0, by_token=False, reference=None
         completions = [c for c in group.completions if c.score.total is not None]
         rewards = torch.tensor([float(c.score.total) for c in completions])
         for completion, advantage in zip(completions, (rewards - rewards.mean()) / (rewards.std() + 1e-4), strict=True):
-            logprobs = plain_logprobs(model, group.prompt_ids, completion.ids, temperature)
+            given = {"temperature": temperature, "images": group.images}
+            logprobs = plain_logprobs(model, group.prompt_ids, completion.ids, **given)
             loss = -advantage * (logprobs - logprobs.detach()).exp()
             if kl:
-                gap = plain_logprobs(reference, group.prompt_ids, completion.ids, temperature).detach() - logprobs
+                gap = plain_logprobs(reference, group.prompt_ids, completion.ids, **given).detach() - logprobs
                 loss = loss + kl * (gap.exp() - gap - 1)
             losses.append(loss[torch.from_numpy(completion.loss_mask)])
     return torch.cat(losses).mean() if by_token else torch.stack([loss.mean() for loss in losses]).mean()

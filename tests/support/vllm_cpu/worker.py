@@ -7,8 +7,9 @@ class PlainTorchWorker(CPUWorker):
     def sleep(self, level=1):
         """Loses the weights, as a GPU does at level 2."""
         assert level == 2
-        for parameter in self.get_model().parameters():
-            parameter.data.fill_(torch.nan)
+        model = self.get_model()
+        for tensor in (*model.parameters(), *getattr(model, "deepstack_input_embeds", ())):
+            tensor.data.fill_(torch.nan)
 
 
 def _store(key, value, key_cache, value_cache, slots, *_, **__):
@@ -44,4 +45,4 @@ ops.cpu_attention_with_kv_cache = _attend
 ops.cpu_attn_get_scheduler_metadata = lambda **_: None
 torch.ops._C.compute_slot_mapping_kernel_impl = _map_slots
 torch.ops._C.init_cpu_memory_env = lambda *_: None
-torch.ops._C.silu_and_mul = None  # Looked up when a layer is built, and never called.
+torch.ops._C.silu_and_mul = torch.ops._C.gelu_quick = None  # Looked up when a layer is built, and never called.

@@ -1,0 +1,31 @@
+"""A stream for the generators that decode in fixed batches. What is added meanwhile waits for the next wave."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from gpu.generators.protocol import Request, Sample, Seat
+from grpo.rollouts import Sampling
+
+
+class Waves:
+    # A batch's shape changes how it rounds. So that a run repeats bit for bit, quick tools do not decide who is in it.
+    patience = 1.0
+
+    def __init__(self, decode: Callable[[Sequence[Request], Sampling], list[list[Sample]]], sampling: Sampling) -> None:
+        self._decode, self._sampling = decode, sampling
+        self._waiting: dict[tuple[Seat, ...], Request] = {}
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._waiting)
+
+    def add(self, request: Request, seats: Sequence[Seat]) -> None:
+        self._waiting[tuple(seats)] = request
+
+    def advance(self) -> dict[Seat, Sample]:
+        copies = max(map(len, self._waiting))
+        wave = sorted(seats for seats in self._waiting if len(seats) == copies)
+        results = self._decode([*map(self._waiting.pop, wave)], replace(self._sampling, completions=copies))
+        return {
+            s: sample for seats, row in zip(wave, results, strict=True) for s, sample in zip(seats, row, strict=True)
+        }

@@ -1,0 +1,95 @@
+"""The user's rewards, tools and environment. Read once a run, so that all processes run what the journal names."""
+
+import functools
+import hashlib
+import importlib
+import importlib.util
+import re
+import sys
+import traceback
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Any
+
+from grpo.errors import BadInput, suggestion
+
+
+@dataclass(frozen=True)
+class Definition:
+    label: str
+    place: str
+    """A file's path, or a module's name."""
+    function: str
+    args: dict[str, Any]
+    code: bytes | None = None
+    folder: str | None = None
+    """Where the modules that it imports may lie."""
+    copy_of_folder: str | None = None
+    """The same on shared storage, for a node that cannot see that one."""
+
+
+def read_definition(kind: str, label: str, name: str, args: dict[str, Any], workdir: Path) -> Definition | None:
+    """None unless `name` has the form `file.py:function` or `package.module:function`."""
+    place, _, function = name.rpartition(":")
+    if place.endswith(".py"):
+        try:
+            return Definition(label, place, function, args, Path(place).read_bytes(), str(Path(place).parent))
+        except OSError as error:
+            raise BadInput(f"The {kind} file {place} cannot be read: {error.strerror}.") from None
+    if not re.fullmatch(r"\w+(\.\w+)*", place) or function == "":
+        return None
+    return Definition(label, place, function, args, _module_code(place, workdir), str(workdir))
+
+
+def digest(described: object) -> str:
+    return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
+
+
+def find(definition: Definition) -> Callable[..., Any]:
+    place = definition.place
+    try:
+        is_visible = definition.folder and Path(definition.folder).is_dir()
+        _make_importable(definition.folder if is_visible else definition.copy_of_folder)
+        module = _run_file(place, definition.code) if place.endswith(".py") else importlib.import_module(place)
+        function = getattr(module, definition.function, None)
+    except (Exception, SystemExit) as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == place]
+        where = f", line {lines[-1]}" if lines else ""
+        raise BadInput(f"{place}{where} cannot be imported: {type(error).__name__}: {error}") from None
+    if not callable(function):
+        raise BadInput(
+            f"{place} has no function `{definition.function}`.{suggestion(definition.function, dir(module))}"
+        )
+    found: Callable[..., Any] = function
+    return found
+
+
+@functools.cache
+def _run_file(file: str, code: bytes) -> types.ModuleType:
+    # Not under the file's own name, which may well be `math` or `tasks`.
+    name = f"user_code_{len(sys.modules)}"
+    module = sys.modules[name] = types.ModuleType(name)
+    module.__file__ = file
+    exec(compile(code, file, "exec"), module.__dict__)
+    return module
+
+
+def _make_importable(folder: str | None) -> None:
+    """After the standard library, and before installed packages such as our own `tasks`."""
+    if folder and folder not in sys.path:
+        installed = (at for at, path in enumerate(sys.path) if path.endswith("-packages"))
+        sys.path.insert(next(installed, len(sys.path)), folder)
+
+
+def _module_code(module: str, workdir: Path) -> bytes | None:
+    """Found without importing anything. The process that cannot import the module says so."""
+    top, *inner = module.split(".")
+    spec = PathFinder.find_spec(top, [str(workdir)])
+    if spec is None or spec.origin is None:  # A plain folder of that name gives way to an installed package.
+        spec = importlib.util.find_spec(top) or spec
+    for name in inner:
+        spec = spec and PathFinder.find_spec(name, list(spec.submodule_search_locations or ()))
+    return Path(spec.origin).read_bytes() if spec and spec.has_location and spec.origin else None

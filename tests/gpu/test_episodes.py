@@ -1,0 +1,260 @@
+"""Episodes with real tool processes. Replies come from a script, or from a tiny model."""
+
+import json
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from gpu.generators.protocol import Sample
+from gpu.generators.rollout import roll_out
+from gpu.generators.waves import Waves
+from gpu.model_worker import ModelWorker
+from gpu.world import processes
+from gpu.world.world import World
+from grpo.errors import BadInput, EnvironmentFailed
+from grpo.rollouts import Sampling
+from grpo.tokenizer import Tokenizer
+from grpo.turns.code import WorldCode
+from tests.gpu.generator_checks import check_episodes
+from tests.gpu.test_trainer import gradient_of, relative_gap
+from tests.support.models import EOS
+from tests.support.needs import DEVICES
+from tests.support.parts import assignments, plain_loss, plain_model, plan_for, scored
+from tests.support.project import wait_for
+
+TOOLS = "tools=[" + ", ".join(f"tests.support.worlds:{name}" for name in "add later echo said misbehave".split()) + "]"  # noqa: SIM905
+GAME = "environment=tests.support.worlds:Counting"
+
+
+def call(name, **arguments):
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+
+class Scripted(Waves):
+    """Episode `i` of each group says the replies of script `i`."""
+
+    def __init__(self, tokenizer, scripts):
+        self._tokenizer, self._scripts, self.asked = tokenizer, scripts, []
+        self._waves = 0
+
+    def stream(self, sampling, stop_ids):
+        super().__init__(None, sampling)
+        return self
+
+    def advance(self):
+        replies, self._waves = {}, self._waves + 1
+        for seats, request in self._waiting.items():
+            for seat in seats:
+                turn = sum(earlier == seat for earlier, _, _ in self.asked)
+                self.asked.append((seat, request, self._waves))
+                ids = np.append(self._tokenizer.encode_reply(self._scripts[seat[1]][turn]), EOS)[: request.limit]
+                replies[seat] = Sample(ids.astype(np.int32), np.full(len(ids), -1, np.float32))
+        self._waiting.clear()
+        return replies
+
+
+@pytest.fixture
+def play(tiny, monkeypatch):
+    monkeypatch.setattr(processes, "_GRACE_SECONDS", 1.0)
+
+    def play(scripts, *settings, groups=1, tokens=1500):
+        recipe = plan_for(tiny(), *settings).recipe
+        with closing(World(WorldCode.read(recipe, Path()), recipe.turns)) as world:
+            play.tokenizer = Tokenizer(tiny(), recipe.data, world.schemas)
+            play.generator = Scripted(play.tokenizer, scripts)
+            sampling = Sampling(len(scripts), tokens, 1.0)
+            play.groups = roll_out(play.generator, play.tokenizer, assignments(groups), sampling, world)
+        return play.groups[0].completions
+
+    return play
+
+
+def seen(completion):
+    return [message["content"] for message in completion.episode.messages if message["role"] != "assistant"]
+
+
+def test_ids_are_only_appended_and_only_the_models_own_are_trained_on(play):
+    script = [call("add", a=2, b="3") + call("later", seconds=0), call("add", a=1), "It is 5."]
+    used, direct = play([script, ["5"]], TOOLS)
+    assert (seen(used), used.text, seen(direct)) == (["5", '{"slept": 0.0}', "2"], "It is 5.", [])
+    assert (used.episode.ending, used.episode.turns, used.episode.calls, used.episode.errors) == ("answered", 3, 3, 0)
+    own = np.concatenate([np.append(play.tokenizer.encode_reply(reply), EOS) for reply in script])
+    assert used.ids[used.loss_mask].tolist() == own.tolist()
+    assert (used.logprobs == 0).tolist() == (~used.loss_mask).tolist()
+    whole, requests = (
+        [*play.groups[0].prompt_ids, *used.ids],
+        [r for seat, r, _ in play.generator.asked if seat == (0, 0)],
+    )
+    assert all(request.prompt_ids.tolist() == whole[: len(request.prompt_ids)] for request in requests)
+    assert len({request.seed for request in requests}) == 3
+
+
+@pytest.mark.parametrize(
+    ("reply", "observation"),
+    [
+        ("<tool_call>add 1 2</tool_call>", "cannot be read, as it is no valid JSON"),
+        (call("sub"), "there is no tool `sub`. There are: add, echo"),
+        (call("add", a="one", c=1), "a: Input should be a valid integer"),
+        (call("add") * 17, "16 calls at most"),
+        (call("misbehave", how="raise"), "KeyError: 'no such thing'"),
+        (call("misbehave", how="exit"), "SystemExit: 3"),
+        (call("misbehave", how="crash"), "ended its process with SIGBUS"),
+        (call("misbehave", how="hang"), "did not return within 1 s"),
+        (call("later", seconds=600), "did not return within 1 s"),
+    ],
+    ids=range(9),
+)
+def test_a_fault_goes_back_to_the_model_and_the_next_call_works(play, reply, observation):
+    (completion,) = play([[reply, call("later", seconds=0), "Done."]], TOOLS, "turns.timeout=1")
+    assert observation in seen(completion)[0]
+    assert (seen(completion)[1], completion.episode.errors) == ('{"slept": 0.0}', 1)
+
+
+def test_a_tool_that_ignores_its_limit_is_killed_with_what_it_started(play, tmp_path):
+    (completion,) = play(
+        [[call("misbehave", how="ignore", pid_file=str(tmp_path / "pid")), "So."]], TOOLS, "turns.timeout=1"
+    )
+    assert seen(completion) == ["Error: the tool did not return within 1 s."]
+    pid = int((tmp_path / "pid").read_text())
+    wait_for(lambda: not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE, 10)
+
+
+def test_a_kill_from_outside_is_no_observation_but_a_passing_fault(play):
+    with pytest.raises(ChildProcessError, match="killed by SIGKILL"):
+        play([[call("misbehave", how="kill")]], TOOLS)
+
+
+def test_a_slow_tool_holds_up_only_its_own_episode(play):
+    slow, quick = play([[call("later", seconds=4), "Late."], [call("add", a=1)] * 5 + ["Early."]], TOOLS)
+    assert (slow.episode.turns, quick.episode.turns) == (2, 6)
+    assert [seat[1] for seat, _, _ in play.generator.asked] == [0, 1, 1, 1, 1, 1, 1, 0]
+
+
+def test_quick_tools_do_not_decide_who_shares_a_wave(play):
+    play([[call("later", seconds=seconds), "So."] for seconds in (0, 0.1, 0.2)], TOOLS)
+    assert [wave for _, _, wave in play.generator.asked] == [1, 1, 1, 2, 2, 2]
+
+
+def test_nor_do_they_when_groups_wait_for_a_seat(play, tmp_path):
+    (tmp_path / "game.py").write_text(
+        "import os, time\nclass Game:\n    def reset(self): time.sleep(os.urandom(1)[0] / 9000)\n    close = reset\n"
+        "    def step(self, action): return self.reset(), 0, action == 'stop'"
+    )
+    waves = set()
+    for _ in range(3):
+        play(
+            [["stop"], ["go", "stop"], ["go", "go", "stop"]],
+            f"environment={tmp_path}/game.py:Game",
+            "turns.concurrency=8",
+            groups=8,
+        )
+        waves.add(tuple((seat, wave) for seat, _, wave in play.generator.asked))
+    assert len(waves) == 1
+
+
+def test_a_result_that_is_no_text_stops_the_run(play):
+    with pytest.raises(EnvironmentFailed, match=r"On row 0, the tool `misbehave` returned <generator.*must be text"):
+        play([[call("misbehave", how="lazy")]], TOOLS)
+
+
+def test_episodes_share_no_state(play):
+    completions = play([[call("echo", text=text), call("said"), "So."] for text in "ab"], TOOLS)
+    assert [seen(completion)[1] for completion in completions] == ['["a"]', '["b"]']
+
+
+def test_turns_tokens_and_observations_have_limits(play):
+    scripts = [
+        [call("add", a=1)] * 9,
+        [call("echo", text="ab", times=10**6)] * 9,
+        ["x" * 999],
+        [call("misbehave", how="surrogate"), "."],
+    ]
+    limits = "turns={max: 3, max_observation_tokens: 100}"
+    many, long, rambling, odd = play(scripts, TOOLS, limits, tokens=400)
+    assert (many.episode.ending, many.episode.turns, many.episode.calls, many.truncated) == ("turns", 3, 2, False)
+    assert (long.episode.ending, long.truncated, len(seen(long)[0])) == ("tokens", True, 99)
+    assert (rambling.episode.ending, len(rambling.ids), seen(odd)) == ("tokens", 400, ["half ?"])
+    assert all(len(c.ids) <= 400 and c.loss_mask[-1] for c in (many, long, rambling))
+
+
+def test_a_group_starts_alike_and_an_environment_gives_observations_and_rewards(play, tmp_path):
+    settings = (GAME, f"environment.args.closed={tmp_path}", "turns={max: 3, max_reply_tokens: 8, concurrency: 2}")
+    scripts = [["ab", "cd1"], ["a" * 30] * 3]
+    done, cut = play(scripts, *settings, groups=3)
+    assert (done.episode.ending, done.episode.reward, len(seen(done))) == ("done", 4 / 8, 1)
+    assert (cut.episode.ending, cut.episode.reward, cut.loss_mask.sum()) == ("turns", 3.0, 24)
+    assert seen(done)[0] != seen(cut)[0]
+    assert [seat[0] for seat, _, _ in play.generator.asked] == [0] * 5 + [1] * 5 + [2] * 5
+    prompts = [group.prompt for group in play.groups]
+    assert len({prompt.partition("\n\nStart at ")[2] for prompt in prompts}) == 3
+    assert len(list(tmp_path.iterdir())) == 6
+    assert seen(play(scripts, *settings)[1]) == seen(cut)
+
+
+def test_a_few_lost_episodes_are_borne_and_many_stop_the_run(play):
+    completions = play([["hang"], ["crash"], ["1"]], GAME, "turns.timeout=1")
+    losses = [
+        "the environment's `step` did not return within 1 s",
+        "the environment's `step` ended its process with SIGBUS",
+        None,
+    ]
+    assert [c.episode.loss for c in completions] == losses
+    with pytest.raises(
+        EnvironmentFailed, match=r"over a tenth\. On row \d, the environment's `step` ended its process"
+    ):
+        play([["crash"], ["1"]], GAME, groups=4)
+
+
+@pytest.mark.parametrize(
+    ("reset", "step", "fault", "message"),
+    [
+        (
+            "return 'a'",
+            "return {}[action]",
+            EnvironmentFailed,
+            r"(?s)On row 0, .*`step` raised KeyError.*line 5.*Action: 'go'",
+        ),
+        ("return 'a'", "return 'b', 1", EnvironmentFailed, r"must return \(observation, reward, done\)"),
+        ("return 'a'", "return 'b', float('nan'), True", EnvironmentFailed, "no finite number"),
+        ("return 'a'", "return 1.0, 'b', True", EnvironmentFailed, "no finite number"),
+        ("import os; return str(os.getpid())", "pass", EnvironmentFailed, "must start alike"),
+        ("return {'screen': b'PNG'}", "pass", EnvironmentFailed, "`reset` returned b'PNG'.*must be text"),
+        ("return 'a", "pass", BadInput, "cannot be imported: SyntaxError"),
+    ],
+    ids=range(7),
+)
+def test_a_faulty_environment_stops_the_run_and_is_named(play, tmp_path, reset, step, fault, message):
+    (tmp_path / "game.py").write_text(f"class Game:\n def reset(self):\n  {reset}\n def step(self, action):\n  {step}")
+    with pytest.raises(fault, match=message):
+        play([["go"], ["go"]], f"environment={tmp_path}/game.py:Game")
+
+
+def test_gymnasiums_forms_and_async_methods_work(play, tmp_path):
+    code = """class Game:
+        async def reset(self, *, seed=None, options=None): return [seed is not None], {}
+        async def step(self, action): return {"at": 1}, 2, False, action == "stop", {}"""
+    (tmp_path / "game.py").write_text(code)
+    (completion,) = play([["go", "stop"]], f"environment={tmp_path}/game.py:Game")
+    assert (play.groups[0].prompt[-6:], seen(completion), completion.episode.reward) == ("[true]", ['{"at": 1}'], 4)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_torch_generator_plays_what_the_trainer_reads(tiny, device):
+    check_episodes(tiny("calling"), device)
+
+
+@pytest.mark.parametrize("aggregation", ["sequence", "token"])
+def test_the_gradient_of_episodes_equals_the_plain_one(tiny, aggregation):
+    folder = tiny("calling")
+    plan = plan_for(folder, "tools=tests.support.worlds:add", f"algorithm.aggregation={aggregation}")
+    worker, model = ModelWorker(folder, plan), plain_model(folder)
+    worker.start_trainer(None, 0)
+    worker.start_generator(code=WorldCode.read(plan.recipe, Path()))
+    with closing(worker._world):
+        groups = scored(worker.generate(0, assignments(), Sampling(6, 200, 1.0)))
+    assert sum(not c.loss_mask.all() for group in groups for c in group.completions) > 3
+    plain_loss(model, groups, by_token=aggregation == "token").backward()
+    assert relative_gap(gradient_of(worker._trainer, groups), model) < 1e-4
