@@ -198,12 +198,12 @@ def test_a_refit_that_moves_nothing_stops_the_run_at_once(project, inline, monke
 
 
 def test_rollouts_with_a_logprob_gap_are_set_aside_so_that_a_retry_does_not_replay_them(project, inline, monkeypatch):
-    expected, generate = undisturbed(project), TorchGenerator.generate
+    expected, stream = undisturbed(project), TorchGenerator.stream
     with monkeypatch.context() as patch:
         patch.setattr(
             TorchGenerator,
-            "generate",
-            lambda self, r, sampling, s: generate(self, r, replace(sampling, temperature=sampling.temperature / 2), s),
+            "stream",
+            lambda self, sampling, stop: stream(self, replace(sampling, temperature=sampling.temperature / 2), stop),
         )
         with pytest.raises(UnsoundStep, match="`train` at step 1 failed: The trainer's log-probabilities differ"):
             project.flow()

@@ -162,7 +162,7 @@ def test_a_setting_that_does_not_fit_the_data_is_refused(load, settings, message
         (b'{"prompt": null}', "is null"),
         (b'{"prompt": 7}', "must be text"),
         (b'{"prompt": [{"role": "user"}]}', "list of messages"),
-        (b'{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}', "list of messages"),
+        (b'{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}', "holds an image, and this run"),
         (b"{\"prompt\": \"[{'role': 'user'}]\"}", "written as text"),
         (b'{"prompt": [{"role": "assistant", "content": "a"}]}', "assistant's turn"),
         (b'{"instruction": "Translate", "input": "Hi"}', "`data.template`"),
