@@ -1,4 +1,4 @@
-# What runs on any CPU. It takes about five minutes on two cores.
+# What runs on any CPU.
 cases:
   - name: quickstart
     recipe: quickstart
