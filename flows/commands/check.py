@@ -73,9 +73,10 @@ def _amounts(inputs: Inputs, found: Survey) -> list[tuple[str, str]]:
     recipe, rollout, rounds = inputs.recipe, inputs.recipe.rollout, inputs.recipe.algorithm.method.rounds
     usable = len(inputs.data.train) - len(found.examined["train"].too_long)
     held_out = f"{len(inputs.data.eval):,} held out" if inputs.data.eval else "none held out, so no evaluation"
+    epochs = float(f"{recipe.steps * rollout.prompts / usable:.3g}")
     return [
         ("Data", f"{usable:,} prompts{' with images' * inputs.data.has_images}, {held_out}"),
-        ("Steps", f"{recipe.steps:,}, which is {recipe.steps * rollout.prompts / usable:.3g} epochs"),
+        ("Steps", f"{recipe.steps:,}, which is {epochs:,g} epochs"),
         (
             "Each step",
             f"{rollout.prompts} prompts x {rollout.group} = {rollout.prompts * rollout.group:,} completions of up to "

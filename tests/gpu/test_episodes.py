@@ -1,6 +1,7 @@
 """Episodes with real tool processes. Replies come from a script, or from a tiny model."""
 
 import json
+import multiprocessing
 from contextlib import closing
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from grpo.errors import BadInput, EnvironmentFailed
 from grpo.rollouts import Sampling
 from grpo.tokenizer import Tokenizer
 from grpo.turns.code import WorldCode
+from grpo.turns.exchange import ToolCall, UseTools
 from tests.gpu.generator_checks import check_episodes
 from tests.gpu.test_trainer import gradient_of, relative_gap
 from tests.support.models import EOS
@@ -118,8 +120,34 @@ def test_a_tool_that_ignores_its_limit_is_killed_with_what_it_started(play, tmp_
         [[call("misbehave", how="ignore", pid_file=str(tmp_path / "pid")), "So."]], TOOLS, "turns.timeout=1"
     )
     assert seen(completion) == ["Error: the tool did not return within 1 s."]
-    pid = int((tmp_path / "pid").read_text())
-    wait_for(lambda: not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE, 10)
+    wait_for(lambda: has_ended(int((tmp_path / "pid").read_text())), 10)
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def _wait_on_a_stubborn_tool(code, pid_file):
+    episodes = processes.EpisodeProcesses(code, 600)
+    episodes.ask((0, 0), UseTools([ToolCall("misbehave", {"how": "ignore", "pid_file": pid_file})]), 0)
+    episodes.answers(600, at_least_one=True)
+
+
+def test_a_killed_worker_takes_its_episodes_along_with_what_they_started(tiny, tmp_path):
+    code, pid_file = WorldCode.read(plan_for(tiny(), TOOLS).recipe, Path()), tmp_path / "pid"
+    worker = multiprocessing.get_context("spawn").Process(target=_wait_on_a_stubborn_tool, args=(code, str(pid_file)))
+    worker.start()
+    try:
+        wait_for(lambda: pid_file.exists() and pid_file.read_text(), 120)
+        below = [process.pid for process in psutil.Process(worker.pid).children(recursive=True)]
+    finally:
+        worker.kill()
+        worker.join()
+    assert int(pid_file.read_text()) in below
+    wait_for(lambda: all(map(has_ended, below)), 10)
 
 
 def test_a_kill_from_outside_is_no_observation_but_a_passing_fault(play):
