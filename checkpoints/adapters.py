@@ -1,6 +1,7 @@
 """A LoRA adapter's tensors: their names, PEFT's files, and their sum with the base model."""
 
 import json
+import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,19 @@ def is_transposed(layer: torch.nn.Module) -> bool:
 def change_of_weight(a: torch.Tensor, b: torch.Tensor, settings: Lora, transposed: bool) -> torch.Tensor:
     change = (b.float() @ a.float()).mul_(settings.alpha / settings.rank)
     return change.T if transposed else change
+
+
+def rounded_without_bias(name: str, exact: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Rounds fp32 values up or down by chance, the nearer way more often, and alike at each call with this name.
+
+    An adapter changes most weights by less than half a step of bfloat16. To the nearest, they would all round back.
+    """
+    step = int(torch.finfo(dtype).eps / torch.finfo(torch.float32).eps)
+    if step <= 1:
+        return exact.to(dtype)
+    random = torch.Generator(exact.device).manual_seed(zlib.crc32(name.encode()))
+    bits = torch.randint(step, exact.shape, generator=random, dtype=torch.int32, device=exact.device)
+    return bits.add_(exact.view(torch.int32)).bitwise_and_(-step).view(torch.float32).to(dtype)
 
 
 def peft_config(settings: Lora, layers: Mapping[str, torch.nn.Module]) -> dict[str, Any]:
@@ -76,7 +90,7 @@ class Merged:
     def read_into(self, targets: Mapping[str, torch.Tensor]) -> None:
         for name, target in targets.items():
             changes = dict(self._names.to_stored({own: self._change(own) for own in self._unit_of[name]}))
-            target.copy_(self._base.read(name).float() + changes[name])
+            target.copy_(rounded_without_bias(name, self._base.read(name).float() + changes[name], target.dtype))
 
     def _change(self, parameter: str) -> torch.Tensor:
         if (layer := self._layers.get(parameter)) is None:

@@ -8,7 +8,7 @@ import torch
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from checkpoints.adapters import change_of_weight, factor_names, is_transposed, peft_config
+from checkpoints.adapters import change_of_weight, factor_names, is_transposed, peft_config, rounded_without_bias
 from gpu.models import decoder_layers
 from grpo.errors import BadInput, some_of
 from grpo.recipe import Lora
@@ -67,7 +67,7 @@ class Adapter:
 
     def merged(self, parameter: str, weight: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         change = change_of_weight(a, b, self._settings, self._transposed[parameter.removesuffix(".weight")])
-        return (weight.float() + change).to(weight.dtype)
+        return rounded_without_bias(parameter, weight.float() + change, weight.dtype)
 
     @contextmanager
     def turned_off(self) -> Iterator[None]:

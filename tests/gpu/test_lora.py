@@ -1,13 +1,16 @@
 """An adapter against PEFT's own training of it."""
 
+import shutil
 from collections import ChainMap
 
 import numpy as np
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, PeftModel
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
+from checkpoints.adapters import rounded_without_bias
 from checkpoints.publishing.delivery import publish_path
 from checkpoints.publishing.gate import require_loadable
 from checkpoints.tensor_files import DcpFolder
@@ -68,6 +71,39 @@ def test_a_checkpoint_holds_only_the_adapter_and_the_merged_model_gives_the_trai
         np.abs(plain_logprobs(plain_model(tiny(kind)), group.prompt_ids, completion.ids).detach().numpy() - ours).max()
         > 0.05
     )
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_rounding_keeps_small_changes_on_average_and_invents_none(dtype, device):
+    weights = torch.randn(400, 500, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    assert torch.equal(rounded_without_bias("w", weights.float(), dtype), weights)
+    eps = torch.finfo(dtype).eps
+    for change in (eps / 20, -eps / 20):
+        exact = weights.float() + change
+        rounded = rounded_without_bias("w", exact, dtype)
+        assert float((rounded.float() - weights.float()).mean()) == pytest.approx(change, rel=0.05)
+        torch.testing.assert_close(rounded.float(), exact, rtol=eps, atol=1e-7)
+        assert torch.equal(rounded, rounded_without_bias("w", exact, dtype))
+
+
+def test_a_change_below_the_precision_of_bfloat16_reaches_the_generator_and_the_published_model(tiny, tmp_path):
+    base = shutil.copytree(tiny(), tmp_path / "base")
+    start = {name: tensor.bfloat16() for name, tensor in load_file(base / "model.safetensors").items()}
+    save_file(start, base / "model.safetensors", {"format": "pt"})
+    trainer, checkpoint = trained_checkpoint(
+        base, tmp_path, "model.lora={rank: 4, alpha: 0.01}", "model.dtype=bfloat16"
+    )
+
+    def change(tensors):
+        return torch.cat([(tensors[name].float() - weight.float()).flatten() for name, weight in start.items()])
+
+    exact, rounded = (
+        change(load_file(published(checkpoint, tmp_path / dtype, dtype=dtype) / "model.safetensors"))
+        for dtype in ("float32", "bfloat16")
+    )
+    for found in (rounded, change(dict(trainer.weights()))):
+        assert float(found @ exact / (exact @ exact)) == pytest.approx(1, abs=0.1)
 
 
 def test_a_published_adapter_finds_its_base_model_and_a_damaged_one_is_known(tiny, tmp_path):
