@@ -11,16 +11,22 @@ from torch.nn.functional import linear
 _FEW_ROWS = 128
 
 
-class _CpuLinear(torch.nn.Linear):
+class CpuLinear(torch.nn.Linear):
     widens: bool
     packed: torch.Tensor | None = None
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return self.product(input, self.bias)
+
+    def product(self, input: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        """For a matrix, `bias` may have a row for each of its rows."""
         output: torch.Tensor
-        if self.packed is not None and (not self.widens or input.shape[:-1].numel() < _FEW_ROWS):
-            output = torch.ops.mkldnn._linear_pointwise(input, self.packed, self.bias, "none", [], "")
+        if self.packed is None or (self.widens and input.shape[:-1].numel() >= _FEW_ROWS):
+            output = (_Widened.apply if self.widens else linear)(input, self.weight, bias)
+        elif bias is not None and bias.ndim > 1:
+            output = torch.ops.mkldnn._linear_pointwise.binary(input, bias, self.packed, None, "add")
         else:
-            output = (_Widened.apply if self.widens else linear)(input, self.weight, self.bias)
+            output = torch.ops.mkldnn._linear_pointwise(input, self.packed, bias, "none", [], "")
         return output
 
 
@@ -30,6 +36,7 @@ class _Widened(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         context.save_for_backward(input, weight)
+        context.bias_shape = None if bias is None else bias.shape
         return linear(input.float(), weight.float(), None if bias is None else bias.float()).bfloat16()
 
     @staticmethod
@@ -39,14 +46,14 @@ class _Widened(torch.autograd.Function):
         return (
             (rows @ weight.float()).bfloat16().view(input.shape) if of_input else None,
             (rows.T @ input.flatten(0, -2).float()).bfloat16() if of_weight else None,
-            rows.sum(0).bfloat16() if of_bias else None,
+            rows.sum_to_size(context.bias_shape).bfloat16() if of_bias else None,
         )
 
 
 def use_cpu_kernels(model: torch.nn.Module, has_fast_bfloat16: bool) -> None:
     for module in model.modules():
         if type(module) is torch.nn.Linear and module.weight.dtype == torch.bfloat16:
-            module.__class__ = _CpuLinear
+            module.__class__ = CpuLinear
             module.widens = not has_fast_bfloat16  # type: ignore[assignment]
 
 
@@ -54,7 +61,7 @@ def use_cpu_kernels(model: torch.nn.Module, has_fast_bfloat16: bool) -> None:
 def packed_weights(model: torch.nn.Module) -> Iterator[None]:
     """For many passes without a gradient or an update. oneDNN would rearrange each weight at every use."""
     can_pack = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    layers = [module for module in model.modules() if can_pack and isinstance(module, _CpuLinear)]
+    layers = [module for module in model.modules() if can_pack and isinstance(module, CpuLinear)]
     try:
         for layer in layers:
             layer.packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), None)

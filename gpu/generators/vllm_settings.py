@@ -6,6 +6,7 @@ from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError
+from transformers import AutoConfig
 from vllm import config as vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
@@ -55,8 +56,8 @@ def engine_arguments(model_folder: Path, plan: Plan) -> dict[str, Any]:
         "max_num_seqs": plan.recipe.generator.max_batch,
         "enable_sleep_mode": plan.device == "cuda" and plan.recipe.generator.colocated,
     }
-    if plan.architecture.sees_images:  # It sizes its memory for images with a processor of its own.
-        ours |= {"skip_tokenizer_init": False, "mm_processor_kwargs": plan.recipe.data.processor_args}
+    if plan.architecture.sees_images:
+        ours |= {"skip_tokenizer_init": False, "mm_processor_kwargs": _sizing_images(model_folder, plan)}
         ours |= {"mm_processor_cache_gb": 0, "limit_mm_per_prompt": {"video": 0}}
     if (ranks := plan.recipe.generator.tensor_parallel) > 1:
         # vLLM's own all-reduce needs to see its neighbours' GPUs.
@@ -65,6 +66,15 @@ def engine_arguments(model_folder: Path, plan: Plan) -> dict[str, Any]:
     if plan.engine_memory_share:
         ours |= {"gpu_memory_utilization": plan.engine_memory_share, "moe_backend": "triton"}
     return ours | {name: _checked(name, value) for name, value in plan.recipe.generator.vllm.items()}
+
+
+def _sizing_images(model_folder: Path, plan: Plan) -> dict[str, Any]:
+    """For vLLM's own processor, which only makes the images that it sizes its memory with."""
+    config, given = AutoConfig.from_pretrained(model_folder), plan.recipe.data.processor_args
+    if config.model_type != "idefics3":
+        return given
+    # It takes an image of one tile for one of none, and then fails to start.
+    return given | {"do_image_splitting": True, "size": {"longest_edge": 2 * config.vision_config.image_size}}
 
 
 def require_accepted(model_folder: Path, plan: Plan) -> None:

@@ -36,6 +36,8 @@ class Adapter:
         """Adds itself to the model, and freezes the rest."""
         from peft import LoraConfig, inject_adapter_in_model
 
+        from gpu.trainers.lora_layer import LoraLayer
+
         self._settings, chosen = settings, layers_to_adapt(model, settings)
         self._transposed = {name: is_transposed(layer) for name, layer in chosen.items()}
         try:
@@ -47,7 +49,8 @@ class Adapter:
         self.renamed = {f"{n}.base_layer.{kind}": f"{n}.{kind}" for n in chosen for kind in ("weight", "bias")}
         """From the names that PEFT has given the parameters to those that they are stored under."""
         self.shapes: dict[str, torch.Size] = {}
-        for name in chosen:
+        for name, layer in self._layers.items():
+            layer.__class__ = LoraLayer
             for factor, stored in zip("AB", factor_names(name), strict=True):
                 self.renamed[own := f"{name}.lora_{factor}.default.weight"] = stored
                 self.shapes[stored] = model.get_parameter(own).shape

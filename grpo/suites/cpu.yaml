@@ -28,6 +28,12 @@ cases:
     minutes: 30
     gates: [{metric: eval/reward, of: first, max: 0.4}, {metric: eval/reward, of: last, min: 0.8}, *parity]
 
+  - name: lora-generator-apart
+    recipe: quickstart-lora
+    overrides: [generator.colocated=false, model.dtype=bfloat16]
+    minutes: 60
+    gates: [{metric: eval/reward, of: last, min: 0.8}, *parity]
+
   - name: images
     recipe: quickstart-images
     minutes: 30

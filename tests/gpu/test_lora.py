@@ -2,6 +2,7 @@
 
 import shutil
 from collections import ChainMap
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -15,9 +16,11 @@ from checkpoints.publishing.delivery import publish_path
 from checkpoints.publishing.gate import require_loadable
 from checkpoints.tensor_files import DcpFolder
 from gpu import ranks
+from gpu.cpu_linear import packed_weights, use_cpu_kernels
 from gpu.trainers.fsdp import FsdpTrainer
+from gpu.trainers.lora import Adapter
 from grpo.errors import BadInput, Damaged
-from grpo.recipe import Publish
+from grpo.recipe import Lora, Publish
 from tests.gpu.generator_checks import check_generator
 from tests.support.needs import DEVICES
 from tests.support.parts import (
@@ -85,6 +88,33 @@ def test_rounding_keeps_small_changes_on_average_and_invents_none(dtype, device)
         assert float((rounded.float() - weights.float()).mean()) == pytest.approx(change, rel=0.05)
         torch.testing.assert_close(rounded.float(), exact, rtol=eps, atol=1e-7)
         assert torch.equal(rounded, rounded_without_bias("w", exact, dtype))
+
+
+@pytest.mark.parametrize("route", ["plain", "widened", "packed", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_layer_in_bfloat16_keeps_a_small_change_and_gives_its_gradient(tiny, route):
+    torch.manual_seed(0)
+    model, device = plain_model(tiny()).bfloat16(), "cuda" if route == "cuda" else "cpu"
+    adapter = Adapter(model.to(device), Lora(rank=4, alpha=8))
+    if route in ("widened", "packed"):
+        use_cpu_kernels(model, has_fast_bfloat16=route == "packed")
+    layer = model.model.layers[0].mlp.up_proj
+    a, b = layer.lora_A.default.weight, layer.lora_B.default.weight
+    x = torch.randn(4, 500, a.shape[1]).to(device, torch.bfloat16)
+
+    def output():
+        with packed_weights(model) if route == "packed" else nullcontext():
+            return layer(x)
+
+    with torch.no_grad():
+        base = output()
+        b.normal_(std=1e-4 * float(base.std()))
+        with adapter.turned_off():
+            assert torch.equal(output(), base)
+        found, exact = (output().float() - base).flatten(), (2 * x.float() @ a.float().T @ b.float().T).flatten()
+    assert float(found @ exact / (exact @ exact)) == pytest.approx(1, abs=0.1)
+    layer(x).backward(upstream := torch.randn_like(base))
+    expected = 2 * upstream.flatten(0, 1).float().T @ x.flatten(0, 1).float() @ a.float().T
+    assert (b.grad - expected).norm() < 0.02 * expected.norm()
 
 
 def test_a_change_below_the_precision_of_bfloat16_reaches_the_generator_and_the_published_model(tiny, tmp_path):

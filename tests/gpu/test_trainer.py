@@ -73,7 +73,8 @@ def test_long_branches_get_attention_calls_of_their_own(tiny, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-def test_the_flex_attention_path_gives_the_same_logprobs_and_compiles_once_a_length(tiny, monkeypatch):
+@pytest.mark.parametrize("lora", ["null", "{rank: 4}"])
+def test_the_flex_attention_path_gives_the_same_logprobs_and_compiles_once_a_length(tiny, monkeypatch, lora):
     """Flex attention has no backward pass on a CPU, but its mask, padding and tracing can be tested there."""
     graphs = []
     compile_for_real = torch.compile
@@ -85,7 +86,7 @@ def test_the_flex_attention_path_gives_the_same_logprobs_and_compiles_once_a_len
     monkeypatch.setattr(
         torch, "compile", lambda function, **options: compile_for_real(function, **options | {"backend": count})
     )
-    plan, model = plan_for(tiny(), "trainer.microbatch_tokens=64"), plain_model(tiny())
+    plan, model = plan_for(tiny(), "trainer.microbatch_tokens=64", f"model.lora={lora}"), plain_model(tiny())
     monkeypatch.setattr(type(plan), "compiles_layers", True)
     trainer, groups = FsdpTrainer(tiny(), plan), made_up_groups()
     trainer._packer._flex = True

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import shutil
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from transformers import AutoProcessor
 
 from checkpoints.publishing.delivery import publish_path
 from gpu.generators.protocol import Request
@@ -85,6 +87,12 @@ def test_with_lora(tiny, on_cpu):
 @pytest.mark.parametrize("kind", VISION_KINDS)
 def test_with_images(tiny, on_cpu, kind):
     on_cpu(check_images, tiny(kind), "cpu", "generator.backend=vllm", ENGINE_ON_CPU)
+
+
+def test_with_images_of_one_tile(tiny, on_cpu, tmp_path):
+    folder = shutil.copytree(tiny("idefics3"), tmp_path / "model")
+    AutoProcessor.from_pretrained(folder, do_image_splitting=False).save_pretrained(folder)
+    on_cpu(check_images, folder, "cpu", "generator.backend=vllm", ENGINE_ON_CPU)
 
 
 def test_with_tools_and_an_environment(tiny, on_cpu):
