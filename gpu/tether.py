@@ -20,6 +20,7 @@ import psutil
 
 from gpu.environment import python_module
 
+_PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _PATIENCE_SECONDS = 30
 
@@ -62,6 +63,10 @@ class Tethered:
             _kill(process for process in psutil.process_iter() if _session_of(process) == self._supervisor.pid)
             self._supervisor.wait()
             shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+def die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def kill_tree(pid: int) -> None:

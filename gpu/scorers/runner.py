@@ -3,11 +3,9 @@
 Calls run on the main thread, where the signals that math-verify times itself with can reach it.
 """
 
-import ctypes
 import faulthandler
 import inspect
 import os
-import signal
 import sys
 import threading
 from collections.abc import Callable
@@ -15,12 +13,11 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
+from gpu.tether import die_with_parent
 from grpo.errors import BadInput
 from grpo.rewards.functions import load
 from grpo.rewards.results import Failure, failure_of, outcome_of
 from grpo.user_code import Definition
-
-_PR_SET_PDEATHSIG = 1
 
 
 class Request(NamedTuple):
@@ -37,7 +34,7 @@ def timed_out(seconds: float) -> Failure:
 
 
 def main(descriptor: int) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()
     faulthandler.enable()
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)

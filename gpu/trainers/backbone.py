@@ -32,9 +32,8 @@ class Backbone:
         layers = layers_in(self._model)
         if plan.recipe.trainer.activation_checkpointing and not layers:
             raise BadInput(f"`trainer.activation_checkpointing` is not possible with {plan.architecture.name}.")
-        for layer in (
-            decoder_layers(self._model) if plan.compiles_layers else ()
-        ):  # A tower's shapes vary with the images.
+        # Not a tower's layers, whose shapes vary with the images.
+        for layer in decoder_layers(self._model) if plan.compiles_layers else ():
             layer.forward = torch.compile(layer.forward, dynamic=False)
         for layer in layers if plan.recipe.trainer.activation_checkpointing else ():
             layer.forward = partial(_recomputed, layer.forward)

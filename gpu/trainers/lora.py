@@ -39,7 +39,6 @@ class Adapter:
         from gpu.trainers.lora_layer import LoraLayer
 
         self._settings, chosen = settings, layers_to_adapt(model, settings)
-        self._transposed = {name: is_transposed(layer) for name, layer in chosen.items()}
         try:
             inject_adapter_in_model(LoraConfig(**peft_config(settings, chosen)), model)
         except ValueError as error:
@@ -69,7 +68,8 @@ class Adapter:
         return factor_names(layer) if layer in self._layers else ()
 
     def merged(self, parameter: str, weight: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        change = change_of_weight(a, b, self._settings, self._transposed[parameter.removesuffix(".weight")])
+        base = self._layers[parameter.removesuffix(".weight")].get_submodule("base_layer")
+        change = change_of_weight(a, b, self._settings, is_transposed(base))
         return rounded_without_bias(parameter, weight.float() + change, weight.dtype)
 
     @contextmanager

@@ -3,7 +3,6 @@
 So an episode starts in milliseconds, shares no state with another, and can be killed with all that it has started.
 """
 
-import ctypes
 import faulthandler
 import os
 import signal
@@ -13,10 +12,9 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from typing import NoReturn
 
+from gpu.tether import die_with_parent
 from grpo.errors import BadInput, EnvironmentFailed
 from grpo.turns.session import Session
-
-_PR_SET_PDEATHSIG = 1
 
 
 def main(descriptor: int) -> None:
@@ -51,7 +49,7 @@ def main(descriptor: int) -> None:
 
 def _serve(session: Session, line: Connection) -> NoReturn:
     try:
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        die_with_parent()
         os.set_inheritable(line.fileno(), False)
         own = os.getpid()
         while True:

@@ -16,7 +16,7 @@ from grpo.data.spool import Spool
 from grpo.data.text import NumberedRows
 from grpo.data.toy import TOY_DATA
 from grpo.errors import BadInput
-from grpo.images.files import require_header
+from grpo.images.files import digests, require_header
 from grpo.images.references import content_of, name_of
 from grpo.problems import Problem, Row
 
@@ -47,7 +47,7 @@ class DataSet:
             images = _images(row, self._shape, name, file) if seen else ()
         except ValueError as error:
             raise BadInput(f"{origin}: {error}") from None
-        if _digest_of(images) != seen:
+        if digests(images) != seen:
             raise BadInput(f"{origin}: its image has changed since the run started.")
         return self._shape.problem(origin, row, images)
 
@@ -85,7 +85,7 @@ def _read(files: tuple[tuple[str, Path, bytes], ...], shape: Shape) -> DataSet:
                     _check_nesting(row, 0)
                 question = shape.question(row).strip().lower().encode()
                 question = content if shape.is_for_environment else question
-                seen = _digest_of(_images(row, shape, name, file))
+                seen = digests(_images(row, shape, name, file))
                 hashes += hashlib.blake2s(question + seen, digest_size=8).digest()
             except UnicodeEncodeError:
                 raise BadInput(f"{name}, row {number}: it holds half of a surrogate pair.") from None
@@ -113,10 +113,6 @@ def _images(row: Row, shape: Shape, name: str, file: Path) -> tuple[bytes, ...]:
             advice = " Of a Hub data set only the data files are fetched, so download it whole, and name its folder."
             raise ValueError(f"{name_of(reference, at)} {error}.{advice * is_unfetched}") from None
     return tuple(images)
-
-
-def _digest_of(images: tuple[bytes, ...]) -> bytes:
-    return b"".join(hashlib.sha256(image).digest() for image in images)
 
 
 def _rows(name: str, file: Path, shape: Shape) -> NumberedRows:

@@ -1,8 +1,9 @@
 """From an image file's bytes to the picture that a person would see. Each function raises `ValueError`."""
 
+import hashlib
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -15,6 +16,11 @@ _TOO_MANY_PIXELS = f"has over {MAX_PIXELS // 10**6} million pixels"
 # Some of Pillow's other readers start programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 _ON_ITS_SIDE = (5, 6, 7, 8)
+
+
+def digests(images: Iterable[bytes]) -> bytes:
+    """Empty for no images."""
+    return b"".join(hashlib.sha256(image).digest() for image in images)
 
 
 def require_header(content: bytes) -> None:

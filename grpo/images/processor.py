@@ -14,7 +14,7 @@ from PIL import Image
 from transformers import AutoProcessor
 
 from grpo.errors import BadInput, suggestion
-from grpo.images.files import picture, whole_size
+from grpo.images.files import digests, picture, whole_size
 from grpo.images.references import MARK
 from grpo.problems import Messages, Problem
 
@@ -148,4 +148,4 @@ def _parts(content: str) -> list[dict[str, str]]:
 
 
 def _digest(images: Sequence[bytes]) -> str:
-    return hashlib.sha256(b"".join(hashlib.sha256(image).digest() for image in images)).hexdigest()
+    return hashlib.sha256(digests(images)).hexdigest()
