@@ -22,7 +22,8 @@ class CpuLinear(torch.nn.Linear):
         """For a matrix, `bias` may have a row for each of its rows."""
         output: torch.Tensor
         if self.packed is None or (self.widens and input.shape[:-1].numel() >= _FEW_ROWS):
-            output = (_Widened.apply if self.widens else linear)(input, self.weight, bias)
+            # With a strided input, torch would round the product before it adds the bias.
+            output = (_Widened.apply if self.widens else linear)(input.contiguous(), self.weight, bias)
         elif bias is not None and bias.ndim > 1:
             output = torch.ops.mkldnn._linear_pointwise.binary(input, bias, self.packed, None, "add")
         else:

@@ -40,4 +40,5 @@ def test_packed_weights_follow_every_update(has_fast_bfloat16):
             assert_rounded_once(ours(given), exact(given.double()))
         ours.weight.mul_(2)
         exact.weight.mul_(2)
-        assert_rounded_once(ours(given[:, 0]), exact(given[:, 0].double()))
+        for shaped in (given, given[:, 0]):
+            assert_rounded_once(ours(shaped), exact(shaped.double()))
