@@ -8,7 +8,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-import httpx
+from prefect.client.base import PrefectHttpxSyncClient
 
 from tests.support.project import wait_for
 
@@ -16,7 +16,8 @@ from tests.support.project import wait_for
 class Deployed:
     def __init__(self, project, url):
         self.project, self.url = project, url
-        self.api = httpx.Client(base_url=f"{url}/api", trust_env=False, timeout=60)
+        # On SQLite, a change that meets another writer gets a 503 at once. Prefect's client then asks again.
+        self.api = PrefectHttpxSyncClient(base_url=f"{url}/api", trust_env=False, timeout=60)
 
     def prefect(self, *arguments):
         command = [Path(self.project.program).with_name("prefect"), *arguments]
@@ -40,7 +41,7 @@ class Deployed:
         return wait_for(final, seconds, pause=0.5)
 
     def set_state(self, run_id, kind, name):
-        self.api.post(f"/flow_runs/{run_id}/set_state", json={"state": {"type": kind, "name": name}}).raise_for_status()
+        self.api.post(f"/flow_runs/{run_id}/set_state", json={"state": {"type": kind, "name": name}})
 
     def retry(self, run):
         """Once its first process is gone. Prefect would take that one's late exit status for a crash of the retry."""
@@ -53,7 +54,7 @@ class Deployed:
         """Returns the deployment as it was."""
         nightly = self.api.get("/deployments/name/nightly/repro").json()
         (schedule,) = nightly["schedules"]
-        self.api.patch(f"/deployments/{nightly['id']}/schedules/{schedule['id']}", json=changes).raise_for_status()
+        self.api.patch(f"/deployments/{nightly['id']}/schedules/{schedule['id']}", json=changes)
         return nightly
 
     def runs_of(self, deployment):
