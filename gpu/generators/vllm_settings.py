@@ -70,7 +70,8 @@ def engine_arguments(model_folder: Path, plan: Plan) -> dict[str, Any]:
 
 def _sizing_images(model_folder: Path, plan: Plan) -> dict[str, Any]:
     """For vLLM's own processor, which only makes the images that it sizes its memory with."""
-    config, given = AutoConfig.from_pretrained(model_folder), plan.recipe.data.processor_args
+    config = AutoConfig.from_pretrained(model_folder, trust_remote_code=False)
+    given = plan.recipe.data.processor_args
     if config.model_type != "idefics3":
         return given
     # It takes an image of one tile for one of none, and then fails to start.
