@@ -4,26 +4,21 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
+from checkpoints.model_config import auto_class, read_config
 from checkpoints.tensor_files import TensorSource
 from grpo.errors import Damaged, some_of
-from grpo.images.families import FAMILIES
 
 Tensors = Mapping[str, torch.Tensor]
 
 
-def auto_class(config: Any) -> Any:
-    return AutoModelForImageTextToText if config.model_type in FAMILIES else AutoModelForCausalLM
-
-
 def empty_model(folder: Path) -> PreTrainedModel:
     """The architecture in `folder`, without weights."""
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config = read_config(folder)
     with torch.device("meta"):
         return auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=False)
 

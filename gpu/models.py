@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-from transformers import AttentionInterface, AutoConfig, PreTrainedModel
+from transformers import AttentionInterface, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from checkpoints.model_config import auto_class, read_config
 from checkpoints.tensor_files import SafetensorsFolder
-from checkpoints.tensor_names import auto_class
 from gpu.cpu_linear import use_cpu_kernels
 from grpo.architecture import Architecture
 from grpo.errors import BadInput
@@ -22,7 +22,7 @@ from grpo.plan import Plan
 
 def load_model(folder: Path, plan: Plan) -> PreTrainedModel:
     """In evaluation mode for good, which is what keeps dropout and router noise off."""
-    model = auto_class(AutoConfig.from_pretrained(folder, trust_remote_code=False)).from_pretrained(
+    model = auto_class(read_config(folder)).from_pretrained(
         folder, dtype=getattr(torch, plan.dtype), trust_remote_code=False, use_safetensors=True
     )
     model = _prepared(model.to(plan.device), plan)
@@ -40,7 +40,7 @@ def hollow_model(folder: Path, plan: Plan) -> PreTrainedModel:
             return None
         return torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config = read_config(folder)
     with torch.nn.modules.module.register_module_parameter_registration_hook(on_meta):  # type: ignore[arg-type]
         model = auto_class(config).from_config(config, dtype=getattr(torch, plan.dtype), trust_remote_code=False)
     _load_buffers(model, SafetensorsFolder(folder), model._get_dtype_plan(getattr(torch, plan.dtype)))

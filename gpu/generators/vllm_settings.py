@@ -6,11 +6,11 @@ from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError
-from transformers import AutoConfig
 from vllm import config as vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 
+from checkpoints.model_config import read_config
 from grpo.errors import BadInput, suggestion
 from grpo.plan import Plan
 
@@ -70,7 +70,7 @@ def engine_arguments(model_folder: Path, plan: Plan) -> dict[str, Any]:
 
 def _sizing_images(model_folder: Path, plan: Plan) -> dict[str, Any]:
     """For vLLM's own processor, which only makes the images that it sizes its memory with."""
-    config = AutoConfig.from_pretrained(model_folder, trust_remote_code=False)
+    config = read_config(model_folder)
     given = plan.recipe.data.processor_args
     if config.model_type != "idefics3":
         return given

@@ -5,8 +5,8 @@ from collections.abc import Collection
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig
 
+from checkpoints.model_config import read_config
 from gpu.megatron.families import Blueprint, unsupported
 from gpu.megatron.layout import require_divisible
 from grpo.errors import BadInput, some_of
@@ -15,7 +15,7 @@ from grpo.plan import Plan
 
 
 def read_blueprint(folder: Path) -> Blueprint:
-    return Blueprint(AutoConfig.from_pretrained(folder, trust_remote_code=False))
+    return Blueprint(read_config(folder))
 
 
 def generator_split(plan: Plan) -> Megatron:

@@ -9,9 +9,9 @@ from PIL import Image
 from transformers import AutoConfig, AutoProcessor, TopKLogitsWarper, TopPLogitsWarper
 
 from checkpoints.base_model import fetch_model
+from checkpoints.model_config import auto_class
 from checkpoints.saving import join_shares, write_share
 from checkpoints.store import CheckpointStore, Manifest
-from checkpoints.tensor_names import auto_class
 from gpu.hardware import find_hardware
 from gpu.probe import read_architecture
 from gpu.refit.relay import relay_refit
