@@ -57,6 +57,9 @@ class MegatronGenerator:
     def finish_refit(self) -> None:
         """It has cached nothing."""
 
+    def wake(self) -> None:
+        """Its cache is allocated anew for each batch."""
+
     def readable(self) -> dict[str, torch.Tensor]:
         return self._network.weights.own_parts()
 

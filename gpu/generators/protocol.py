@@ -60,5 +60,8 @@ class Generator(Protocol):
     def finish_refit(self) -> None:
         """Forgets all that it has cached from the old weights."""
 
+    def wake(self) -> None:
+        """Takes back the rest of its memory. Called after each refit, once the trainer has freed the bucket."""
+
     def readable(self) -> dict[str, torch.Tensor]:
         """The tensors that it computes with, as far as they match one in the base model's files."""

@@ -58,6 +58,9 @@ class TorchGenerator:
         self._names.load(TensorsInMemory(self._arrived), dict(self._model.named_parameters()))
         self._arrived = {}
 
+    def wake(self) -> None:
+        """Its cache is allocated anew for each batch."""
+
     def readable(self) -> dict[str, torch.Tensor]:
         return dict(self._names.to_stored(dict(self._model.named_parameters())))
 
