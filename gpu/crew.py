@@ -14,6 +14,7 @@ from gpu.cluster.client import ClusterLost, OutOfTime, Ticket, WorkerLost
 from gpu.cluster.messages import Spawn
 from gpu.cluster.reservation import Reservation, Site
 from gpu.environment import worker_environment
+from gpu.refit.allocator import require_shareable
 from gpu.time_limits import Limit, TimeLimits
 from grpo.errors import LastingFault, RetriesSpent, Unavailable
 from grpo.plan import Hardware
@@ -56,6 +57,8 @@ class Underway:
 
 class Crew:
     def __init__(self, run: Run) -> None:
+        if run.plan.refit == "CUDA IPC":
+            require_shareable(run.recipe.cluster.variables)
         self._run, self.reservation = run, Reservation(run)
         self._generator_role: Role = "trainer" if run.plan.shares_weights else "generator"
         self.teams: dict[Role, Team] = {}
@@ -186,15 +189,13 @@ class Crew:
 
     def _spawns(self, role: Role) -> list[Spawn]:
         run, logs = self._run, self._run.folder.logs
+        cluster, by_ipc = run.recipe.cluster, run.plan.refit == "CUDA IPC"
         attempt = next(n for n in itertools.count(1) if not (logs / f"{role}-0-attempt-{n}.log").exists())
         spawns = []
         for rank, site in enumerate(self.reservation.sites[role]):
             name = f"{role}-{rank}-attempt-{attempt}"
-            env = (
-                worker_environment(role, site.gpu, site.cores, run.recipe.cluster.is_local)
-                | run.recipe.cluster.variables
-            )
-            spawns.append(Spawn(name, site.node, logs / f"{name}.log", run.inputs.workdir, env))
+            env = worker_environment(role, rank, site.gpu, site.cores, is_local=cluster.is_local, uses_cuda_ipc=by_ipc)
+            spawns.append(Spawn(name, site.node, logs / f"{name}.log", run.inputs.workdir, env | cluster.variables))
         return spawns
 
     def _contents(self, role: Role, site: Site) -> tuple[Any, ...]:

@@ -2,7 +2,10 @@
 
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
+
+from gpu.refit.allocator import shareable_options
 
 NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",
@@ -13,6 +16,8 @@ NO_TELEMETRY = {
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
 }
 _USERS_OFFLINE = "GRPOFLOW_USERS_HF_HUB_OFFLINE"
+RANK_VARIABLE = "GRPOFLOW_RANK"
+_USES_CUDA_IPC = "GRPOFLOW_USES_CUDA_IPC"
 _LOOPBACK = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this keeps Ray on loopback on Linux too.
     "VLLM_HOST_IP": "127.0.0.1",
@@ -27,9 +32,13 @@ def child_environment(*, on_loopback: bool = True) -> dict[str, str]:
     return env | _LOOPBACK if on_loopback else env
 
 
-def worker_environment(role: str, gpu: str | None, cores: int, is_local: bool) -> dict[str, str]:
-    """What a worker sets before it imports torch."""
+def worker_environment(
+    role: str, rank: int, gpu: str | None, cores: int, *, is_local: bool, uses_cuda_ipc: bool
+) -> dict[str, str]:
+    """For `enter_environment`, in the worker's own process."""
     env = NO_TELEMETRY | {
+        RANK_VARIABLE: str(rank),
+        _USES_CUDA_IPC: str(int(uses_cuda_ipc)),
         "CUDA_VISIBLE_DEVICES": gpu or "-1",
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(cores)) if is_local else str(cores),  # Ray sets 1.
     }
@@ -38,6 +47,13 @@ def worker_environment(role: str, gpu: str | None, cores: int, is_local: bool) -
     # The model is on disk already. A reward or a tool may well fetch one of its own.
     offline = {"HF_HUB_OFFLINE": "1", _USERS_OFFLINE: os.environ.get("HF_HUB_OFFLINE", "0")}
     return env if role == "scorer" else env | offline
+
+
+def enter_environment(env: Mapping[str, str]) -> None:
+    """Before torch is imported. Only here is it known what the process has inherited from its node."""
+    os.environ.update(env)
+    if env.get(_USES_CUDA_IPC) == "1":
+        os.environ.update(shareable_options(os.environ))
 
 
 def episode_environment() -> dict[str, str]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from gpu.cluster.messages import Spawn
 from gpu.cluster.topology import node_name
+from gpu.environment import enter_environment
 from grpo.errors import LastingFault, MicrobatchTooLarge
 
 BUILD = "__init__"
@@ -27,7 +28,7 @@ class Host:
             os.dup2(log.fileno(), 2)
         _print_to_descriptors()
         faulthandler.enable()
-        os.environ.update(spawn.env)
+        enter_environment(spawn.env)
         os.chdir(spawn.workdir if spawn.workdir.is_dir() else spawn.log.parent)
         return pickle.dumps((node_name(), os.getpid()))
 
