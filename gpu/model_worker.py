@@ -140,6 +140,9 @@ class ModelWorker:
     def finish_sending(self, read_back: set[str]) -> dict[str, int]:
         return self._sender.finish(read_back)
 
+    def release_memory(self) -> None:
+        self._sender.release()
+
     def begin_receiving(self, offer: Offer) -> None:
         self._sampling, self._arriving = None, offer.version
         self._receiver.begin(offer, self._link)
@@ -148,9 +151,12 @@ class ModelWorker:
         self._receiver.load(slots)
 
     def finish_receiving(self) -> dict[str, int]:
-        read_back = self._receiver.finish()
+        return self._receiver.finish()
+
+    def wake(self) -> None:
+        """Ends a refit that has been verified."""
+        self._generator.wake()
         self._sampling = self._arriving
-        return read_back
 
 
 def _require_version(role: str, held: int | None, needed: int) -> None:

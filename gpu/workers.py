@@ -35,13 +35,14 @@ class Workers:
         self.reservation, self.saves = self._crew.reservation, Saves(run, self._crew)
         self._generation: _Generation | None = None
         self._linked: tuple[Team, Team] | None = None
-        self._microbatch_tokens = run.recipe.trainer.microbatch_tokens
+        self._microbatch_tokens = run.plan.fit.microbatch_tokens
 
     def start(self) -> None:
         crew, run = self._crew, self._run
         crew.fill()
         trainer, generator = crew.trainer, crew.generator
         if trainer.version is None:
+            self._put_generator_to_sleep()
             saved = run.last_checkpoint()
             checkpoint = run.folder.checkpoints.path(saved) if saved else None
             places = self._places(trainer, len(trainer.names))
@@ -49,6 +50,8 @@ class Workers:
             run.update(trainer_settings=crew.call("start", trainer.calls("start_trainer", arguments))[0])
             trainer.version = saved
         if not generator.is_generating:
+            # vLLM starts only if its whole share of the GPU is free, and a refit may have been cut short.
+            crew.call("start", trainer.all("release_memory"))
             places = self._places(generator, run.plan.engine_size)
             crew.call("start", generator.calls("start_generator", [(at, self.reservation.world) for at in places]))
             generator.is_generating = True
@@ -85,8 +88,12 @@ class Workers:
 
     def train(self, step: int) -> dict[str, float]:
         """Its metrics, with the seconds of it that belong to other stages."""
+        self.start()
+        began = time.monotonic()
+        self._put_generator_to_sleep()
+        spent = {"time/refit": time.monotonic() - began}
         self._bring_trainer_to(step - 1)
-        return self._apply(step)
+        return self._apply(step) | spent
 
     def refit(self, version: int) -> None:
         self.start()
@@ -143,11 +150,20 @@ class Workers:
         self._crew.call("start", {**trainer.calls("link", places[:1]), **generator.calls("link", places[1:])})
         self._linked = trainer, generator
 
+    def _put_generator_to_sleep(self) -> None:
+        """If it shares the trainer's GPUs. Its weights are then gone, so it needs a refit even for version 0."""
+        trainer, generator = self._crew.trainer, self._crew.generator
+        if self._run.recipe.generator.colocated and generator is not trainer and generator.version is not None:
+            generator.version = None
+            self._crew.call("refit", generator.all("sleep"))
+
     def _bring_trainer_to(self, version: int) -> None:
+        """Afterwards the trainer has its GPUs to itself."""
         crew = self._crew
         if "trainer" in crew.teams and (crew.trainer.version or 0) > version:
             crew.drop(crew.trainer)
         self.start()
+        self._put_generator_to_sleep()
         held = crew.trainer.version
         assert held is not None
         for step in range(held + 1, version + 1):
@@ -165,11 +181,7 @@ class Workers:
         if run.plan.saves_in_place and self.saves.is_under_way:
             self.saves.commit(wait=True)
             spent["time/checkpoint"] = time.monotonic() - began
-        trainer, generator, began = crew.trainer, crew.generator, time.monotonic()
-        if generator is not trainer and run.recipe.generator.colocated and generator.version is not None:
-            generator.version = None
-            crew.call("refit", generator.all("sleep"))
-            spent["time/refit"] = time.monotonic() - began
+        trainer = crew.trainer
         shares = worker_shares(training_batch(entry.groups, run.recipe) if entry else [], run.recipe)
         is_stale = entry is not None and entry.stamp.version < step - 1
         try:

@@ -8,17 +8,21 @@ from pathlib import Path
 
 import torch
 from vllm import LLM
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
 from checkpoints.tensor_files import SafetensorsFolder
 from gpu.generators.protocol import Stream
+from gpu.generators.vllm_environment import prepare_process
 from gpu.generators.vllm_sampling import VllmStream
 from gpu.generators.vllm_settings import engine_arguments
 from gpu.ranks import Ranks
 from grpo.errors import RefitFailed, some_of
 from grpo.plan import Plan
 from grpo.rollouts import Sampling
+
+_LARGEST_CONSTANT = 2**16
 
 
 class _PortlessExecutor(UniProcExecutor):
@@ -32,14 +36,17 @@ class _PortlessExecutor(UniProcExecutor):
 
 class VllmGenerator:
     def __init__(self, model_folder: Path, plan: Plan, trained: Collection[str], ranks: Ranks) -> None:
-        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-        if plan.dtype == "float32":  # Triton's kernels would round their inputs to ten bits.
-            os.environ["TRITON_F32_DEFAULT"] = "ieee"
+        prepare_process(plan)
         arguments = engine_arguments(model_folder, plan)
         if ranks.size > 1:  # Each rank runs the whole engine on its share of the model, and sees only its own GPU.
             os.environ |= {"RANK": str(ranks.rank), "LOCAL_RANK": "0"}
         self._llm = LLM(**{"distributed_executor_backend": _PortlessExecutor} | arguments)
         (self._model,) = self._llm.collective_rpc("get_model")
+        if plan.recipe.rollout.temperature != 1:
+            # vLLM's V2 runner divides by it in the logits' own type. The trainer and the V1 runner do so in fp32.
+            for module in self._model.modules():
+                if isinstance(module, LogitsProcessor):
+                    module.register_forward_hook(lambda _module, _inputs, logits: logits.float())
         self._files = SafetensorsFolder(model_folder)
         self._untrained = sorted(self._files.described.keys() - set(trained))
         self._renames = plan.architecture.sees_images and hasattr(self._model, "hf_to_vllm_mapper")
@@ -47,12 +54,14 @@ class VllmGenerator:
         # Other MoE kernels keep the experts in a layout of their own, which vLLM can rebuild layer by layer.
         self._rebuilds_layers = plan.architecture.has_experts and arguments.get("moe_backend", "triton") != "triton"
         self._asleep, self._names = False, itertools.count()
+        self._constants: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def stream(self, sampling: Sampling, stop_ids: frozenset[int]) -> Stream:
         return VllmStream(self._llm.llm_engine, sampling, stop_ids, self._names)
 
     def sleep(self) -> None:
         if not self._asleep:
+            self._constants = [(tensor, tensor.clone()) for tensor in self._plain_tensors()]
             self._llm.sleep(level=2)
             self._asleep = True
 
@@ -82,15 +91,28 @@ class VllmGenerator:
         marked = torch.stack(list(values.values())).isnan().tolist()
         if missed := list(itertools.compress(values, marked)):
             raise RefitFailed(f"The refit did not reach these parameters of vLLM: {some_of(missed)}.")
-        # Qwen3-VL adds these in every pass. They are no buffers, so sleep leaves in them whatever was in the memory.
-        for scratch in getattr(self._model, "deepstack_input_embeds", ()):
-            scratch.zero_()
-        if self._asleep and self._staged:
-            self._llm.wake_up(["kv_cache"])
-        self._asleep = False
         self._llm.llm_engine.reset_encoder_cache()
         if not self._llm.reset_prefix_cache():
             raise RefitFailed("vLLM kept its prefix cache, which holds keys and values from the old weights.")
+
+    def wake(self) -> None:
+        if self._asleep and self._staged:
+            torch.cuda.empty_cache()  # The cache is mapped outside torch's allocator, which keeps what loading used.
+            self._llm.wake_up(["kv_cache"])
+        with torch.inference_mode():
+            for tensor, saved in self._constants:
+                tensor.copy_(saved)
+            # Qwen3-VL adds these in every pass, and they are too large to be saved.
+            for scratch in getattr(self._model, "deepstack_input_embeds", ()):
+                scratch.zero_()
+        self._asleep, self._constants = False, []
+
+    def _plain_tensors(self) -> list[torch.Tensor]:
+        """Small tensors that layers hold as plain attributes, such as Gemma 3n's scales. vLLM saves only buffers."""
+        weights = {parameter.untyped_storage().data_ptr() for parameter in self._model.parameters()}
+        held = (value for module in self._model.modules() for value in vars(module).values())
+        small = (value for value in held if torch.is_tensor(value) and 0 < value.numel() <= _LARGEST_CONSTANT)
+        return [t for t in small if t.is_contiguous() and t.untyped_storage().data_ptr() not in weights]
 
     def _first_values(self) -> dict[str, torch.Tensor]:
         parameters = ((name, p.detach()) for name, p in self._model.named_parameters() if p.is_floating_point())

@@ -11,6 +11,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 
 from checkpoints.model_config import read_config
+from gpu.generators.vllm_environment import prepare_process
 from grpo.errors import BadInput, suggestion
 from grpo.plan import Plan
 
@@ -64,8 +65,19 @@ def engine_arguments(model_folder: Path, plan: Plan) -> dict[str, Any]:
         ours |= {"tensor_parallel_size": ranks, "distributed_executor_backend": "external_launcher"}
         ours |= {"disable_custom_all_reduce": True}
     if plan.engine_memory_share:
-        ours |= {"gpu_memory_utilization": plan.engine_memory_share, "moe_backend": "triton"}
-    return ours | {name: _checked(name, value) for name, value in plan.recipe.generator.vllm.items()}
+        ours |= {"gpu_memory_utilization": plan.engine_memory_share}
+    given = {name: _checked(name, value) for name, value in plan.recipe.generator.vllm.items()}
+    return ours | (_with_default_kernels(given) if plan.device == "cuda" else given)
+
+
+def _with_default_kernels(given: dict[str, Any]) -> dict[str, Any]:
+    # Triton's experts can be refit in place. For Gated DeltaNet, vLLM takes FlashInfer without looking for it.
+    arguments = {"moe_backend": "triton", "compilation_config": vllm_config.CompilationConfig()} | given
+    if "gdn_prefill_backend" not in (given.get("additional_config") or ()):
+        arguments.setdefault("gdn_prefill_backend", "triton")
+    passes = arguments["compilation_config"].pass_config
+    passes.fuse_allreduce_rms = bool(passes.fuse_allreduce_rms)  # Unless asked for: it maps the other ranks' GPUs.
+    return arguments
 
 
 def _sizing_images(model_folder: Path, plan: Plan) -> dict[str, Any]:
@@ -87,6 +99,7 @@ def require_accepted(model_folder: Path, plan: Plan) -> None:
         raise BadInput(
             f"The installed vLLM does not run on this machine's {plan.device}. Set `generator.backend=torch`."
         )
+    prepare_process(plan)
     try:
         EngineArgs(**arguments).create_engine_config()
     except Exception as error:  # vLLM refuses with assertions, pydantic errors and its own.
@@ -111,8 +124,10 @@ def _checked(name: str, value: Any) -> Any:
             raise BadInput(f"`{key}` {error.errors()[0]['msg'].removeprefix('Input ')}, and not {value!r}.") from None
     if name == "kernel_config" and isinstance(value, dict) and "moe_backend" in value:
         raise BadInput(f"Write `{key}.moe_backend` as `generator.vllm.moe_backend`.")
-    if name not in _NESTED or not isinstance(value, dict):
+    if name not in _NESTED:
         return value
+    if not isinstance(value, dict):
+        raise BadInput(f"`{key}` should be a mapping of its settings, and not {value!r}.")
     for inner in value.keys() - _fields(_NESTED[name]).keys():
         raise BadInput(f"`{key}.{inner}` is unknown to the installed vLLM.{suggestion(inner, _fields(_NESTED[name]))}")
     try:

@@ -44,6 +44,8 @@ def relay_refit(trainer: CallRanks, generator: CallRanks, version: int, request:
         engine = read_back[first : first + request.generator.group]
         if stale := [name for name, checksum in ours.items() if not _adds_up([r.get(name) for r in engine], checksum)]:
             raise RefitFailed(f"After the refit, the generator's {some_of(stale)} differ from the trainer's.")
+    # Only now has the trainer freed the bucket and what it gathered, which leaves room for the generator's cache.
+    generator("wake", [()] * generators)
 
 
 def _adds_up(pieces: list[int | None], checksum: int) -> bool:

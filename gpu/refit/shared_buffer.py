@@ -1,5 +1,6 @@
 """A block of bytes that two processes on one host both map: by CUDA IPC on a GPU, as shared memory on a CPU."""
 
+import inspect
 import os
 import pickle
 import weakref
@@ -25,6 +26,18 @@ def attach(handle: bytes) -> torch.Tensor:
     rebuild, arguments = pickle.loads(handle)
     buffer: torch.Tensor = rebuild(*arguments)
     return buffer
+
+
+def reclaim(handle: bytes) -> None:
+    """Frees a buffer on a GPU that its owner has dropped, even if the other process died with it attached.
+
+    torch keeps such a buffer until its count of users is zero. If it already was, the buffer is gone, and nothing
+    reads the count again.
+    """
+    rebuild, arguments = pickle.loads(handle)
+    named = inspect.signature(rebuild).bind(*arguments).arguments
+    torch.UntypedStorage._release_ipc_counter_cuda(named["ref_counter_handle"], named["ref_counter_offset"])
+    torch.cuda.ipc_collect()
 
 
 def settle(buffer: torch.Tensor) -> None:

@@ -1,6 +1,6 @@
 """Moves the trainer's weights to a generator through one reused bucket, and proves that they arrived."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 
@@ -21,17 +21,21 @@ class Sender:
         sizes = [_aligned(tensor.nbytes) for tensor in trainer.described.values()]
         self._trainer, self._device, self._size = trainer, device, max(min(bucket_bytes, sum(sizes)), *sizes)
         self._buffer: torch.Tensor | None = None
+        self._handle: bytes | None = None
+        self._tensors: Iterator[tuple[str, torch.Tensor]] = iter(())
+        self._next: tuple[str, torch.Tensor] | None = None
 
     def begin(self, version: int, sends: bool, link: Link | None) -> Offer:
         """A rank that does not send still helps to gather the tensors."""
-        self._link, self._buffer, handle = link, None, None
+        self.release()  # The generator is about to wake its weights, where the passes' activations were.
+        self._link = link
         if link:
             self._buffer = torch.empty(self._size, dtype=torch.uint8, device=self._device)
         elif sends:
-            self._buffer, handle = shared_buffer.allocate(self._size, self._device)
+            self._buffer, self._handle = shared_buffer.allocate(self._size, self._device)
         self._tensors = self._trainer.weights()
         self._next = next(self._tensors, None)
-        return Offer(version, self._size, handle)
+        return Offer(version, self._size, self._handle)
 
     def fill(self) -> list[Slot]:
         """Returns the slots that it has filled, and none when all is sent."""
@@ -55,12 +59,18 @@ class Sender:
 
     def finish(self, read_back: set[str]) -> dict[str, int]:
         """Returns checksums of the trainer's own tensors, and not of what it put in the bucket."""
-        self._buffer = None
         checksums = {name: _checksum(tensor) for name, tensor in self._trainer.weights(read_back) if name in read_back}
-        if self._device.type == "cuda":
-            torch.cuda.ipc_collect()
-            torch.cuda.empty_cache()
+        self.release()
         return checksums
+
+    def release(self) -> None:
+        """Gives the device back all that the trainer does not use. The receiver must have finished, or be dead."""
+        handle, self._handle, self._buffer = self._handle, None, None
+        self._tensors, self._next = iter(()), None
+        if self._device.type == "cuda":
+            if handle:
+                shared_buffer.reclaim(handle)
+            torch.cuda.empty_cache()
 
 
 class Receiver:

@@ -11,5 +11,7 @@ class PlainTorchPlatform(CpuPlatform):
     @classmethod
     def check_and_update_config(cls, vllm_config):
         vllm_config.parallel_config.worker_cls = f"{__package__}.worker.PlainTorchWorker"
+        overlaps_steps = vllm_config.scheduler_config.async_scheduling
         super().check_and_update_config(vllm_config)
+        vllm_config.scheduler_config.async_scheduling = overlaps_steps  # As on a GPU, where a step is still in flight.
         vllm_config.compilation_config.custom_ops = ["none"]

@@ -1,15 +1,26 @@
+from contextlib import nullcontext
+from types import SimpleNamespace
+
 import torch
 from vllm.v1.attention.backends.cpu_attn import ops
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 
 class PlainTorchWorker(CPUWorker):
+    def init_device(self):
+        """Async scheduling waits for CUDA's events, and on a CPU all work is done at once."""
+        torch.cuda.Event = lambda **_: SimpleNamespace(record=lambda: None, synchronize=lambda: None)
+        torch.cuda.current_stream, torch.cuda.stream = lambda: None, nullcontext
+        super().init_device()
+
     def sleep(self, level=1):
-        """Loses the weights, as a GPU does at level 2."""
+        """Loses all of the model but its buffers, as a GPU does at level 2."""
         assert level == 2
         model = self.get_model()
-        for tensor in (*model.parameters(), *getattr(model, "deepstack_input_embeds", ())):
-            tensor.data.fill_(torch.nan)
+        plain = [value for m in model.modules() for name, value in vars(m).items() if name != "kv_cache"]
+        for tensor in (*model.parameters(), *plain, *getattr(model, "deepstack_input_embeds", ())):
+            if torch.is_tensor(tensor) and tensor.is_floating_point():
+                tensor.data.fill_(torch.nan)
 
 
 def _store(key, value, key_cache, value_cache, slots, *_, **__):
