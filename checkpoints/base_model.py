@@ -4,11 +4,12 @@ import hashlib
 import json
 import shutil
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from pydantic import BaseModel
 
-from checkpoints.safetensors_index import INDEX, stored_tensors
+from checkpoints.safetensors_index import INDEX, SINGLE_FILE, stored_tensors
 from grpo.errors import BadInput, Damaged
 
 # Everything but the weights that a published model takes over.
@@ -27,6 +28,18 @@ COMPANIONS = (
     "LICENSE*",
     "NOTICE*",
 )
+# What the patterns stand for, where the Hub gives no listing.
+_USUAL_NAMES = (
+    *("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt"),
+    *("tokenizer.model", "spiece.model", "sentencepiece.model", "sentencepiece.bpe.model", "spm.model"),
+    *("chat_template.jinja", "chat_template.json"),
+    *(f"additional_chat_templates/{name}.jinja" for name in ("default", "tool_use", "rag")),
+    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
+    *("LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE"),
+)
+# `from_pretrained` has no need of these, so a mirror or a cache that it has filled may lack them.
+_LICENCES = ("LICENSE*", "NOTICE*")
+_OLDER_VOCABULARIES = ("vocab.*", "merges.txt", "*.model")  # Beside a tokenizer.json.
 _SAMPLED_BYTES = 4096
 
 
@@ -70,13 +83,32 @@ def copy_files(files: Mapping[str, Path], target: Path) -> None:
 
 
 def _download(name: str, revision: str | None, weights: bool) -> Path:
-    from huggingface_hub import snapshot_download
+    from grpo.hub_client import Snapshot
 
-    from grpo.hub_client import downloading
+    failure = f"`model.name`: {name} is no folder here, and cannot be fetched from the Hub"
+    snapshot = Snapshot(name, "model", revision, failure)
+    if not snapshot.pin(["config.json"]):
+        raise BadInput(f"{failure}: it serves no config.json of {revision or 'that name'}.")
+    names = snapshot.find([*COMPANIONS, SINGLE_FILE, INDEX], _USUAL_NAMES, sign_of_use="tokenizer_config.json")
+    # A star also matches slashes there, and `original/tokenizer.model` is no companion.
+    companions = [n for n in names if any(fnmatchcase(n, p) and n.count("/") == p.count("/") for p in COMPANIONS)]
+    unread = (*_LICENCES, *(_OLDER_VOCABULARIES if "tokenizer.json" in names else ()))
+    snapshot.download(companions, optional=[n for n in companions if any(fnmatchcase(n, p) for p in unread)])
+    if not weights:
+        return snapshot.folder
+    # transformers also prefers the single file.
+    if SINGLE_FILE not in names or not snapshot.download([SINGLE_FILE], [SINGLE_FILE] if INDEX in names else []):
+        if INDEX not in names:
+            raise BadInput(f"{failure}: neither {SINGLE_FILE} nor {INDEX} is to be had.")
+        snapshot.download(_shards(snapshot.download([INDEX])[INDEX], name))
+    return snapshot.folder
 
-    patterns = [*COMPANIONS, *(["model*.safetensors", INDEX] if weights else [])]
-    with downloading(f"`model.name`: {name} is no folder here, and cannot be fetched from the Hub"):
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+
+def _shards(index: Path, name: str) -> list[str]:
+    try:
+        return sorted({str(shard) for shard in json.loads(index.read_bytes())["weight_map"].values()})
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise BadInput(f"`model.name`: the {INDEX} of {name} is no index of shards: {error!r}.") from None
 
 
 def _require_config(folder: Path, name: str) -> None:

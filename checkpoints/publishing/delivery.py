@@ -3,15 +3,17 @@
 from pathlib import Path
 
 from checkpoints.publishing.destinations import destination
-from checkpoints.publishing.export import Publishable, export
+from checkpoints.publishing.export import Publishable, export, exported_bytes
 from checkpoints.publishing.origins import find_model
 from checkpoints.run_folder import Publication, RunFolder
-from grpo.errors import LastingFault
+from grpo.errors import LastingFault, StorageFailed
 from grpo.recipe import Publish
 
 
 def deliver(model: Publishable, to: str, settings: Publish) -> Publication:
     place = destination(to, private=settings.private)
+    if lack := place.lack_of_space(exported_bytes(model, settings)):
+        raise StorageFailed(lack)
     publication = place.deliver(lambda folder: export(model, folder, settings), model.step)
     return publication.model_copy(update={"remarks": model.remarks})
 

@@ -1,6 +1,7 @@
 """Where a model can go: a folder, or a repository on the Hub."""
 
 import os
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
@@ -9,11 +10,15 @@ from checkpoints.files import record_file, whole_folder
 from checkpoints.publishing.receipt import RECEIPT, read_receipt
 from checkpoints.run_folder import Publication
 from grpo.errors import BadInput, some_of
+from grpo.memory import GB
 
 
 class Destination(Protocol):
     def require_ready(self) -> None:
         """Raises `BadInput` if a delivery would be refused."""
+
+    def lack_of_space(self, size: int) -> str | None:
+        """Says so, with the remedy, if a delivery of `size` bytes would fill the disk."""
 
     def deliver(self, export: Callable[[Path], None], step: int | None) -> Publication:
         """Has `export` fill a scratch folder. If it raises, the destination is untouched."""
@@ -27,6 +32,14 @@ def destination(to: str, *, private: bool) -> Destination:
     if "://" in to or to.startswith("builtin:"):
         raise BadInput(f"{to} is no destination. Give a folder, or hf://OWNER/NAME.")
     return Folder(Path(to).resolve())
+
+
+def lack_of_space(folder: Path, size: int) -> str | None:
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    free = shutil.disk_usage(existing).free
+    if size <= free:
+        return None
+    return f"There is not enough disk space: the model takes {size / GB:.3g} GB, and {existing} has {free / GB:.3g} GB."
 
 
 class Folder:
@@ -45,6 +58,11 @@ class Folder:
                 f"The destination {path} holds files that are not as grpoflow published them: {some_of(foreign)}. "
                 "Move them, or choose another folder."
             )
+
+    def lack_of_space(self, size: int) -> str | None:
+        """An earlier model there frees nothing, as it stays until the new one is whole."""
+        lack = lack_of_space(self._path.parent, size)
+        return lack and f"{lack} Free some, or choose another destination than {self._path}."
 
     def deliver(self, export: Callable[[Path], None], step: int | None) -> Publication:
         self.require_ready()

@@ -48,17 +48,28 @@ def export(model: Publishable, folder: Path, settings: Publish) -> None:
     copy_files(model.companions, folder)
     for name, text in (model.written | {"README.md": model.card}).items():
         (folder / name).write_text(text, encoding="utf-8")
-    dtypes = model.dtypes
-    if settings.dtype != "source":
-        wanted = getattr(torch, settings.dtype)
-        dtypes = {name: wanted if dtype.is_floating_point else dtype for name, dtype in dtypes.items()}
-        if not model.is_adapter:
-            _declare_dtype(folder / "config.json", settings.dtype)
+    if settings.dtype != "source" and not model.is_adapter:
+        _declare_dtype(folder / "config.json", settings.dtype)
     # PEFT reads no shards.
     limit, single = (math.inf, adapters.WEIGHTS) if model.is_adapter else (settings.shard_megabytes * 1e6, SINGLE_FILE)
-    _write_weights(model.sources, dtypes, folder, limit, single)
+    _write_weights(model.sources, _dtypes(model, settings), folder, limit, single)
     require_loadable(folder, called=f"The model from {model.origin}")
     write_receipt(folder, model.step)
+
+
+def exported_bytes(model: Publishable, settings: Publish) -> int:
+    total = sum(file.stat().st_size for file in model.companions.values())
+    for name, dtype in _dtypes(model, settings).items():
+        tensor = next(source.described[name] for source in model.sources if name in source.described)
+        total += tensor.numel() * dtype.itemsize
+    return total
+
+
+def _dtypes(model: Publishable, settings: Publish) -> dict[str, torch.dtype]:
+    if settings.dtype == "source":
+        return model.dtypes
+    wanted = getattr(torch, settings.dtype)
+    return {name: wanted if dtype.is_floating_point else dtype for name, dtype in model.dtypes.items()}
 
 
 def _write_weights(

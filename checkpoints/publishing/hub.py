@@ -9,13 +9,14 @@ from pathlib import Path
 
 import httpx
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi
-from huggingface_hub.errors import HfHubHTTPError, LocalTokenNotFoundError, OfflineModeIsEnabled
+from huggingface_hub.errors import LocalTokenNotFoundError, OfflineModeIsEnabled
 
 from checkpoints.base_model import COMPANIONS
 from checkpoints.files import writing_to
+from checkpoints.publishing.destinations import lack_of_space
 from checkpoints.run_folder import Publication
 from grpo.errors import BadInput, Unavailable
-from grpo.hub_client import limit_hub_waits
+from grpo.hub_client import HUB_ERRORS, answer_in, is_passing, limit_hub_waits
 
 # Left from an earlier model, these would be loaded in place of the new one's files, or beside them.
 _SUPERSEDED = (
@@ -52,6 +53,10 @@ class HubRepository:
         ):
             raise BadInput(f"{self._to}: the fine-grained Hub token has no write access to it.")
 
+    def lack_of_space(self, size: int) -> str | None:
+        lack = lack_of_space(Path(tempfile.gettempdir()), size)
+        return lack and f"The upload to {self._to} is put together in TMPDIR. {lack} Free some, or set TMPDIR."
+
     def deliver(self, export: Callable[[Path], None], step: int | None) -> Publication:
         self.require_ready()
         with tempfile.TemporaryDirectory(prefix="grpoflow-upload-") as name:
@@ -84,15 +89,17 @@ class HubRepository:
         except httpx.LocalProtocolError:
             # Its message would quote the header.
             raise BadInput(f"{self._to}: the Hub token holds characters that no token has.") from None
-        except HfHubHTTPError as error:
-            status = error.response.status_code
-            answer = f"{status} {error.server_message or error.response.reason_phrase}"
-            if status >= 500 or status in (408, 409, 412, 429):
-                raise Unavailable(f"The Hub answered {answer}.") from None
-            advice = " The token is not valid, or may not write there." if status in (401, 403) else ""
-            raise BadInput(f"{self._to}: the Hub answered {answer}.{advice}") from None
         except httpx.TransportError as error:
             raise Unavailable(f"The Hub cannot be reached: {type(error).__name__}: {error}") from None
+        except HUB_ERRORS as error:
+            answer = answer_in(error)
+            if is_passing(error):
+                cause = f"answered {answer}." if answer else f"cannot be reached: {error}"
+                raise Unavailable(f"The Hub {cause}") from None
+            if answer is None:
+                raise
+            advice = " The token is not valid, or may not write there." if answer.startswith(("401", "403")) else ""
+            raise BadInput(f"{self._to}: the Hub answered {answer}.{advice}") from None
 
 
 def _is_superseded(path: str) -> bool:

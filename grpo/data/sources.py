@@ -55,24 +55,21 @@ def locate(name: str, role: str, subset: str | None, split: str | None, revision
 
 
 def _on_hub(name: str, role: str, subset: str | None, split: str | None, revision: str | None) -> Source:
-    from huggingface_hub import snapshot_download
-
-    from grpo.hub_client import downloading
+    from grpo.hub_client import Snapshot
 
     parts = name.removeprefix(HUB).rstrip("/").split("/", 2)
     if not name.startswith(HUB) or len(parts) < 2:
         raise BadInput(f"Write a data set on the Hub as OWNER/NAME or {HUB}OWNER/NAME/FILE, and not {name}.")
     repository = "/".join(parts[:2])
+    failure = f"`data.{role}`: {repository} is no path here, and cannot be fetched from the Hub"
+    snapshot = Snapshot(repository, "dataset", revision, failure)
 
     def fetch(patterns: Sequence[str]) -> dict[str, Path]:
-        nonlocal revision
-        with downloading(f"`data.{role}`: {repository} is no path here, and cannot be fetched from the Hub"):
-            snapshot = snapshot_download(repository, repo_type="dataset", revision=revision, allow_patterns=[*patterns])
-        revision = Path(snapshot).name
-        return _matching(Path(snapshot), patterns)
+        return snapshot.download(snapshot.find(patterns))
 
     files = fetch(parts[2:]) if parts[2:] else _split_files(repository, fetch, role, subset, split)
-    return Source({f"{HUB}{repository}/{within}": file for within, file in files.items()}, revision, not parts[2:])
+    commit = snapshot.folder.name if files else None
+    return Source({f"{HUB}{repository}/{within}": file for within, file in files.items()}, commit, not parts[2:])
 
 
 def _matching(folder: Path, patterns: Sequence[str]) -> dict[str, Path]:

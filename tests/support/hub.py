@@ -16,6 +16,8 @@ TOKEN = "hf_" + "secret" * 5
 
 
 class Hub(ThreadingHTTPServer):
+    request_queue_size = 64  # A connection that finds the queue full waits for a second.
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
@@ -23,9 +25,16 @@ class Hub(ThreadingHTTPServer):
         self.access = {"role": "write"}
         self.faults = []
         """Pairs of a part of a path, and what its next request gets: a status, "stall", "cut" or "cut after"."""
+        self.outages = {}
+        """A part of a path, and the status that every request for it gets."""
+        self.ahead = {}
+        """As a mirror: the names that a repository lists, for a commit of which it has no files yet."""
+        self.has_xet = False
+        """Weights are then in Xet's storage, under /xet/, which only ever gives its outage."""
+        self.requests = []
 
-    def head(self):
-        return f"{len(self.commits):040x}"
+    def head(self, ahead=0):
+        return f"{len(self.commits) + ahead:040x}"
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -35,6 +44,9 @@ class _Handler(BaseHTTPRequestHandler):
     def _serve(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        hub.requests.append(path)
+        if status := next((status for part, status in hub.outages.items() if part in path), None):
+            return self._send(status, {"error": "Out of order"})
         fault = next((fault for fault in hub.faults if fault[0] in path), None)
         if fault:
             hub.faults.remove(fault)
@@ -63,6 +75,10 @@ class _Handler(BaseHTTPRequestHandler):
             repo = f"{request['organization']}/{request['name']}"
             hub.files[repo], hub.private[repo] = {}, request.get("private", request.get("visibility") == "private")
             return 200, {"url": f"{hub.url}/{repo}"}
+        if re.search(r"/xet-\w+-token/", path):
+            access = {"casUrl": f"{hub.url}/xet", "accessToken": "xet", "exp": 2**32}
+            names = ("X-Xet-Cas-Url", "X-Xet-Access-Token", "X-Xet-Token-Expiration")
+            return 200, access, dict(zip(names, access.values(), strict=True))
         if path.endswith("/objects/batch"):
             objects = json.loads(body)["objects"]
             for item in objects:
@@ -72,15 +88,33 @@ class _Handler(BaseHTTPRequestHandler):
         if path.startswith("/blobs/"):
             hub.blobs[hashlib.sha256(body).hexdigest()] = body
             return 200, {}
-        if found := re.fullmatch(r"/(.+)/resolve/[^/]+/(.+)", path):
-            content = hub.files.get(found[1], {}).get(found[2])
-            if content is None:
-                return 404, {}, {"X-Error-Code": "EntryNotFound"}
-            return 200, content, {"X-Repo-Commit": hub.head(), "ETag": _object_id(found[2], content)}
+        if found := re.fullmatch(r"/(.+)/resolve/([^/]+)/(.+)", path):
+            return self._file(hub, *found.groups())
         repo, action = re.match(r"/api/(?:models/|(?=datasets/))((?:datasets/)?[^/]+/[^/]+)/?(\w*)", path).groups()
         if repo not in hub.files:
             return 404, {}, {"X-Error-Code": "RepoNotFound"}
+        if repo in hub.ahead:
+            return self._mirrored_listing(hub, repo, path)
         return self._in_repository(hub, repo, action, body)
+
+    def _file(self, hub, repo, revision, name):
+        content = hub.files.get(repo, {}).get(name)
+        if repo in hub.ahead and (content is None or revision == hub.head(1)):
+            return 404, {}  # A mirror does not say why.
+        if content is None:
+            return 404, {}, {"X-Error-Code": "EntryNotFound"}
+        headers = {"X-Repo-Commit": hub.head(), "ETag": _object_id(name, content)}
+        if hub.has_xet and name.endswith(".safetensors"):
+            route = f"{hub.url}/api/models/{repo}/xet-read-token/{revision}"
+            headers |= {"X-Xet-Hash": headers["ETag"], "X-Xet-Refresh-Route": route}
+        return 200, content, headers
+
+    def _mirrored_listing(self, hub, repo, path):
+        if path.endswith(hub.head()):
+            return 404, {}
+        if "/tree/" in path:
+            return 200, [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in hub.ahead[repo]]
+        return 200, {"id": repo, "sha": hub.head(1), "siblings": [{"rfilename": name} for name in hub.ahead[repo]]}
 
     def _in_repository(self, hub, repo, action, body):
         files = hub.files[repo]
