@@ -3,9 +3,11 @@
 import importlib.util
 import os
 import pickle
+import re
 import subprocess
 import sys
 import tempfile
+from importlib import metadata
 from pathlib import Path
 
 from checkpoints.inputs import Inputs, Survey, read_inputs
@@ -17,9 +19,12 @@ from gpu.cluster import slurm
 from gpu.cluster.shipping import ship_packages
 from gpu.environment import child_environment, python_module
 from grpo.errors import BadInput, LastingFault
+from grpo.plan import Plan
 from grpo.recipe import Recipe
+from grpo.recipe_files import mlflow_path
 
 _PROBE_SECONDS = 1800
+_MLFLOW_PLUGINS = "mlflow.tracking_store"
 _LATEST: dict[str, Survey] = {}
 
 
@@ -35,6 +40,8 @@ def preflight(recipe: Recipe, workdir: Path, *, is_rehearsal: bool = False) -> t
         _require_trackers(recipe)
         if recipe.steps not in folder.checkpoints.steps():
             require_space(survey(inputs).plan, folder, is_rehearsal=is_rehearsal)
+            if recipe.cluster.is_local or not is_rehearsal:
+                _require_space_to_publish(survey(inputs).plan)
             # `check` is also of use on a machine that is not part of the cluster.
             if recipe.cluster.kind == "slurm" and (slurm.is_installed() or not is_rehearsal):
                 slurm.require_accepted(survey(inputs).plan)
@@ -94,6 +101,44 @@ def _require_trackers(recipe: Recipe) -> None:
     for name in set(recipe.track.chosen) - {"tensorboard"}:
         if importlib.util.find_spec(name) is None:
             raise BadInput(f"`track.{name}` needs {name}, which is not installed. Install grpoflow[{name}].")
+    if recipe.track.mlflow:
+        _require_mlflow_store(recipe.track.mlflow.uri)
+
+
+def _require_mlflow_store(uri: str) -> None:
+    """The messages do not quote the URI, which may hold a password."""
+    scheme = uri.partition(":")[0].lower() if re.match(r"[\w+.-]+:", uri) else None
+    if place := mlflow_path(uri):
+        existing = next(path for path in (Path(place), *Path(place).parents) if os.path.exists(path))  # noqa: PTH110
+        is_database = uri.startswith("sqlite") and existing == Path(place)
+        if existing.is_dir() == is_database or not os.access(existing, os.W_OK):
+            kind = "database file" if is_database else "folder"
+            raise BadInput(f"`track.mlflow.uri`: {existing} is not a {kind} that can be written to.")
+    elif scheme and scheme.startswith("sqlite"):
+        raise BadInput("`track.mlflow.uri` names no file, so the metrics would be lost. Write sqlite:///mlflow.db.")
+    elif scheme and scheme.startswith(("postgresql", "mysql", "mssql")):
+        import sqlalchemy
+
+        try:
+            sqlalchemy.make_url(uri).get_dialect().import_dbapi()
+        except ImportError as error:
+            raise BadInput(f"`track.mlflow.uri` needs the database driver {error.name}. Install it.") from None
+        except (sqlalchemy.exc.ArgumentError, ValueError):
+            raise BadInput("`track.mlflow.uri` is no database URL that SQLAlchemy can use.") from None
+    elif scheme not in (None, "http", "https", "databricks", *metadata.entry_points(group=_MLFLOW_PLUGINS).names):
+        raise BadInput(
+            "`track.mlflow.uri` is nothing that MLflow can log to. "
+            "Give a server as http://HOST:PORT, a database such as sqlite:///mlflow.db, or a folder."
+        )
+
+
+def _require_space_to_publish(plan: Plan) -> None:
+    settings, model = plan.recipe.publish, plan.architecture
+    if settings.enabled and settings.to:
+        is_wide = settings.dtype == "float32" or (settings.dtype == "source" and model.stored_as_float32)
+        size = model.adapter_parameters * 4 if settings.adapter else model.parameters * (4 if is_wide else 2)
+        if lack := destination(settings.to, private=settings.private).lack_of_space(size):
+            raise BadInput(f"`publish.to`: {lack}")
 
 
 def _require_destinations(recipe: Recipe, folder: RunFolder) -> None:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from pydantic import ValidationError
 from ruamel.yaml import YAML, YAMLError
@@ -31,6 +32,8 @@ _PROSE_KEYS = ("data.template", "data.system_prompt")
 _TEXT_KEYS = (*_PATH_KEYS, *_PROSE_KEYS, "model.name", "model.revision", *(f"data.{key}" for key in _DATA_TEXTS))
 _SECTIONS = {key for key, field in Recipe.model_fields.items() if isinstance(field.default, Settings)}
 _NOT_A_PATH = ("hf://", "builtin:")
+_MLFLOW_URI = "track.mlflow.uri"
+_SQLITE_URI = re.compile(r"(?P<start>sqlite(\+\w+)?:///(file:)?)(?!:memory:|file:)(?P<path>[^?]+)(?P<options>\?.*)?")
 
 Tree = dict[str, Any]
 
@@ -76,7 +79,20 @@ def read_yaml(file: Path) -> Any:
 def differences(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:
     """Old and new value by dotted key."""
     before, after = dict(leaves(old.model_dump())), dict(leaves(new.model_dump()))
+    # A stored recipe may hold a relative location, and no longer tells where that started.
+    stored, now = (mlflow_path(settings.get(_MLFLOW_URI, "")) for settings in (before, after))
+    if stored and now and not stored.startswith("/") and Path(stored).name == Path(now).name:
+        del before[_MLFLOW_URI], after[_MLFLOW_URI]
     return {key: (before.get(key), after.get(key)) for key in before | after if before.get(key) != after.get(key)}
+
+
+def mlflow_path(uri: str) -> str | None:
+    """The database file or the folder that a tracking URI names, if it is on this machine."""
+    if database := _SQLITE_URI.fullmatch(uri):
+        return database["path"]
+    if uri.startswith("file:"):
+        return unquote(re.sub(r"^file:(//(localhost(?=/))?)?", "", uri))
+    return None if re.match(r"[\w+.-]+:", uri) or uri in ("", "databricks") else uri
 
 
 def leaves(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -173,6 +189,9 @@ def _anchored(tree: Tree, folder: Path) -> Tree:
     if isinstance(cluster, dict) and _is_text(cluster.get("py_executable")):
         # Without following links: an environment's Python is a link to the one that it was made from.
         cluster["py_executable"] = os.path.normpath(folder / os.path.expanduser(cluster["py_executable"]))  # noqa: PTH111
+    tracker = tree["track"].get("mlflow") if isinstance(tree.get("track"), dict) else None
+    if isinstance(tracker, dict) and _is_text(tracker.get("uri")):
+        tracker["uri"] = _anchored_uri(tracker["uri"], folder)
     model = tree.get("model")
     if isinstance(model, dict) and _is_text(model.get("name")):
         path = absolute(model["name"], folder)
@@ -184,6 +203,15 @@ def _anchored(tree: Tree, folder: Path) -> Tree:
     if environment := tree.get("environment"):
         tree["environment"] = _anchored_code({"name": environment} if _is_text(environment) else environment, folder)
     return tree
+
+
+def _anchored_uri(uri: str, folder: Path) -> str:
+    path = mlflow_path(uri)
+    if not path or path.startswith("/"):
+        return uri
+    if database := _SQLITE_URI.fullmatch(uri):
+        return database["start"] + absolute(path, folder) + (database["options"] or "")
+    return Path(absolute(path, folder)).as_uri()
 
 
 def _anchored_code(entry: Any, folder: Path) -> Any:

@@ -5,11 +5,12 @@ import re
 import time
 import uuid
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Protocol
 
 from checkpoints.run_folder import RunFolder
 from grpo.recipe import Recipe
-from grpo.recipe_files import leaves
+from grpo.recipe_files import leaves, mlflow_path
 
 # Not the rewards' `args`, which may hold a key.
 _SHARED_SETTINGS = {"model", "data", "steps", "seed", "rollout", "algorithm", "optimizer", "trainer", "evaluate"}
@@ -88,6 +89,7 @@ class Mlflow:
     def __init__(self, folder: RunFolder, recipe: Recipe, run_id: str | None, first_step: int) -> None:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")  # The follower tries again anyway.
+        os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")  # Or it refuses a folder that the recipe names.
         from mlflow import MlflowClient
         from mlflow.entities import Param
 
@@ -96,7 +98,10 @@ class Mlflow:
         self._client = client = MlflowClient(settings.uri)
         if run_id is None:
             known = client.get_experiment_by_name(settings.experiment)
-            experiment = known.experiment_id if known else client.create_experiment(settings.experiment)
+            # A database would keep the experiment's artifacts in the working folder, which is a scratch folder here.
+            database = mlflow_path(settings.uri) if settings.uri.startswith("sqlite") else None
+            artifacts = str(Path(database).with_name("mlruns")) if database else None
+            experiment = known.experiment_id if known else client.create_experiment(settings.experiment, artifacts)
             run_id = str(client.create_run(experiment, run_name=folder.path.name).info.run_id)
             parameters = [Param(key, str(value)[:_LONGEST_PARAMETER]) for key, value in _settings(recipe).items()]
             client.log_batch(run_id, params=parameters)

@@ -13,9 +13,10 @@ from pydantic import BaseModel
 
 from checkpoints.files import write_whole
 from checkpoints.run_folder import RunFolder
+from grpo.recipe import Recipe
 from tasks.trackers.backends import TRACKERS, Tracker
 
-SUCCEEDED, FAILED, TROUBLE = "succeeded", "failed", "trouble"
+RECIPE, SUCCEEDED, FAILED, TROUBLE = "recipe.json", "succeeded", "failed", "trouble"
 _POLL_SECONDS, _RETRY_SECONDS = 3, 30
 
 
@@ -27,8 +28,8 @@ class Bookmark(BaseModel):
 
 
 class Follower:
-    def __init__(self, name: str, folder: RunFolder) -> None:
-        self._name, self._folder, self._recipe = name, folder, folder.require_record().recipe
+    def __init__(self, name: str, folder: RunFolder, recipe: Recipe) -> None:
+        self._name, self._folder, self._recipe = name, folder, recipe
         self._file = folder.path / "trackers" / f"{name}.json"
         self._bookmark = Bookmark(destination=f"{zlib.crc32(repr(getattr(self._recipe.track, name)).encode()):x}")
         if self._file.exists():
@@ -75,7 +76,7 @@ def _ending() -> str | None:
 
 
 def main(name: str, folder: RunFolder, done: Path) -> None:
-    follower = Follower(name, folder)
+    follower = Follower(name, folder, Recipe.model_validate_json(Path(RECIPE).read_bytes()))
     while True:
         ending, pause = _ending(), _POLL_SECONDS
         try:

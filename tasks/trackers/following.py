@@ -8,7 +8,7 @@ from pathlib import Path
 from checkpoints.run import Run
 from gpu.environment import child_environment, python_module
 from gpu.tether import Tethered
-from tasks.trackers.follower import FAILED, SUCCEEDED, TROUBLE
+from tasks.trackers.follower import FAILED, RECIPE, SUCCEEDED, TROUBLE
 
 FINISH_SECONDS = 60
 _INTERRUPTED_SECONDS = 5
@@ -21,6 +21,8 @@ class Followers:
         self._processes: dict[str, tuple[Tethered, Path]] = {}
         for name in run.recipe.track.chosen:
             scratch = Path(tempfile.mkdtemp(prefix=f"grpoflow-{name}-"))
+            # The one in force. That in the record of a finished run may name a tracker by a relative path.
+            (scratch / RECIPE).write_text(run.recipe.model_dump_json(), encoding="utf-8")
             command = [*python_module("tasks.trackers.follower"), name, str(run.folder.path), str(self._receipt(name))]
             process = Tethered(command, env=child_environment(), log=self._log(name), scratch=scratch)
             self._processes[name] = process, scratch

@@ -1,5 +1,6 @@
 import json
 import shutil
+import tempfile
 
 import pytest
 import torch
@@ -11,10 +12,13 @@ from checkpoints.publishing.delivery import publish_path
 from checkpoints.publishing.destinations import destination
 from checkpoints.publishing.gate import require_loadable
 from checkpoints.safetensors_index import INDEX, stored_tensors
+from gpu import preflight
 from grpo import hub_client
-from grpo.errors import BadInput, Damaged, Unavailable
+from grpo.errors import BadInput, Damaged, StorageFailed, Unavailable
 from grpo.recipe import Publish
+from grpo.recipe_files import load_recipe
 from tests.support.hub import TOKEN
+from tests.support.inline_cluster import probe_inline
 from tests.support.models import save_tiny_model
 from tests.support.parts import plain_model, trained_checkpoint
 
@@ -263,3 +267,25 @@ def test_credentials_are_checked_and_never_shown(hub, monkeypatch, to, token, ac
     with pytest.raises(BadInput, match=message) as refusal:
         destination(to, private=True).require_ready()
     assert TOKEN not in str(refusal.value)
+
+
+@pytest.mark.parametrize("to", ["hf://team/model", "elsewhere/model"])
+def test_a_lack_of_space_is_found_before_the_run_and_before_the_export(checkpoint, tiny, project, hub, monkeypatch, to):
+    small = project.path / ("staging" if "://" in to else "elsewhere")
+    small.mkdir()
+    monkeypatch.chdir(project.path)
+    monkeypatch.setattr(tempfile, "tempdir", str(small) if "://" in to else None)
+    usage, size = shutil.disk_usage, sum(tensor.nbytes for tensor in plain_model(tiny()).parameters())
+    monkeypatch.setattr(
+        shutil, "disk_usage", lambda path: usage(path)._replace(**{"free": free} if path == small else {})
+    )
+    probe_inline(monkeypatch)
+    free, recipe = size - 1, load_recipe("recipe.yaml", [f"publish.to={to}"])
+    with pytest.raises(BadInput, match=f"not enough disk space.*{small}"):
+        preflight.preflight(recipe, project.path)
+    with pytest.raises(StorageFailed, match=f"not enough disk space.*{small}"):
+        publish(checkpoint, to)
+    assert (hub.commits, list(small.iterdir())) == ([], [])
+    free = size + 100_000
+    preflight.preflight(recipe, project.path)
+    publish(checkpoint, to)

@@ -2,6 +2,8 @@
 
 import json
 import socket
+import sqlite3
+from contextlib import closing
 
 import pytest
 
@@ -51,17 +53,13 @@ def test_status_compares_runs_by_results_and_by_the_settings_that_differ(project
 def test_each_tracker_gets_every_step_and_follows_a_run_that_goes_back(project, inline, monkeypatch):
     for name in ("wandb", "mlflow"):
         require_module(name)
-    for name, value in {
-        "WANDB_MODE": "offline",
-        "MLFLOW_DISABLE_TELEMETRY": "true",
-        "MLFLOW_ALLOW_FILE_STORE": "true",
-    }.items():
-        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.chdir(project.path)
     from mlflow import MlflowClient
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    uri = (project.path / "mlruns").as_uri()
-    track = f"track={json.dumps({'tensorboard': True, 'wandb': {'project': 'tests'}, 'mlflow': {'uri': uri}})}"
+    track = f"track={json.dumps({'tensorboard': True, 'wandb': {'project': 'tests'}, 'mlflow': {'uri': 'mlruns'}})}"
     monkeypatch.setattr(following, "_INTERRUPTED_SECONDS", 60)
     interrupt(project, inline, "train", 4, track)
     project.flow(track, "optimizer.lr=2e-3")
@@ -69,13 +67,30 @@ def test_each_tracker_gets_every_step_and_follows_a_run_that_goes_back(project, 
     rates = [(1, 1e-3), (2, 1e-3), (3, 2e-3), (4, 2e-3)]
     events = EventAccumulator(str(project.folder.path / "tensorboard")).Reload().Scalars("lr")
     assert [(event.step, round(event.value, 6)) for event in events] == rates
-    client = MlflowClient(uri)
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    client = MlflowClient((project.path / "mlruns").as_uri())
     (run,) = client.search_runs([client.get_experiment_by_name("grpoflow").experiment_id])
     history = sorted(client.get_metric_history(run.info.run_id, "lr"), key=lambda metric: metric.timestamp)
     assert (sorted({metric.step: metric.value for metric in history}.items()), run.info.status) == (rates, "FINISHED")
     files = list(project.folder.logs.glob("wandb/offline-run-*/*.wandb"))
     assert len({file.name for file in files}) == 1
     assert all(b"reward/mean" in file.read_bytes() for file in files)
+
+
+def test_a_finished_run_that_is_stored_with_a_relative_database_sends_its_metrics_there(project, inline):
+    require_module("mlflow")
+    project.flow("steps=1")
+    track = {"mlflow": {"uri": "sqlite:///mlflow.db"}}
+    record = json.loads(project.folder.record_file.read_text())
+    record["recipe"]["track"] = track
+    project.folder.record_file.write_text(json.dumps(record))
+    project.recipe.write_text(f"{project.recipe.read_text()}track: {json.dumps(track)}\n")
+    project.flow("steps=1")
+    assert not project.events("warning")
+    with closing(sqlite3.connect(project.path / "mlflow.db")) as database:
+        assert database.execute("SELECT step FROM metrics WHERE key = 'reward.mean'").fetchall() == [(1,)]
+        ((artifacts,),) = database.execute("SELECT artifact_uri FROM runs")
+    assert artifacts.startswith(str(project.path))
 
 
 def test_a_tracker_that_hangs_or_refuses_does_not_stop_the_run(project, inline, monkeypatch):
