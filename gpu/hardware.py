@@ -9,12 +9,14 @@ from pathlib import Path
 import psutil
 import torch
 
+from gpu.machine.compiler import require_compiler
+from gpu.machine.driver import cuda_error, require_usable_cards
 from grpo.plan import Gpu, Hardware
 
 
 def find_hardware() -> Hardware:
     has_vllm = importlib.util.find_spec("vllm") is not None
-    if not torch.cuda.is_available():
+    if cuda_error():
         return Hardware(_cores(), None, _has_fast_bfloat16(), has_vllm, processor=_processor())
     (free, total), count = torch.cuda.mem_get_info(), torch.cuda.device_count()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -22,6 +24,13 @@ def find_hardware() -> Hardware:
     gpu = Gpu(torch.cuda.get_device_name(), total, free)
     has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
     return Hardware(_cores(), gpu, has_bfloat16, has_vllm, tuple(ids), _processor())
+
+
+def require_usable_cuda(cards: int = 1) -> None:
+    """Refuses a machine whose driver or compiler would fail a run on `cards` of its GPUs. It may have none."""
+    require_usable_cards(cards)
+    if torch.cuda.is_available():
+        require_compiler()
 
 
 def _has_fast_bfloat16() -> bool:

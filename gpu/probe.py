@@ -15,7 +15,8 @@ from checkpoints.inputs import Inputs, Survey, Trial
 from checkpoints.safetensors_index import INDEX, SINGLE_FILE
 from checkpoints.tensor_files import SafetensorsFolder
 from checkpoints.tensor_names import TensorNames, empty_model
-from gpu.hardware import find_hardware
+from gpu.hardware import find_hardware, require_usable_cuda
+from gpu.machine.driver import require_usable_cards
 from gpu.megatron import acceptance
 from gpu.models import describe
 from gpu.scorers.pool import RunnerLost
@@ -41,6 +42,8 @@ _WRONG_REPLY = "I do not know."
 
 def survey(inputs: Inputs) -> Survey:
     recipe, folder, first = inputs.recipe, inputs.model.folder, inputs.data.train[0]
+    if recipe.cluster.is_local and recipe.cluster.device != "cpu":
+        require_usable_cards()  # Before the plan, which would take such a machine for one without a GPU.
     architecture = read_architecture(folder, recipe.model)
     with closing(World(inputs.world, recipe.turns)) as world:
         tokenizer = _tokenizer(inputs, world.schemas)
@@ -59,6 +62,8 @@ def survey(inputs: Inputs) -> Survey:
     except (RunnerLost, RewardFailed) as error:
         raise BadInput(str(error)) from None
     plan = make_plan(recipe, find_hardware(), architecture, max(found.longest for found in examined.values()))
+    if recipe.cluster.is_local and plan.device == "cuda":
+        require_usable_cuda(plan.request.slots)
     if plan.generator == "vllm" and plan.hardware.has_vllm:
         from gpu.generators.vllm_settings import require_accepted
 
