@@ -8,6 +8,9 @@ import numpy as np
 
 from grpo.rollouts import Completion
 
+Shapes = list[tuple[int, list[int]]]
+"""Each tree's prompt length and branch lengths."""
+
 
 @dataclass(frozen=True, eq=False)
 class Tree:
@@ -63,8 +66,7 @@ class Packed:
     positions: np.ndarray
     predictors: np.ndarray
     """For each completion token, the index of the token whose output predicts it."""
-    shapes: list[tuple[int, list[int]]]
-    """Each tree's prompt length and branch lengths."""
+    shapes: Shapes
 
 
 def pack(trees: Sequence[Tree]) -> Packed:

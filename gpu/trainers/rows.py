@@ -10,12 +10,12 @@ import torch
 
 from gpu.ranks import Ranks
 from gpu.trainers import tree_attention
-from grpo.packing import Tree, fill_microbatches, pack
+from gpu.trainers.block_mask import BLOCK, block_mask_of
+from grpo.packing import Shapes, Tree, fill_microbatches, pack
 from grpo.plan import Plan
 
 # Compiled code is made for one length. With a few lengths to choose from, there is little padding and little compiling.
 _COMPILED_LENGTHS = 4
-_FLEX_BLOCK = 128
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Packer:
 
     def _pitch(self, budget: int, tokens: int = 0) -> int:
         """Past the budget, there are as many lengths again for each doubling."""
-        span = _round_up(budget, _COMPILED_LENGTHS * math.lcm(_FLEX_BLOCK, self._multiple))
+        span = _round_up(budget, _COMPILED_LENGTHS * math.lcm(BLOCK, self._multiple))
         while 2 * span < tokens:
             span *= 2
         return span // _COMPILED_LENGTHS
@@ -68,9 +68,9 @@ class Packer:
         length = _round_up(max(tokens, at_least), self._pitch(budget, tokens) if self._flex else self._multiple)
         layout: tree_attention.Trees
         if self._flex:
-            layout = tree_attention.block_mask_of(packed.shapes, length, self._device)
+            layout = block_mask_of(packed.shapes, length, self._device)
         else:
-            padding: tree_attention.Shapes = [(length - tokens, [])] if length > tokens else []
+            padding: Shapes = [(length - tokens, [])] if length > tokens else []
             layout = tree_attention.runs_of(packed.shapes + padding)
         # The padding repeats the row. Were it all one token, it would all go to the same experts.
         ids, positions = (self._tensor(np.resize(row, length)) for row in (packed.ids, packed.positions))

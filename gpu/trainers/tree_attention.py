@@ -4,13 +4,12 @@ import functools
 from dataclasses import dataclass
 from typing import Any, cast
 
-import numpy as np
 import torch
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-Shapes = list[tuple[int, list[int]]]
+from grpo.packing import Shapes
 
 IMPLEMENTATION = "grpoflow_tree"
 # Short branches share one SDPA call. Beyond this, the scores that its mask throws away cost more than a call.
@@ -48,30 +47,9 @@ def runs_of(shapes: Shapes) -> Runs:
     return runs
 
 
-def block_mask_of(shapes: Shapes, length: int, device: torch.device) -> BlockMask:
-    """For flex attention. Tokens past the trees pad the row to `length`, and each sees only itself."""
-    bounds = np.tile(np.arange(length, dtype=np.int32), (3, 1))
-    end = 0
-    for prompt, branches in shapes:
-        root = end
-        for size in (prompt, *branches):
-            bounds[:, end : end + size] = [[root], [root + prompt], [end]]
-            end += size
-    prompt_start, prompt_end, branch_start = (torch.tensor(row, device=device) for row in bounds)
-
-    def sees(batch: torch.Tensor, head: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
-        in_prompt = (key >= prompt_start[query]) & (key < prompt_end[query])
-        return (key <= query) & (in_prompt | (key >= branch_start[query]))
-
-    # Compiled, it does not hold the whole square of tokens in memory.
-    create = _compiled(create_block_mask) if device.type == "cuda" else create_block_mask
-    mask: BlockMask = create(sees, None, None, length, length, device=device)
-    return mask
-
-
 @functools.cache
-def _compiled(function: Any) -> Any:
-    return torch.compile(function, dynamic=False)
+def _compiled_flex_attention() -> Any:
+    return torch.compile(flex_attention, dynamic=False)
 
 
 def _attend(
@@ -96,7 +74,7 @@ def attend(
         # A CPU's fused attention is faster in fp32.
         return _attend_by_runs(query.float(), key.float(), value.float(), trees, scale).to(query.dtype)
     # Flex attention is fused only when compiled, by itself or as part of a layer.
-    flex = flex_attention if torch.compiler.is_compiling() else _compiled(flex_attention)
+    flex = flex_attention if torch.compiler.is_compiling() else _compiled_flex_attention()
     return cast(torch.Tensor, flex(query, key, value, block_mask=trees, scale=scale, enable_gqa=True))
 
 

@@ -14,7 +14,7 @@ from grpo.errors import LastingFault, UnsoundStep
 from grpo.objective import IDLE
 from grpo.packing import Tree
 from tests.support.needs import DEVICES
-from tests.support.parts import made_up_groups, plain_logprobs, plain_loss, plain_model, plan_for
+from tests.support.parts import made_up_groups, plain_loss, plain_model, plan_for
 
 
 def gradient_of(trainer, groups):
@@ -70,31 +70,6 @@ def test_long_branches_get_attention_calls_of_their_own(tiny, monkeypatch):
     groups, model = made_up_groups(), plain_model(tiny())
     plain_loss(model, groups).backward()
     assert relative_gap(gradient_of(FsdpTrainer(tiny(), plan_for(tiny())), groups), model) < 1e-4
-
-
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize("lora", ["null", "{rank: 4}"])
-def test_the_flex_attention_path_gives_the_same_logprobs_and_compiles_once_a_length(tiny, monkeypatch, lora):
-    """Flex attention has no backward pass on a CPU, but its mask, padding and tracing can be tested there."""
-    graphs = []
-    compile_for_real = torch.compile
-
-    def count(graph, inputs):
-        graphs.append(graph)
-        return graph
-
-    monkeypatch.setattr(
-        torch, "compile", lambda function, **options: compile_for_real(function, **options | {"backend": count})
-    )
-    plan, model = plan_for(tiny(), "trainer.microbatch_tokens=64", f"model.lora={lora}"), plain_model(tiny())
-    monkeypatch.setattr(type(plan), "compiles_layers", True)
-    trainer, groups = FsdpTrainer(tiny(), plan), made_up_groups()
-    trainer._packer._flex = True
-    found = trainer.logprobs(groups)
-    for group in groups:
-        for c in group.completions:
-            np.testing.assert_allclose(found[c], plain_logprobs(model, group.prompt_ids, c.ids).detach(), atol=1e-4)
-    assert len(graphs) == 1
 
 
 @pytest.mark.parametrize(("budget", "prompts", "count"), [(1024, 8, 4), (400, 8, 4), (16384, 1, 1)])

@@ -1,0 +1,54 @@
+"""Flex attention's mask for packed trees, built from their offsets.
+
+torch's `create_block_mask` would test every pair of tokens, and compiling that takes minutes for a long row.
+"""
+
+import numpy as np
+import torch
+from torch.nn.attention.flex_attention import BlockMask
+
+from grpo.packing import Shapes
+
+BLOCK = 128
+"""Tokens along each side of a block. The kernel skips empty blocks, and applies no mask inside full ones."""
+
+
+def block_mask_of(shapes: Shapes, length: int, device: torch.device) -> BlockMask:
+    """`length` is a multiple of `BLOCK`. Tokens past the trees pad the row to it, and each sees only itself."""
+    bounds = np.tile(np.arange(length, dtype=np.int32), (3, 1))
+    used, full = np.eye(length // BLOCK, dtype=bool), np.zeros((length // BLOCK,) * 2, bool)
+    end = 0
+    for prompt, branches in shapes:
+        root, sizes = end, [size for size in branches if size]
+        for size in (prompt, *sizes):
+            bounds[:, end : end + size] = [[root], [root + prompt], [end]]
+            used[_touched(end, size), _touched(end, size)] = full[_covered(end, size), _covered(end, size)] = True
+            end += size
+        used[_touched(root, end - root), _touched(root, prompt)] = True
+        full[_covered(root, end - root), _covered(root, prompt)] = True
+        # The first branch follows its prompt without a gap, so a block that holds some of each can be full too.
+        trunk = _covered(root, prompt + sum(sizes[:1]))
+        full[trunk, trunk] = True
+    full = np.tril(full, -1)
+    prompt_start, prompt_end, branch_start = (torch.tensor(row, device=device) for row in bounds)
+
+    def sees(batch: torch.Tensor, head: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+        in_prompt = (key >= prompt_start[query]) & (key < prompt_end[query])
+        return (key <= query) & (in_prompt | (key >= branch_start[query]))
+
+    mask: BlockMask = BlockMask.from_kv_blocks(*_listed(np.tril(used) & ~full), *_listed(full), BLOCK, sees).to(device)
+    return mask
+
+
+def _touched(start: int, size: int) -> slice:
+    return slice(start // BLOCK, -(-(start + size) // BLOCK))
+
+
+def _covered(start: int, size: int) -> slice:
+    return slice(-(-start // BLOCK), (start + size) // BLOCK)
+
+
+def _listed(blocks: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each block of queries: how many blocks of keys it has, and all their numbers with those first."""
+    counts, numbers = blocks.sum(1), np.argsort(~blocks, axis=1, kind="stable")
+    return torch.from_numpy(counts).int()[None, None], torch.from_numpy(numbers).int()[None, None]

@@ -1,0 +1,64 @@
+"""The GPU's attention with real values, on a CPU."""
+
+import pytest
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask
+
+from gpu.trainers.block_mask import BLOCK, block_mask_of
+from gpu.trainers.fsdp import FsdpTrainer
+from tests.gpu.test_trainer import gradient_of, relative_gap
+from tests.support.flex_on_cpu import flex_on_cpu
+from tests.support.parts import made_up_groups, plain_loss, plain_model, plan_for
+
+SIZES = st.integers(1, 400) | st.sampled_from([BLOCK, 2 * BLOCK])
+TABLES = [
+    f"{kind}{side}_{part}" for kind in ("", "full_") for side in ("kv", "q") for part in ("num_blocks", "indices")
+]
+
+
+@given(st.lists(st.tuples(SIZES, st.lists(SIZES | st.just(0), max_size=3)), min_size=1, max_size=3), st.integers(0, 2))
+@example([(200, [0, 400, 300])], 0)
+def test_the_blocks_are_those_that_torch_finds_by_testing_every_pair(shapes, padding):
+    length = BLOCK * (padding - sum(prompt + sum(branches) for prompt, branches in shapes) // -BLOCK)
+    ours = block_mask_of(shapes, length, torch.device("cpu"))
+    theirs = create_block_mask(ours.mask_mod, None, None, length, length, device="cpu")
+    assert ours.seq_lengths == theirs.seq_lengths
+    for table in TABLES:
+        torch.testing.assert_close(getattr(ours, table), getattr(theirs, table), atol=0, rtol=0)
+
+
+def test_the_mask_of_a_long_row_needs_no_compiler(monkeypatch):
+    monkeypatch.delattr(torch, "compile")
+    mask = block_mask_of([(1024, [7168] * 9)], 65536, torch.device("cpu"))
+    assert isinstance(mask, BlockMask)
+    # Triangles of 8 and of 56 blocks, and the prompt's 8 for each block of a branch.
+    assert mask.kv_num_blocks.sum() + mask.full_kv_num_blocks.sum() == 8 * 9 // 2 + 9 * (56 * 57 // 2 + 56 * 8)
+
+
+@pytest.mark.parametrize(("kind", "layers_are_compiled"), [("llama", True), ("moe", False)])
+def test_the_flex_gradient_equals_that_of_plain_sequences_with_one_graph_a_length(
+    tiny, monkeypatch, kind, layers_are_compiled
+):
+    groups, model = made_up_groups(), plain_model(tiny(kind))
+    plain_loss(model, groups).backward()
+    plan = plan_for(tiny(kind), "trainer={microbatch_tokens: 64, activation_checkpointing: true}")
+    monkeypatch.setattr(type(plan), "compiles_layers", layers_are_compiled)
+    with flex_on_cpu() as graphs:
+        trainer = FsdpTrainer(tiny(kind), plan)
+        trainer._packer._flex = True
+        assert relative_gap(gradient_of(trainer, groups), model) < 1e-4
+    assert ["flex_attention" in graph.code for graph in graphs] == [True]
+
+
+def test_an_adapter_in_compiled_layers_gets_the_eager_gradient(tiny, monkeypatch):
+    plan = plan_for(tiny(), "trainer.microbatch_tokens=64", "model.lora.rank=4")
+    eager = gradient_of(FsdpTrainer(tiny(), plan), made_up_groups())
+    monkeypatch.setattr(type(plan), "compiles_layers", True)
+    with flex_on_cpu() as graphs:
+        trainer = FsdpTrainer(tiny(), plan)
+        trainer._packer._flex = True
+        torch.testing.assert_close(gradient_of(trainer, made_up_groups()), eager)
+    assert len(graphs) == 2, "the first layer's input alone needs no gradient"
+    assert any(gradient.any() for gradient in eager.values())
