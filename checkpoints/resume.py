@@ -19,6 +19,12 @@ _LOCATIONS = (
     *("output", "model.name", "model.revision", "rewards", "tools", "environment", "environment.name", "branch_from"),
     *(f"data.{key}" for key in ("train", "eval", "subset", "eval_subset", "train_split", "eval_split", "revision")),
 )
+# Stored recipes hold every default of their day. That the plan now chooses these is no change by the user.
+_FORMER_DEFAULTS = {
+    "trainer.microbatch_tokens": 16384,
+    "trainer.activation_checkpointing": False,
+    "trainer.optimizer_offload": False,
+}
 
 
 def refuse_conflicts(inputs: Inputs, folder: RunFolder, earlier: RunRecord | None) -> None:
@@ -73,6 +79,8 @@ def reconcile(run: Run) -> None:
     is_new = not folder.record_file.exists()
     current = {"model": inputs.model, "fingerprints": inputs.fingerprints, "recipe": inputs.recipe}
     current["data_commits"] = inputs.data.commits
+    if any(key.startswith(("trainer.", "generator.")) for key in changed):  # More may fit now.
+        current["microbatch_limits"] = {}
     run.update(state="running", cause=None, failed_worker=None, workers=[], versions=library_versions(), **current)
     write_whole(folder.recipe_file, dump_recipe(inputs.recipe.model_dump()))
     if not is_new:
@@ -96,7 +104,11 @@ def _has_begun(folder: RunFolder, record: RunRecord) -> bool:
 
 
 def _changes(inputs: Inputs, earlier: RunRecord) -> dict[str, tuple[object, object]]:
-    changed = {key: pair for key, pair in differences(earlier.recipe, inputs.recipe).items() if key not in _LOCATIONS}
+    changed = {
+        key: (old, new)
+        for key, (old, new) in differences(earlier.recipe, inputs.recipe).items()
+        if key not in _LOCATIONS and (old, new) != (_FORMER_DEFAULTS.get(key), None)
+    }
     code = {key: (earlier.fingerprints.get(key), inputs.fingerprints[key]) for key in ("rewards", "tools")}
     return changed | {key: (before, now) for key, (before, now) in code.items() if before != now}
 

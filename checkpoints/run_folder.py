@@ -18,6 +18,7 @@ from checkpoints.lines import JsonLines, Line
 from checkpoints.store import CheckpointStore
 from checkpoints.versions import FORMAT, require_known_format
 from grpo.errors import BadInput
+from grpo.memory import Fit
 from grpo.recipe import Recipe
 
 Role = Literal["trainer", "generator", "scorer"]
@@ -69,6 +70,10 @@ class RunRecord(BaseModel):
     """Of the latest workers."""
     trainer_settings: dict[str, Any] = {}
     """The backend's own, as the latest trainer had them in force."""
+    fit: Fit | None = None
+    """The latest trainer's micro-batch, activation checkpointing and offload, whether set or chosen."""
+    microbatch_limits: dict[str, int] = {}
+    """By `hardware`: the tokens in a pass that the run came down to there, after it ran out of memory."""
     publications: list[Publication] = []
     versions: dict[str, str] = {}
     model: SourceModel

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 from checkpoints.run_folder import RunFolder
 from grpo.errors import BadInput
-from grpo.memory import GB
+from grpo.memory import GB, STATE_BYTES
 from grpo.plan import Plan
 
-_STATE_BYTES = 12  # An fp32 weight and its two moments.
 _JOURNAL_BYTES_A_TOKEN = 12
 
 
@@ -32,7 +31,7 @@ def require_space(plan: Plan, folder: RunFolder, *, is_rehearsal: bool = False) 
         recipe.publish.dtype == "source" and plan.architecture.stored_as_float32
     )
     model = plan.architecture.adapter_parameters * 4 if recipe.publish.adapter else parameters * (4 if wide else 2)
-    checkpoint = plan.architecture.trained_parameters * _STATE_BYTES + (model if recipe.checkpoint.consolidated else 0)
+    checkpoint = plan.architecture.trained_parameters * STATE_BYTES + (model if recipe.checkpoint.consolidated else 0)
     saves = -(-recipe.steps // recipe.checkpoint.every)
     least = min(saves, recipe.checkpoint.keep + 1)
     milestones = recipe.steps // recipe.checkpoint.keep_every if recipe.checkpoint.keep_every else 0

@@ -17,7 +17,7 @@ from checkpoints.tensor_names import TensorNames, empty_model
 from gpu import ranks
 from gpu.backends import new_generator, new_trainer
 from gpu.generators.rollout import roll_out
-from gpu.hardware import find_hardware
+from gpu.hardware import find_hardware, require_usable_cuda
 from gpu.host_memory import keep_freed_memory
 from gpu.meeting import Meeting, Place
 from gpu.refit.link import Link
@@ -26,6 +26,7 @@ from gpu.refit.transfer import Receiver, Sender
 from gpu.trainers.step import train_step
 from gpu.world.world import World
 from grpo.errors import RefitFailed
+from grpo.memory import Fit
 from grpo.plan import Hardware, Plan
 from grpo.rollouts import Assignment, Group, Sampling
 from grpo.tokenizer import Tokenizer
@@ -39,6 +40,8 @@ class ModelWorker:
         self, model_folder: Path, plan: Plan, address: str = "127.0.0.1", hardware: Hardware | None = None
     ) -> None:
         self._folder, self._address = model_folder, address
+        if plan.device == "cuda" and not plan.recipe.cluster.is_local:
+            require_usable_cuda()
         # Only now is a remote node's GPU known, and no model has been loaded into it yet.
         self._plan = plan if plan.recipe.cluster.is_local else plan.on(hardware or find_hardware())
         self._trained: int | None = None
@@ -58,11 +61,11 @@ class ModelWorker:
         return ranks.host_meeting(folder, self._address, self._plan.recipe.cluster.ports)
 
     def start_trainer(
-        self, checkpoint: Path | None, version: int, place: Place = _ALONE, microbatch_tokens: int | None = None
+        self, checkpoint: Path | None, version: int, place: Place = _ALONE, fit: Fit | None = None
     ) -> dict[str, Any]:
         """Returns the backend's own settings."""
+        self._adopt(fit)
         self._trainer = new_trainer(self._folder, self._plan, ranks.join(place, self._plan.device))
-        self._trainer.microbatch_tokens = microbatch_tokens or self._trainer.microbatch_tokens
         if checkpoint:
             self._trainer.restore(checkpoint)
         self._trained = version
@@ -73,7 +76,8 @@ class ModelWorker:
         self._trainer.discard()
         return self._trainer.settings
 
-    def start_generator(self, place: Place = _ALONE, code: WorldCode = _NO_CODE) -> None:
+    def start_generator(self, place: Place = _ALONE, code: WorldCode = _NO_CODE, fit: Fit | None = None) -> None:
+        self._adopt(fit)
         recipe, self._speaks_for_engine = self._plan.recipe, place.rank == 0
         trained = TensorNames(empty_model(self._folder), SafetensorsFolder(self._folder).described).trained
         shared = self._trainer if self._plan.shares_weights else None
@@ -82,6 +86,11 @@ class ModelWorker:
         self._tokenizer = Tokenizer(self._folder, recipe.data, self._world.schemas)
         self._sampling = 0
         self._receiver = Receiver(self._generator, trained)
+
+    def _adopt(self, fit: Fit | None) -> None:
+        """The flow's choice replaces the one that this worker made for its own GPU."""
+        if fit:
+            self._plan = self._plan.on(self._plan.hardware, fit)
 
     def generate(self, version: int, assignments: Sequence[Assignment], sampling: Sampling) -> list[Group]:
         """All ranks of an engine come to the same groups, and its first returns them."""

@@ -28,7 +28,7 @@ def load_model(folder: Path, plan: Plan) -> PreTrainedModel:
     model = _prepared(model.to(plan.device), plan)
     for parameter in model.parameters():
         # transformers may leave a tensor mapped from its file, at an address that changes how kernels round.
-        parameter.data = parameter.data.clone()
+        parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
     return model
 
 
@@ -102,9 +102,12 @@ def describe(model: PreTrainedModel, stored_as_float32: bool) -> Architecture:
     config = model.config.get_text_config()
     heads = getattr(config, "num_attention_heads", 0)
     head_size = getattr(config, "head_dim", None) or (config.hidden_size // heads if heads else 0)
-    cached_heads = getattr(config, "num_key_value_heads", None) or heads
     mlp_width = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
-    expert_width = getattr(config, "moe_intermediate_size", None) or mlp_width
+    if experts := getattr(config, "num_experts_per_tok", None) or 0:
+        expert_width = getattr(config, "moe_intermediate_size", None) or mlp_width
+        mlp_width = expert_width * (experts + (getattr(config, "n_shared_experts", None) or 0))
+        mlp_width += getattr(config, "shared_expert_intermediate_size", None) or 0
+    in_layers = sum(parameter.numel() for layer in decoder_layers(model) for parameter in layer.parameters())
     in_experts = sum(p.numel() for name, p in model.named_parameters() if re.search(r"\bexperts\b", name))
     return Architecture(
         name=type(model).__name__,
@@ -112,12 +115,16 @@ def describe(model: PreTrainedModel, stored_as_float32: bool) -> Architecture:
         context=getattr(config, "max_position_embeddings", None),
         layers=config.num_hidden_layers,
         width=config.hidden_size,
-        mlp_width=expert_width * experts if (experts := getattr(config, "num_experts_per_tok", 0)) else mlp_width,
+        mlp_width=mlp_width,
         vocabulary=config.vocab_size,
-        cache_values_per_token=2 * config.num_hidden_layers * cached_heads * head_size,
-        has_experts=in_experts > 0,
+        query_heads=heads,
+        key_heads=getattr(config, "num_key_value_heads", None) or heads or 1,
+        head_size=head_size,
         stored_as_float32=stored_as_float32,
         unusual_attention=unusual_attention(model),
+        layer_parameters=in_layers // config.num_hidden_layers,
+        normalises_heads=any(name.endswith(".q_norm") for name, _ in model.named_modules()),
+        experts_per_token=experts,
         expert_parameters=in_experts,
         sees_images=sees_images(model),
     )

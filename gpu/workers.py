@@ -35,25 +35,29 @@ class Workers:
         self.reservation, self.saves = self._crew.reservation, Saves(run, self._crew)
         self._generation: _Generation | None = None
         self._linked: tuple[Team, Team] | None = None
-        self._microbatch_tokens = run.plan.fit.microbatch_tokens
+        self._plan = run.plan
 
     def start(self) -> None:
         crew, run = self._crew, self._run
         crew.fill()
         trainer, generator = crew.trainer, crew.generator
+        if trainer.version is None and not generator.is_generating:  # Else one has taken its memory by the last fit.
+            self._choose_fit()
         if trainer.version is None:
             self._put_generator_to_sleep()
             saved = run.last_checkpoint()
             checkpoint = run.folder.checkpoints.path(saved) if saved else None
             places = self._places(trainer, len(trainer.names))
-            arguments = [(checkpoint, saved, place, self._microbatch_tokens) for place in places]
-            run.update(trainer_settings=crew.call("start", trainer.calls("start_trainer", arguments))[0])
+            arguments = [(checkpoint, saved, place, self._plan.fit) for place in places]
+            settings = crew.call("start", trainer.calls("start_trainer", arguments))[0]
+            run.update(trainer_settings=settings, fit=self._plan.fit)
             trainer.version = saved
         if not generator.is_generating:
             # vLLM starts only if its whole share of the GPU is free, and a refit may have been cut short.
             crew.call("start", trainer.all("release_memory"))
             places = self._places(generator, run.plan.engine_size)
-            crew.call("start", generator.calls("start_generator", [(at, self.reservation.world) for at in places]))
+            starts = [(place, self.reservation.world, self._plan.fit) for place in places]
+            crew.call("start", generator.calls("start_generator", starts))
             generator.is_generating = True
             if generator is not trainer:
                 generator.version = 0
@@ -133,6 +137,22 @@ class Workers:
         self._crew.release()
         self.saves.clear_lost()
 
+    def _choose_fit(self) -> None:
+        """All trainers need the same, so on other nodes the GPU with the least room decides."""
+        crew, run, plan = self._crew, self._run, self._run.plan
+        if plan.device == "cuda" and not run.recipe.cluster.is_local:
+            found = crew.call("start", crew.trainer.all("hardware"))
+            plan = plan.on(min(found, key=lambda hardware: hardware.gpu.free_bytes))
+        self._plan = plan.with_microbatch_limit(run.record.microbatch_limits.get(run.record.hardware or ""))
+
+    def _learn_microbatch_limit(self, tokens: int) -> None:
+        run = self._run
+        if tokens < self._plan.fit.microbatch_tokens:
+            self._plan = self._plan.with_microbatch_limit(tokens)
+            limits = run.record.microbatch_limits | {run.record.hardware or "": tokens}
+            run.update(microbatch_limits=limits, fit=self._plan.fit)
+            run.warn(f"The GPU ran out of memory, so from now on a pass has at most {tokens:,} tokens.")
+
     def _places(self, team: Team, size: int) -> list[Place]:
         """Puts the team's ranks in groups of `size`."""
         meeting = self._meeting(team) if size > 1 else None
@@ -178,7 +198,7 @@ class Workers:
             run.rewind(step - 1, f"Step {step} cannot be trained again as it was.")
             raise Damaged(f"The journal has lost step {step}. Start the run again, and it goes on from there.")
         began, spent = time.monotonic(), {}
-        if run.plan.saves_in_place and self.saves.is_under_way:
+        if self._plan.saves_in_place and self.saves.is_under_way:
             self.saves.commit(wait=True)
             spent["time/checkpoint"] = time.monotonic() - began
         trainer = crew.trainer
@@ -190,8 +210,10 @@ class Workers:
             run.rewind(step - 1, fault)
             raise
         except MicrobatchTooLarge:
-            self._microbatch_tokens //= 2
+            self._learn_microbatch_limit(self._plan.fit.microbatch_tokens // 2)
             raise
         trainer.version = step
         metrics: dict[str, float] = results[0] | spent
+        if shares[0]:  # A skipped step has no metrics.
+            self._learn_microbatch_limit(int(metrics["microbatch_tokens"]))
         return metrics

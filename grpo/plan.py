@@ -2,17 +2,18 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Literal
 
 from grpo.architecture import Architecture
 from grpo.cluster.placement import Need, Request
 from grpo.errors import BadInput
-from grpo.memory import GB, settings_that_fit, training_memory, value_bytes
+from grpo.fitting import fits_within, leanest_fit, unhindered_fit
+from grpo.generator_memory import engine_bytes, require_room_to_generate
+from grpo.memory import GB, STATE_BYTES, Fit, Workload, compiles_head, compiles_layers
 from grpo.recipe import ComputeDtype, Generator, Recipe
 
-_ENGINE_WORKSPACE = 3 * GB  # The activations of vLLM's forward pass.
-_ENGINE_MARGIN = 2 * GB  # Beyond vLLM's share: its CUDA graphs, and a bucket that grows to the largest tensor.
 _PROMPT_SETTINGS = {
     "prompt_column",
     "answer_column",
@@ -23,9 +24,6 @@ _PROMPT_SETTINGS = {
     "image_column",
     "processor_args",
 }
-_WIDER = "Raise `generator.tensor_parallel`."
-_MEMORY_ARGUMENTS = ("gpu_memory_utilization", "kv_cache_memory_bytes")
-
 
 Device = Literal["cpu", "cuda"]
 Engine = Literal["torch", "vllm", "megatron"]
@@ -47,6 +45,7 @@ class Hardware:
     has_vllm: bool
     gpu_ids: tuple[str, ...] = ("0",)
     processor: str = ""
+    host_bytes: int | None = None
 
     @property
     def summary(self) -> str:
@@ -65,25 +64,37 @@ class Plan:
     refit: Refit
     request: Request
     longest_sequence: int
+    evaluation_prompts: int
+    fit: Fit
     engine_memory_share: float | None = None
     """The share of the GPU that vLLM takes while it is awake."""
 
-    def on(self, hardware: Hardware) -> "Plan":
-        """With the memory shared out for the GPU of `hardware`. Raises if that cannot hold the run."""
+    def on(self, hardware: Hardware, fit: Fit | None = None) -> "Plan":
+        """With the memory shared out for the GPU of `hardware`. Raises if that cannot hold the run.
+
+        `fit` is given where it was chosen for another GPU, as all trainers must have the same.
+        """
         plan = replace(self, hardware=hardware)
         if self.generator == "vllm" and not hardware.has_vllm:
             raise BadInput("`generator.backend` is vllm, which the workers' Python lacks. Install grpoflow[vllm].")
         if self.device == "cpu":
-            return plan
+            return replace(plan, fit=fit or self.fit)
         if (gpu := hardware.gpu) is None:
             raise BadInput("The workers find no GPU. Set `cluster.device=cpu` to do without.")
-        spare = _spare_gpu_bytes(plan, gpu)
-        spare = spare if self.recipe.generator.colocated else gpu.free_bytes - _ENGINE_MARGIN
-        if self.generator == "megatron":
-            _require_room_to_generate(plan, spare)
-        if self.generator != "vllm":
-            return plan
-        return replace(plan, engine_memory_share=_engine_bytes(plan, spare, gpu.total_bytes) / gpu.total_bytes)
+        # The estimate of the activations is for the longest sequences, so a run that it rules out is still tried.
+        *faster, last = [fit] if fit else fits_within(self.workload, gpu.free_bytes) or [leanest_fit(self.workload)]
+        for option in faster:
+            with suppress(BadInput):
+                return _shared_out(replace(plan, fit=option), gpu)
+        return _shared_out(replace(plan, fit=last), gpu)
+
+    def with_microbatch_limit(self, tokens: int | None) -> "Plan":
+        planned = self.fit.microbatch_tokens
+        return replace(self, fit=replace(self.fit, microbatch_tokens=min(planned, tokens or planned)))
+
+    @property
+    def workload(self) -> Workload:
+        return Workload(self.recipe, self.architecture, self.dtype, self.longest_sequence)
 
     @property
     def shares_weights(self) -> bool:
@@ -97,14 +108,15 @@ class Plan:
     @property
     def saves_in_place(self) -> bool:
         """An offloaded optimizer's state is written from where it is, since a copy would double the host's memory."""
-        return self.recipe.trainer.optimizer_offload and self.recipe.trainer.workers == 1
+        return self.fit.optimizer_offload and self.recipe.trainer.workers == 1
 
     @property
     def compiles_layers(self) -> bool:
-        """Routing gives an expert another shape in every pass, and so do unpacked sequences."""
-        fixed_shapes = not self.architecture.has_experts and self.architecture.unusual_attention is None
-        trainer = self.recipe.trainer
-        return self.device == "cuda" and trainer.backend == "fsdp" and trainer.compile and fixed_shapes
+        return self.device == "cuda" and compiles_layers(self.recipe, self.architecture)
+
+    @property
+    def compiles_head(self) -> bool:
+        return self.device == "cuda" and compiles_head(self.recipe)
 
     @property
     def fingerprint(self) -> str:
@@ -139,7 +151,9 @@ def prompt_limit(recipe: Recipe, architecture: Architecture) -> int:
     return wanted or context - new
 
 
-def make_plan(recipe: Recipe, hardware: Hardware, architecture: Architecture, longest_prompt: int) -> Plan:
+def make_plan(
+    recipe: Recipe, hardware: Hardware, architecture: Architecture, longest_prompt: int, evaluation_prompts: int = 0
+) -> Plan:
     cluster = recipe.cluster
     usual: Device = "cuda" if hardware.gpu or not cluster.is_local else "cpu"
     device = usual if cluster.device == "auto" else cluster.device
@@ -162,6 +176,8 @@ def make_plan(recipe: Recipe, hardware: Hardware, architecture: Architecture, lo
         refit=_refit(recipe, generator, device),
         request=_request(recipe),
         longest_sequence=longest_prompt + recipe.longest_completion,
+        evaluation_prompts=evaluation_prompts,
+        fit=unhindered_fit(recipe.trainer),
     )
     if not cluster.is_local:
         return plan
@@ -227,67 +243,39 @@ def _request(recipe: Recipe) -> Request:
     return request
 
 
-def _spare_gpu_bytes(plan: Plan, gpu: Gpu) -> int:
-    """What the trainer leaves free between its steps. Raises if its own steps cannot fit."""
-    facts = plan.recipe, plan.architecture, plan.dtype, plan.longest_sequence
-    memory = training_memory(*facts)
-    if memory.resident + memory.gradient > gpu.free_bytes:
-        fitting = settings_that_fit(*facts, gpu.free_bytes)
+def _shared_out(plan: Plan, gpu: Gpu) -> Plan:
+    """Raises unless the trainer's state fits, and the generator fits in what that leaves between its steps."""
+    memory, is_colocated = plan.workload.memory(plan.fit), plan.recipe.generator.colocated
+    if (least := memory.peak - memory.activations) > gpu.free_bytes:
         raise BadInput(
-            f"Training needs {(memory.resident + memory.gradient) / GB:.1f} GB before any activations, and the "
-            f"{gpu.name} has {gpu.free_bytes / GB:.1f} GB free. "
-            + (f"Set `{' '.join(fitting)}`." if fitting else _advice(plan.recipe))
+            f"Training needs {least / GB:.1f} GB before any activations, and the {gpu.name} has "
+            f"{gpu.free_bytes / GB:.1f} GB free. {_advice(plan)}"
         )
-    return gpu.free_bytes - memory.resident
+    _require_host_memory(plan)
+    spare = gpu.free_bytes - (memory.resident + memory.overhead) * is_colocated
+    if plan.generator != "vllm":
+        require_room_to_generate(plan, spare)
+        return plan
+    share = engine_bytes(plan, spare, gpu.total_bytes, _advice(plan) * is_colocated) / gpu.total_bytes
+    return replace(plan, engine_memory_share=share)
 
 
-def _engine_bytes(plan: Plan, spare: int, total: int) -> float:
-    recipe, architecture, longest, dtype = plan.recipe, plan.architecture, plan.longest_sequence, plan.dtype
-    fixed = architecture.parameters * value_bytes(dtype) // recipe.generator.tensor_parallel + _ENGINE_WORKSPACE
-    one_sequence = longest * architecture.cache_values_per_token * value_bytes(dtype)
-    spare -= int(recipe.generator.bucket_megabytes * 10**6) + _ENGINE_MARGIN
-    chosen = recipe.generator.vllm
-    needed = fixed + (_number(chosen.get("kv_cache_memory_bytes")) or one_sequence)
-    if share := _number(chosen.get("gpu_memory_utilization")):
-        needed = max(needed, share * total)
-    if needed > spare:
-        asked = [f"`generator.vllm.{key}`" for key in _MEMORY_ARGUMENTS if key in chosen]
+def _require_host_memory(plan: Plan) -> None:
+    workers, cluster, available = plan.recipe.trainer.workers, plan.recipe.cluster, plan.hardware.host_bytes
+    neighbours = workers if cluster.is_local else min(cluster.gpus_per_node or 1, workers)
+    needed = plan.architecture.trained_parameters * STATE_BYTES * neighbours // workers
+    if plan.fit.optimizer_offload and available and needed > available:
+        reason = "is set" if plan.recipe.trainer.optimizer_offload else "this GPU needs"
         raise BadInput(
-            f"vLLM needs {needed / GB:.1f} GB, and {spare / GB:.1f} GB of the GPU are left for it. "
-            + (
-                f"Lower or remove {' and '.join(asked)}."
-                if asked
-                else f"{_WIDER} {_advice(recipe) * recipe.generator.colocated}".strip()
-            )
-        )
-    if share:
-        return share * total
-    # Recurrent layers keep a state for each sequence, of a size that only vLLM knows.
-    return spare if architecture.unusual_attention else min(fixed + one_sequence * recipe.generator.max_batch, spare)
-
-
-def _require_room_to_generate(plan: Plan, spare: int) -> None:
-    """Megatron's cache has room for the longest sequences from the start."""
-    recipe, model, split, size = plan.recipe, plan.architecture, plan.recipe.trainer.megatron, value_bytes(plan.dtype)
-    ranks = split.tensor_parallel * split.pipeline_parallel if plan.shares_weights else plan.engine_size
-    rows = min(recipe.generator.max_batch, recipe.rollout.prompts * recipe.rollout.group)
-    cache = rows * plan.longest_sequence * model.cache_values_per_token * size // ranks
-    weights = 0 if plan.shares_weights else model.parameters * size // ranks
-    if weights + cache > spare:
-        raise BadInput(
-            f"The megatron generator needs {(weights + cache) / GB:.1f} GB a GPU, and {spare / GB:.1f} GB are left "
-            f"for it. {_WIDER if weights > spare else 'Lower `generator.max_batch`, or use vLLM.'}"
+            f"With `trainer.optimizer_offload`, which {reason}, the optimizer takes {needed / GB:.1f} GB of the "
+            f"host's memory, and that has {available / GB:.1f} GB. Set `model.lora`, or use more machines."
         )
 
 
-def _number(value: object) -> float:
-    """vLLM's own check refuses the rest."""
-    return value if isinstance(value, int | float) else 0
-
-
-def _advice(recipe: Recipe) -> str:
+def _advice(plan: Plan) -> str:
+    recipe = plan.recipe
     if recipe.trainer.backend == "megatron":
         return "Split the model further under `trainer.megatron`."
-    if not recipe.trainer.optimizer_offload:
+    if not plan.fit.optimizer_offload:
         return "Set `trainer.optimizer_offload=true`."
     return "Set `algorithm.kl=0`." if recipe.algorithm.kl and not recipe.model.lora else "Raise `trainer.workers`."

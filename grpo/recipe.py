@@ -91,12 +91,12 @@ class Trainer(Settings):
     """`fsdp` trains any transformers model. `megatron` also splits layers and experts, for [some](megatron.md)."""
     workers: Annotated[int, Field(ge=1, le=65536)] = 1
     """Trainer processes, each with a GPU and its share of the model."""
-    microbatch_tokens: Count = 16384
-    """Tokens in one forward and backward pass. It changes memory and speed, and not the gradient."""
-    activation_checkpointing: bool = False
-    """Compute each layer again in the backward pass, and keep far fewer activations."""
-    optimizer_offload: bool = False
-    """Keep master weights and AdamW's state in host memory: 12 bytes a parameter move there from the GPU."""
+    microbatch_tokens: Count | None = None
+    """Tokens in one pass. It changes memory and speed, and not the gradient. Unset: what fits, up to 16,384."""
+    activation_checkpointing: bool | None = None
+    """Compute each layer again in the backward pass, and keep far fewer activations. Unset: if the GPU needs it."""
+    optimizer_offload: bool | None = None
+    """Keep master weights and AdamW's state, 12 bytes a parameter, in host memory. Unset: if the GPU needs it."""
     compile: bool = True
     """On a GPU, compile the output layer unless it is split and, with `fsdp`, the layers of dense models."""
     megatron: Megatron = Megatron()

@@ -5,6 +5,8 @@ import shutil
 import signal
 import sys
 import tempfile
+from contextlib import closing
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -106,6 +108,35 @@ def vllm_on_cpu(tmp_path_factory):
 
     require_module("vllm")
     return plugin_environment(tmp_path_factory.mktemp("plugin"))
+
+
+@pytest.fixture(scope="session")
+def null_gpu(tmp_path_factory):
+    """The environment in which torch sees a GPU that computes nothing."""
+    from tests.support.null_gpu import environment
+
+    return environment(tmp_path_factory.mktemp("null-gpu"))
+
+
+@pytest.fixture(scope="session")
+def on_null_gpu(null_gpu):
+    """Calls a function in one shared process that has that GPU, so that each kernel is compiled once."""
+    from tests.support.null_gpu.process import NullGpuProcess
+
+    with closing(NullGpuProcess(null_gpu)) as process:
+        yield process.call
+
+
+@pytest.fixture
+def on_null_gpus(null_gpu):
+    """As `on_ranks`, with such a GPU for each rank."""
+    from tests.support.ranks import on_ranks
+
+    def call(size, function, *arguments):
+        with mock.patch.dict(os.environ, null_gpu):
+            return on_ranks(size, "cuda", function, *arguments)
+
+    return call
 
 
 @pytest.fixture

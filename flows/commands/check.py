@@ -1,4 +1,5 @@
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 from checkpoints.inputs import Inputs, Survey, Trial, data_warnings
@@ -8,7 +9,8 @@ from flows.terminal import say, scores, table
 from gpu.cluster import slurm
 from gpu.preflight import preflight, survey
 from grpo.cluster.placement import nodes_needed
-from grpo.memory import GB, settings_that_fit, training_memory
+from grpo.fitting import fits_within
+from grpo.memory import GB, Fit, Workload
 from grpo.plan import Plan
 from grpo.recipe import Recipe
 from grpo.recipe_files import load_recipe
@@ -16,7 +18,7 @@ from grpo.units import size
 
 _SHOWN_CHARACTERS = 2000
 _SHOWN_OF_A_REPLY = 40
-_USUAL_CARDS = (80, 40, 24)
+_USUAL_CARDS = (80, 48, 24)
 
 
 def main(recipe: str, overrides: list[str]) -> None:
@@ -120,9 +122,16 @@ def _trainer(plan: Plan) -> str:
         split = " x ".join(f"{count} {kind}" for kind, count in (ways | {"data": settings.replicas}).items())
         experts = settings.megatron.expert_parallel
         workers += f" ({split}{f', experts over {experts}' if experts > 1 else ''})"
-    return (
-        f"{settings.backend}{workers} in {plan.dtype}, {settings.microbatch_tokens:,} tokens a pass, {layout}{compiled}"
+    is_known = plan.device == "cpu" or plan.recipe.cluster.is_local
+    fit = f", {_in_words(plan.fit)}" if is_known else ""
+    return f"{settings.backend}{workers} in {plan.dtype}{fit}, {layout}{compiled}"
+
+
+def _in_words(fit: Fit) -> str:
+    savings = (
+        ", activation checkpointing" * fit.activation_checkpointing + ", optimizer offload" * fit.optimizer_offload
     )
+    return f"{fit.microbatch_tokens:,} tokens a pass{savings}"
 
 
 def _generator(plan: Plan) -> str:
@@ -137,25 +146,21 @@ def _generator(plan: Plan) -> str:
 
 def _memory(plan: Plan) -> str:
     """Without a GPU here, for the cards that the recipe may be meant for."""
-    gpu = plan.hardware.gpu if plan.recipe.cluster.is_local else None
-    dtype = plan.dtype if gpu or plan.recipe.model.dtype != "auto" else "bfloat16"
-    facts = plan.recipe, plan.architecture, dtype, plan.longest_sequence
-    memory = training_memory(*facts)
-    lines = [
-        f"about {size(memory.peak)} a GPU in training: {size(memory.resident + memory.gradient)} for weights, "
-        f"optimizer and gradient, {size(memory.activations)} for activations"
-    ]
-    cards = {"this GPU": gpu.free_bytes} if gpu else {f"{card} GB": card * GB for card in _USUAL_CARDS}
-    verdicts: dict[str, str] = {}
-    for card, available in cards.items():
-        changes = settings_that_fit(*facts, available)
-        how = f" with {' '.join(changes)}" if changes else ""
-        verdicts[how if changes is not None else "no"] = (
-            f"{'does not fit' if changes is None else 'fits'} in {card}{how}"
-        )
-        if changes is None:
-            break
-    return "\n".join([*lines, *verdicts.values()])
+    if plan.device == "cuda" and plan.recipe.cluster.is_local and (gpu := plan.hardware.gpu):
+        fits = fits_within(plan.workload, gpu.free_bytes)
+        return _estimate(plan.workload, plan.fit) + ("" if fits else "\nthe longest sequences may not fit in this GPU")
+    workload = replace(plan.workload, dtype="bfloat16") if plan.recipe.model.dtype == "auto" else plan.workload
+    lines: dict[Fit, str] = {}
+    for card in _USUAL_CARDS:
+        if not (fits := fits_within(workload, card * GB)):
+            return "\n".join([*lines.values(), f"does not fit in {card} GB"])
+        lines[fits[0]] = f"fits in {card} GB with {_in_words(fits[0])}: {_estimate(workload, fits[0])}"
+    return "\n".join(lines.values())
+
+
+def _estimate(workload: Workload, fit: Fit) -> str:
+    memory = workload.memory(fit)
+    return f"about {size(memory.peak)} a GPU in training, {size(memory.activations)} of it for activations"
 
 
 def _trial(trial: Trial) -> str:

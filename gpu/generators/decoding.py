@@ -61,16 +61,17 @@ def _batch(
     for at in range(limit):
         tokens, logprobs[live, at] = decoder.draw(draws[live, at], sampling)
         ids[live, at] = tokens
-        going_on = (~torch.isin(tokens, stops) & (last[live] > at)).nonzero()[:, 0]
+        going_on = ((tokens[:, None] != stops).all(1) & (last[live] > at)).nonzero()[:, 0]
         if not len(going_on):
             break
         if len(going_on) < len(live):
             decoder.keep(going_on)
             live, tokens = live[going_on], tokens[going_on]
         decoder.advance(tokens)
-    if not logprobs.isfinite().all():
+    all_ids, all_logprobs = ids.int().cpu().numpy(), logprobs.cpu().numpy()
+    if not np.isfinite(all_logprobs).all():
         raise UnsoundStep("The model's logits are not finite, so it has diverged or its weights are broken.")
-    rows = zip(ids.int().cpu().numpy(), logprobs.cpu().numpy(), strict=True)
+    rows = zip(all_ids, all_logprobs, strict=True)
     samples = [Sample(row[row >= 0], values[row >= 0]) for row, values in rows]
     return [samples[start : start + copies] for start in range(0, len(samples), copies)]
 

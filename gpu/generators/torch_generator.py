@@ -24,7 +24,6 @@ class TorchGenerator:
     def __init__(self, model: PreTrainedModel, model_folder: Path, max_batch: int) -> None:
         self._model, self._folder, self._max_batch = model, model_folder, max_batch
         self._has_plain_attention = unusual_attention(model) is None
-        self._arrived: dict[str, torch.Tensor] = {}
 
     def stream(self, sampling: Sampling, stop_ids: frozenset[int]) -> Stream:
         return Waves(partial(self._generate, stop_ids=stop_ids), sampling)
@@ -44,19 +43,39 @@ class TorchGenerator:
         """Only for a refit, which a model that is shared with its trainer never gets."""
         return TensorNames(self._model, SafetensorsFolder(self._folder).described)
 
+    @cached_property
+    def _units(self) -> list[tuple[dict[str, torch.Tensor], set[str]]]:
+        """Parameters that are loaded together, with the stored tensors that they are made of."""
+        parameters = dict(self._model.named_parameters())
+        units = [{name: parameters[name] for name in unit} for unit in self._names.units]
+        shapes = ({name: torch.empty_like(p, device="meta") for name, p in unit.items()} for unit in units)
+        return [(unit, {*dict(self._names.to_stored(own))}) for unit, own in zip(units, shapes, strict=True)]
+
     def sleep(self) -> None:
-        """It holds nothing but its weights between calls."""
+        for parameter in self._model.parameters():
+            parameter.untyped_storage().resize_(0)
+        torch.cuda.empty_cache()  # The trainer is another process, and cannot use what this one has cached.
 
     def begin_refit(self) -> None:
-        self._arrived = {}
+        for parameter in self._model.parameters():
+            if not parameter.untyped_storage().nbytes():
+                parameter.untyped_storage().resize_(parameter.nbytes)
+        self._awaited = self._units
+        self._early: dict[str, torch.Tensor] = {}
 
     def load(self, tensors: Sequence[tuple[str, torch.Tensor]]) -> None:
-        self._arrived |= {name: tensor.clone() for name, tensor in tensors}
+        arrived, awaited = self._early | dict(tensors), []
+        for unit, sources in self._awaited:
+            if sources <= arrived.keys():
+                self._names.load(TensorsInMemory({name: arrived.pop(name) for name in sources}), unit)
+            else:
+                awaited.append((unit, sources))
+        # The rest belongs to parameters that are fused from tensors in several buckets.
+        self._early = {name: tensor if name in self._early else tensor.clone() for name, tensor in arrived.items()}
+        self._awaited = awaited
 
     def finish_refit(self) -> None:
-        # All at once, because one parameter may be fused from tensors in several buckets.
-        self._names.load(TensorsInMemory(self._arrived), dict(self._model.named_parameters()))
-        self._arrived = {}
+        """It has cached nothing."""
 
     def wake(self) -> None:
         """Its cache is allocated anew for each batch."""

@@ -42,7 +42,7 @@ def transformer_config(blueprint: Blueprint, plan: Plan, split: Megatron) -> Tra
         "expert_model_parallel_size": split.expert_parallel,
         "expert_tensor_parallel_size": 1,
     }
-    if plan.recipe.trainer.activation_checkpointing:
+    if plan.fit.activation_checkpointing:
         if clashing := overrides.keys() & _RECOMPUTED.keys():
             raise BadInput(f"`trainer.megatron.overrides.{min(clashing)}` clashes with `activation_checkpointing`.")
         fields |= _RECOMPUTED

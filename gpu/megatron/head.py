@@ -8,8 +8,6 @@ from gpu.trainers.head import Head
 
 
 class ShardedHead(Head):
-    can_fuse = False
-
     def _picked(self, logits: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         top = logits.detach().amax(-1)
         dist.all_reduce(top, dist.ReduceOp.MAX, parallel_state.get_tensor_model_parallel_group())

@@ -84,6 +84,13 @@ class Network:
             for owner, name in switches:
                 setattr(owner, name, True)
 
+    def forget_pass(self) -> None:
+        """Layers keep their input until a pass is through them. After a failed one, that holds all its activations."""
+        for layer in self.module.decoder.layers:
+            layer.attn_norm_manager = layer.mlp_norm_manager = None
+            if dispatcher := getattr(layer.mlp, "token_dispatcher", None):
+                dispatcher.probs = None
+
     def _name_in_whole(self, name: str) -> str:
         """Each rank counts its own layers and experts from 0."""
         layers, experts = self.module.decoder.layers, self.config.num_moe_experts or 0

@@ -12,6 +12,7 @@ from megatron.core import parallel_state
 from checkpoints.tensor_files import SafetensorsFolder, TensorSource
 from gpu.megatron.families import EMBEDDING, OUTPUT, Blueprint, Rule
 from gpu.ranks import Ranks
+from gpu.trainers.host_copies import host_copy
 
 Tensors = Mapping[str, torch.Tensor]
 Index = tuple[torch.Tensor | slice, ...]
@@ -101,7 +102,7 @@ class Weights:
                     kept |= dict.fromkeys((stored, *self._aliases.get(stored, ())), tensor)
             if not count:
                 return share
-            share |= {prefix + name: tensor.to("cpu", copy=True) for name, tensor in kept.items()}
+            share |= {prefix + name: host_copy(tensor) for name, tensor in kept.items()}
 
     def _scattered(
         self, own: Contribution, dtype: torch.dtype, only: Collection[str] | None

@@ -35,7 +35,7 @@ class Backbone:
         # Not a tower's layers, whose shapes vary with the images.
         for layer in decoder_layers(self._model) if plan.compiles_layers else ():
             layer.forward = torch.compile(layer.forward, dynamic=False)
-        for layer in layers if plan.recipe.trainer.activation_checkpointing else ():
+        for layer in layers if plan.fit.activation_checkpointing else ():
             layer.forward = partial(_recomputed, layer.forward)
 
     @contextmanager

@@ -36,11 +36,11 @@ class FsdpTrainer:
 
     def __init__(self, model_folder: Path, plan: Plan, ranks: Ranks = _ALONE) -> None:
         self._recipe, self._device, self.ranks = plan.recipe, torch.device(plan.device), ranks
-        self.microbatch_tokens = plan.recipe.trainer.microbatch_tokens
+        self.microbatch_tokens = plan.fit.microbatch_tokens
         self._sharded = ShardedModel(model_folder, plan, ranks)
         self.model, self.described = self._sharded.model, self._sharded.described
         self._policy = _network(self._sharded, model_folder, plan)
-        offload = plan.recipe.trainer.optimizer_offload
+        offload = plan.fit.optimizer_offload
         self.optimizer = MasterWeights(self._sharded.trained(), plan.recipe.optimizer, offload, ranks)
         if plan.dtype != "float32":  # The files may be more exact than the model in memory.
             self._sharded.load_first_values(self.optimizer.masters)

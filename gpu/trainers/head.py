@@ -16,15 +16,12 @@ _SORTING_COST = 4
 
 
 class Head:
-    can_fuse = True
-
     def __init__(self, logits: Callable[[torch.Tensor], torch.Tensor], plan: Plan) -> None:
         self._logits, self._sampling = logits, plan.recipe.rollout
         self._truncates = bool(self._sampling.top_k) or self._sampling.top_p < 1
         cost = plan.architecture.vocabulary * (_SORTING_COST if self._truncates else 1)
         self._most_tokens = max(_CHUNK_VALUES[plan.device] // cost, 1)
-        fuse = self.can_fuse and plan.device == "cuda" and plan.recipe.trainer.compile and not self._truncates
-        self.logprobs = torch.compile(self._logprobs, dynamic=True) if fuse else self._logprobs
+        self.logprobs = torch.compile(self._logprobs, dynamic=True) if plan.compiles_head else self._logprobs
 
     def chunks(self, tokens: int, budget: int) -> list[slice]:
         """Of even size, and smaller with the micro-batch, so that halving that frees memory here too."""

@@ -7,6 +7,7 @@ from torch.distributed.tensor import DTensor
 
 from gpu.ranks import Ranks
 from gpu.trainers.adamw import new_adamw, normalise
+from gpu.trainers.host_copies import copy_across, each_on_host, host_copy
 from grpo.recipe import Optimizer
 
 
@@ -22,7 +23,9 @@ class MasterWeights:
         self._parameters = trained
         # An fp32 parameter that stays on its device is its own master.
         self.masters = {
-            name: local(parameter).to("cpu" if offload else parameter.device, torch.float32)
+            name: host_copy(local(parameter), torch.float32)
+            if offload and parameter.is_cuda
+            else local(parameter).float()
             for name, parameter in self._parameters.items()
         }
         self._gradients: dict[torch.Tensor, torch.Tensor] = {}
@@ -58,10 +61,11 @@ class MasterWeights:
         norm = normalise(list(gradients.values()), list(gradients.values()), divisor, self._settings, self._ranks)
         for group in self._adamw.param_groups:
             group["lr"] = lr
+        arriving = each_on_host(gradients.values()) if self._offload else iter(gradients.values())
         # The host takes one gradient at a time, and so needs no room for them all.
         for names in [[name] for name in self.masters] if self._offload else [list(self.masters)]:
             for name in names:
-                self.masters[name].grad = gradients[name].to(self.masters[name].device)
+                self.masters[name].grad = next(arriving)
             self._adamw.step()
             self._adamw.zero_grad()
         self.forget_gradients()
@@ -77,7 +81,7 @@ class MasterWeights:
     def copy_to_model(self) -> None:
         for name, parameter in self._parameters.items():
             if local(parameter).data_ptr() != self.masters[name].data_ptr():
-                local(parameter).copy_(self.masters[name])
+                copy_across(local(parameter), self.masters[name])
 
     def _collect(self, parameter: torch.Tensor) -> None:
         """Sums in fp32, and frees each bfloat16 gradient as soon as it is there."""

@@ -51,7 +51,7 @@ class MegatronTrainer:
     def __init__(self, model_folder: Path, plan: Plan, ranks: Ranks) -> None:
         self._recipe, self._device, self.ranks = plan.recipe, torch.device(plan.device), ranks
         self._split = split = plan.recipe.trainer.megatron
-        self.microbatch_tokens = plan.recipe.trainer.microbatch_tokens
+        self.microbatch_tokens = plan.fit.microbatch_tokens
         self.network = Network(model_folder, plan, split, ranks)
         self.described, self.settings = self.network.weights.described, in_force(self.network.config, split)
         self.optimizer = ShardedOptimizer(self.network, plan.recipe, ranks)
@@ -106,6 +106,8 @@ class MegatronTrainer:
 
     def discard(self) -> None:
         self.tally.clear()
+        for network in self._heads:
+            network.forget_pass()
         self.optimizer.release_gradients()
 
     def weights(self, only: Collection[str] | None = None) -> Iterator[tuple[str, torch.Tensor]]:

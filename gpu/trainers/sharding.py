@@ -13,6 +13,7 @@ from checkpoints.tensor_names import TensorNames
 from gpu.cpu_linear import use_cpu_kernels
 from gpu.models import decoder_layers, hollow_model, load_model
 from gpu.ranks import Ranks
+from gpu.trainers.host_copies import copy_across, host_copy
 from gpu.trainers.lora import Adapter
 from gpu.trainers.master_weights import local
 from grpo.plan import Plan
@@ -94,7 +95,7 @@ class ShardedModel:
             gathered = {name: self._gathered(name, tensors[name]) for name in unit}
             if at % self._ranks.size == self._ranks.rank:
                 stored = self.names.to_stored(gathered)
-                share |= {prefix + name: t.contiguous().to("cpu", copy=copy) for name, t in stored}
+                share |= {prefix + name: host_copy(t) if copy or t.is_cuda else t.contiguous() for name, t in stored}
         return share
 
     @torch.no_grad()
@@ -144,7 +145,7 @@ class ShardedModel:
             return own
         length, *rest = self._shapes[name].shape
         padded = torch.zeros((-(-length // self._ranks.size), *rest), dtype=own.dtype, device=self._device)
-        padded[: len(own)] = own
+        copy_across(padded[: len(own)], own)
         whole = padded.new_empty((len(padded) * self._ranks.size, *rest))
         dist.all_gather_into_tensor(whole, padded)
         return whole[:length]

@@ -60,7 +60,10 @@ def _within_memory(trainer: Trainer, groups: Sequence[Group], passes: Callable[[
     while True:
         try:
             return passes()
-        except torch.OutOfMemoryError as error:
+        except RuntimeError as error:
+            # The compiler tries its kernels out, and wraps what they raise.
+            if not isinstance(getattr(error, "inner_exception", error), torch.OutOfMemoryError):
+                raise
             if trainer.microbatch_tokens <= longest:
                 raise LastingFault(
                     f"The GPU is out of memory even for one sequence of {longest} tokens. Set "

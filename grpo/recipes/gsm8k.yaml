@@ -1,5 +1,4 @@
-# Grade-school word problems (GSM8K, by OpenAI) on one GPU of 80 GB. On 24 GB, add:
-#   trainer.optimizer_offload=true trainer.activation_checkpointing=true trainer.microbatch_tokens=8192
+# Grade-school word problems (GSM8K, by OpenAI) on one GPU of 24 GB or more.
 model: {name: Qwen/Qwen2.5-1.5B-Instruct}
 data:
   train: hf://datasets/openai/gsm8k/main/train-00000-of-00001.parquet

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from gpu.megatron import acceptance
 from gpu.megatron.layout import outer_stages
 from grpo.errors import BadInput
-from grpo.memory import training_memory
 from grpo.plan import Gpu, Hardware
 from tests.support.models import save_tiny_model
 from tests.support.needs import require_module
@@ -139,7 +138,7 @@ def test_a_cache_that_cannot_fit_is_refused(tiny):
 def test_the_memory_estimate_knows_that_data_parallel_ranks_share_only_the_optimizer(tiny):
     def gradient(*settings):
         plan = plan_for(tiny("moe"), "trainer.backend=megatron", *settings)
-        return training_memory(plan.recipe, plan.architecture, "bfloat16", 100).gradient
+        return plan.workload.memory(plan.fit).gradient
 
     assert gradient() == gradient("trainer.workers=2") == 2 * gradient(given_as("pipeline_parallel: 2", 2))
     assert gradient() > gradient(given_as("expert_parallel: 2", 2)) > gradient() / 2

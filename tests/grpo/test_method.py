@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from grpo.architecture import Architecture
 from grpo.errors import BadInput, UnsoundStep
-from grpo.memory import GB, settings_that_fit, training_memory
+from grpo.memory import GB
 from grpo.packing import Tree, fill_microbatches, pack
 from grpo.parity import checked_logprob_error
 from grpo.plan import Gpu, Hardware, make_plan
@@ -92,7 +92,7 @@ def test_one_odd_token_does_not_stop_a_run_and_a_general_gap_does():
             checked_logprob_error(gaps, 0.01)
 
 
-QWEN = Architecture("Qwen2", 1_544_000_000, 32768, 28, 1536, 8960, 151936, 14336, False, False, None)
+QWEN = Architecture("Qwen2", 1_544_000_000, 32768, 28, 1536, 8960, 151936, 12, 2, 128, False, None, 46_800_000)
 
 
 def plan_on(gigabytes, *overrides, has_vllm=True):
@@ -115,10 +115,10 @@ def test_the_plan_follows_the_hardware():
 @pytest.mark.parametrize(
     ("gigabytes", "override", "message"),
     [
-        (24, "seed=1", "Set `trainer.optimizer_offload=true"),
+        (24, "trainer.optimizer_offload=false", "Set `trainer.optimizer_offload=true"),
         (80, "generator.colocated=false", "needs 2 GPUs, and this machine has 1"),
-        (80, "generator.vllm.gpu_memory_utilization=0.9", "Lower or remove `generator.vllm.gpu_memory_utilization`"),
-        (80, "generator.vllm.kv_cache_memory_bytes=70000000000", "Lower or remove"),
+        (80, "generator.vllm.gpu_memory_utilization=0.95", "Lower or remove `generator.vllm.gpu_memory_utilization`"),
+        (80, "generator.vllm.kv_cache_memory_bytes=75000000000", "Lower or remove"),
         (0, "generator.tensor_parallel=2", "is for vLLM"),
         (0, "generator.workers=2", "set `generator.colocated=false`"),
         (0, "cluster.device=cuda", "find no GPU"),
@@ -139,11 +139,3 @@ def test_the_fingerprint_covers_what_is_learned_and_not_how_fast():
     others = [plan_on(80, change) for change in ("optimizer.lr=1", "rollout.temperature=2", "algorithm.kl=1")]
     others += [plan_on(80, "optimizer.schedule=cosine", f"steps={steps}") for steps in (20, 30)]
     assert len({other.fingerprint for other in (plan, replace(plan, dtype="float32"), *others)}) == 7
-
-
-@pytest.mark.parametrize("gigabytes", [80, 40, 24, 18])
-def test_the_advised_settings_bring_the_estimate_within_the_card(gigabytes):
-    advice = settings_that_fit(load_recipe("gsm8k"), QWEN, "bfloat16", 800, gigabytes * GB)
-    assert training_memory(load_recipe("gsm8k", advice), QWEN, "bfloat16", 800).peak <= gigabytes * GB
-    assert ("trainer.optimizer_offload=true" in advice) == (gigabytes < 30)
-    assert settings_that_fit(load_recipe("gsm8k"), QWEN, "bfloat16", 800, 8 * GB) is None

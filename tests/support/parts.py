@@ -144,11 +144,15 @@ def refit(trainer, generator, version, tamper=lambda slots: slots):
 def trained_checkpoint(folder, parent, *overrides):
     """A trainer after one large update, and its committed checkpoint."""
     plan = plan_for(folder, *overrides)
-    trainer, store = FsdpTrainer(folder, plan), CheckpointStore(parent / "checkpoints")
+    trainer = FsdpTrainer(folder, plan)
     trainer.accumulate(made_up_groups())
     trainer.apply(1e-2)
-    model = fetch_model(str(folder))
+    return trainer, committed_checkpoint(trainer, folder, plan, parent)
+
+
+def committed_checkpoint(trainer, folder, plan, parent):
+    model, store = fetch_model(str(folder)), CheckpointStore(parent / "checkpoints")
     draft = Manifest(step=1, metrics={}, evaluations={0: 0.25, 1: 0.75}, versions={}, model=model, recipe=plan.recipe)
     write_share(trainer.snapshot(), store.folder / "new", 0)
     store.commit(store.folder / "new", join_shares(store.folder / "new", draft))
-    return trainer, store.path(1)
+    return store.path(1)

@@ -1,0 +1,87 @@
+"""How a plan shares a GPU out between the trainer and the generator."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from grpo.architecture import Architecture
+from grpo.errors import BadInput
+from grpo.memory import GB, Fit
+from grpo.plan import Gpu, Hardware, make_plan
+from grpo.recipe_files import load_recipe
+from tests.grpo.test_method import QWEN, plan_on
+
+QWEN3_8B = Architecture("Qwen3", 8_190_000_000, 40960, 36, 4096, 12288, 151936, 32, 8, 128, False, None, 193_000_000)
+
+
+def cards(count, gigabytes=80, host_bytes=None):
+    gpu = Gpu("card", gigabytes * GB, gigabytes * GB)
+    return Hardware(16, gpu, True, True, tuple(map(str, range(count))), host_bytes=host_bytes)
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "fit"),
+    [
+        (80, Fit(16384, False, False)),
+        (48, Fit(4096, False, False)),
+        (36, Fit(8192, True, False)),
+        (24, Fit(4096, False, True)),
+        (14, Fit(4096, True, True)),
+    ],
+)
+def test_unset_settings_take_the_cheapest_way_to_fit(gigabytes, fit):
+    assert plan_on(gigabytes).fit == fit
+
+
+@given(st.integers(15, 200), st.sampled_from([None, True, False]), st.sampled_from([None, 3000, 10**6]))
+def test_what_is_set_is_obeyed_and_the_generator_gets_only_what_is_left(gigabytes, recompute, tokens):
+    settings = f"trainer={{activation_checkpointing: {recompute}, microbatch_tokens: {tokens}}}"
+    plan = plan_on(gigabytes, settings.replace("None", "null"))
+    memory = plan.workload.memory(plan.fit)
+    assert recompute in (None, plan.fit.activation_checkpointing)
+    assert plan.fit.microbatch_tokens == tokens if tokens else memory.peak < gigabytes * GB
+    assert 2 * QWEN.parameters < plan.engine_memory_share * gigabytes * GB < gigabytes * GB - memory.resident - 4 * GB
+
+
+def test_a_microbatch_that_is_set_too_large_does_not_bring_offload():
+    assert plan_on(48, "trainer.microbatch_tokens=1000000").fit == Fit(10**6, False, False)
+
+
+def test_megatrons_own_recomputation_is_not_overruled():
+    megatron = "trainer.backend=megatron"
+    assert plan_on(36, megatron).fit.activation_checkpointing
+    assert not plan_on(
+        36, megatron, "trainer.megatron.overrides.recompute_granularity=selective"
+    ).fit.activation_checkpointing
+
+
+def test_a_fit_that_was_chosen_for_a_smaller_card_leaves_the_engine_more():
+    plan = make_plan(load_recipe("gsm8k", ["cluster.kind=ray", "rollout.max_new_tokens=8000"]), cards(1), QWEN, 300)
+    small, own = plan.on(cards(1, 24)), plan.on(cards(1, 48))
+    assert plan.on(cards(1, 48), small.fit).fit == small.fit != own.fit
+    assert plan.on(cards(1, 48), small.fit).engine_memory_share > own.engine_memory_share
+
+
+def test_offload_that_the_host_cannot_hold_is_refused():
+    with pytest.raises(BadInput, match=r"which this GPU needs, the optimizer takes 18\.5 GB .* has 16\.0 GB"):
+        make_plan(load_recipe("gsm8k"), cards(1, 24, 16 * GB), QWEN, 300)
+    assert make_plan(load_recipe("gsm8k"), cards(1, 80, 16 * GB), QWEN, 300)
+
+
+def test_vllms_cache_follows_tensor_parallelism_and_the_rows_that_an_engine_gets():
+    def cache_gigabytes(workers, ranks, *overrides, model=QWEN3_8B, held_out=0):
+        settings = ["model.lora.rank=8", f"trainer.workers={workers}", f"generator.tensor_parallel={ranks}", *overrides]
+        adapted = replace(model, frozen_parameters=model.parameters, adapter_parameters=10**7)
+        plan = make_plan(load_recipe("gsm8k", settings), cards(workers), adapted, 488, held_out)
+        return pytest.approx(plan.engine_memory_share * 80 - 2 * model.parameters / ranks / GB - 3)
+
+    # 256 rows of 1,000 tokens, each with keys and values of 8 heads of 128 in 36 layers.
+    whole = 256 * 1000 * 2 * 8 * 128 * 36 * 2 / GB
+    assert cache_gigabytes(1, 1) == whole
+    assert cache_gigabytes(2, 2) == whole / 2
+    assert cache_gigabytes(4, 2) == whole / 4
+    assert cache_gigabytes(4, 2, held_out=1319) == whole / 2
+    assert cache_gigabytes(2, 2, "rollout.prompts=500") == whole / 2
+    assert cache_gigabytes(4, 4, model=replace(QWEN3_8B, key_heads=2)) == whole / 4 / 2
