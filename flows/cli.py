@@ -7,10 +7,10 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 from pathlib import Path
 from types import FrameType
 
+from checkpoints.versions import own_version
 from flows.terminal import say
 from gpu.environment import NO_TELEMETRY
 from grpo.errors import BadInput, LastingFault, Paused, Unavailable
@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, _interrupt)
     try:
-        importlib.import_module(f"flows.commands.{arguments.pop('command')}").main(**arguments)
+        return importlib.import_module(f"flows.commands.{arguments.pop('command')}").main(**arguments) or 0
     except (LastingFault, Unavailable) as fault:
         say(f"grpoflow: {fault}", *getattr(fault, "__notes__", ()), file=sys.stderr)
         return 2 if isinstance(fault, BadInput) else 1
@@ -46,7 +46,7 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="grpoflow", description="Post-trains a language model with GRPO.")
-    parser.add_argument("--version", action="version", version=f"grpoflow {version('grpoflow')}")
+    parser.add_argument("--version", action="version", version=f"grpoflow {own_version()}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, text: str) -> argparse.ArgumentParser:
@@ -62,6 +62,12 @@ def _parser() -> argparse.ArgumentParser:
             "recipe", metavar="RECIPE", help="a YAML file, or a built-in name: quickstart, gsm8k, qwen3-235b"
         )
         sub.add_argument("overrides", metavar="OVERRIDE", nargs="*", help="dotted.key=value")
+
+    sub = command("doctor", "Try this machine, or a recipe's cluster, with a tiny random model and no download.")
+    sub.add_argument("recipe", metavar="RECIPE", nargs="?", help="default: all GPUs of this machine")
+    sub.add_argument("overrides", metavar="OVERRIDE", nargs="*", help="dotted.key=value")
+    sub.add_argument("--json", dest="as_json", action="store_true", help="print the results as one JSON object")
+    sub.add_argument("--time-limit", type=float, metavar="SECONDS", help="for each check (default: 60 to 300)")
 
     sub = command("status", "Show where a run stands and why it stopped, or compare several.")
     sub.add_argument("runs", metavar="RUN", type=Path, nargs="+", help="a run folder")

@@ -1,0 +1,118 @@
+"""What the checks share: a scratch folder with the tiny model, its plan, and one reservation."""
+
+import os
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from checkpoints.inputs import Survey, read_inputs
+from checkpoints.run import Run
+from checkpoints.run_folder import RunFolder
+from gpu.cluster.reservation import Site
+from gpu.cluster.shipping import ship_packages
+from gpu.doctor.child_process import ChildProcesses
+from gpu.doctor.tiny_model import write_tiny_model
+from gpu.doctor.tiny_recipe import tiny_recipe
+from gpu.doctor.worker_group import worker_group
+from gpu.environment import child_environment
+from gpu.machine.fault import MachineFault
+from gpu.tether import Tethered
+from gpu.workers import Workers
+from grpo.errors import BadInput, StorageFailed, some_of
+from grpo.plan import Plan
+from grpo.recipe import Recipe
+
+# A node's worker outlasts its child process, so that it can say what became of it.
+_REPORTING_SECONDS = 60
+
+
+class Session:
+    def __init__(self, recipe: Recipe, cleanup: ExitStack) -> None:
+        self.recipe, self._cleanup = recipe, cleanup
+        self.storage = next(folder for folder in Path(recipe.output).parents if os.path.exists(folder))  # noqa: PTH110
+        self.plan: Plan | None = None
+        self.warnings: list[str] = []
+        self._children = self._local_children()
+
+    def prepare(self, whole_machine: bool, seconds: float) -> None:
+        """Writes the model and makes the plan. It reserves nothing yet."""
+        try:
+            tiny = self._write_model(self.storage)
+        except (OSError, StorageFailed) as error:
+            if not self.recipe.cluster.is_local:
+                raise MachineFault(
+                    f"The doctor cannot write to {self.storage}: {error}", "Mend that, or choose another `output`."
+                ) from None
+            tiny = self._write_model(None)  # The check of the disk reports it, and the others can do without.
+        self.plan, fault = self._children.call("gpu.doctor.planning:plan_doctor", (tiny, whole_machine), seconds)
+        if fault:
+            raise fault
+        assert self.plan
+        survey, folder = Survey(self.plan, {}, "", [], []), RunFolder(Path(tiny.output))
+        folder.logs.mkdir(parents=True)
+        self.run = Run(read_inputs(self.plan.recipe, Path.cwd(), None), folder, None, lambda: survey)
+        self.run.on_warning = self.warnings.append
+        self.workers = Workers(self.run)
+        self._cleanup.callback(self.workers.release)
+
+    def on_every_node(self, check: str, function: str, arguments: tuple[Any, ...], seconds: float) -> str:
+        """Calls `module:function` in a new process on each node, and sums up what they say."""
+        if self.recipe.cluster.is_local:  # Without Ray or a plan, so that it can show why those fail.
+            found, fault = self._children.call(function, arguments, seconds)
+            if fault:
+                raise fault
+            return str(found)
+        sites = self._node_sites()
+        with worker_group(self.run, self.workers.reservation, check, sites, seconds + _REPORTING_SECONDS) as group:
+            group.build("gpu.doctor.child_process:ChildProcesses", [()] * len(sites))
+            outcomes = list(
+                zip(group.hosts.values(), group.call_all("call", function, arguments, seconds), strict=True)
+            )
+        if faults := [(host, fault) for host, (_, fault) in outcomes if fault]:
+            (first, fault), hosts = faults[0], some_of((host for host, _ in faults), 10)
+            where = f"It fails on {len(faults)} of {len(sites)} node(s): {hosts}. On {first}:"
+            if isinstance(fault, MachineFault):
+                raise MachineFault(f"{where} {fault.finding}", fault.remedy)
+            raise type(fault)(f"{where} {fault}")
+        first, (found, _) = outcomes[0]
+        return f"All {len(sites)} node(s) pass. On {first}: {found}"
+
+    def _node_sites(self) -> list[Site]:
+        """One for each node, with all the GPUs that are reserved there."""
+        reservation = self.workers.reservation
+        reservation.open()
+        nodes: dict[str | None, list[Site]] = {}
+        for site in reservation.sites["trainer"] + reservation.sites["generator"]:
+            nodes.setdefault(site.node, []).append(site)
+        return [
+            Site(node, sites[0].address, ",".join(dict.fromkeys(s.gpu for s in sites if s.gpu)) or None, sites[0].cores)
+            for node, sites in nodes.items()
+        ]
+
+    def _write_model(self, parent: Path | None) -> Recipe:
+        tiny = tiny_recipe(self.recipe, self._new_scratch(parent))
+        write_tiny_model(tiny)
+        return tiny
+
+    def _new_scratch(self, parent: Path | None) -> Path:
+        scratch = Path(tempfile.mkdtemp(prefix=".grpoflow-doctor-", dir=parent))
+        # Its supervisor removes the folder, even if this process is killed.
+        idle = Tethered(
+            [sys.executable, "-c", "import signal; signal.pause()"], env=os.environ, log=None, scratch=scratch
+        )
+        self._cleanup.callback(idle.close)
+        return scratch
+
+    def _local_children(self) -> ChildProcesses:
+        """With the workers' Python and environment, where this machine is theirs."""
+        cluster, env = self.recipe.cluster, child_environment() | self.recipe.cluster.variables
+        if not cluster.is_local:
+            return ChildProcesses(None, child_environment() | {"CUDA_VISIBLE_DEVICES": "-1"})
+        if cluster.py_executable:
+            if not os.access(cluster.py_executable, os.X_OK):
+                raise BadInput(f"`cluster.py_executable`: {cluster.py_executable} is no program.")
+            paths = [str(ship_packages(self._new_scratch(None) / "code")), env.get("PYTHONPATH")]
+            env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        return ChildProcesses(cluster.py_executable, env)
