@@ -167,7 +167,7 @@ export = lambda folder: (folder / "model.safetensors").write_bytes(b"new weights
 for line in sys.stdin:
     for transfer in (lambda: fetch_model("team/model"), lambda: place.deliver(export, 1)):
         try:
-            transfer()
+            print("Success:", transfer(), flush=True)
         except Exception as error:
             print(type(error).__name__, error, flush=True)
 """
@@ -175,7 +175,7 @@ for line in sys.stdin:
 
 def test_a_refusal_by_xet_is_final_and_its_outage_is_not(hub):
     """In a process of its own, as Xet's client reads its settings once, and does not survive a fork."""
-    hub.has_xet = True
+    hub.has_xet, hub.files[NAME] = True, COMPANIONS | {SINGLE_FILE: b"weights"}
     env = hub.env | {"HF_HUB_DISABLE_XET": "0", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_XET_TELEMETRY_ENABLED": "0"}
     env |= {"HF_XET_CLIENT_RETRY_MAX_ATTEMPTS": "0"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
