@@ -7,7 +7,7 @@ IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=worksteal
 # Without bytecode caches, every worker process takes many seconds longer to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install quickstart dev lint test test-fast test-long test-gpu benchmark
+.PHONY: install quickstart dev lint test test-fast test-long test-gpu dev-benchmark benchmark gpu-check
 
 install: $(UV)
 	$(SYNC) --no-default-groups $(if $(EXTRA),--extra $(EXTRA))
@@ -37,9 +37,16 @@ test-long: dev
 test-gpu: dev
 	$(BIN)/pytest -m gpu $(ARGS)
 
-benchmark: $(UV)
+dev-benchmark: $(UV)
 	$(SYNC) --all-extras --group benchmark
+
+benchmark: dev-benchmark
 	$(BIN)/python -m benchmarks.step_time $(ARGS)
+
+# This one installs nothing, since a GPU's host may have no network.
+PYTHON ?= $(or $(wildcard $(BIN)/python),python3)
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 # From outside this folder, where pyenv would insist on the Python in .python-version. uv finds or fetches that one.
 $(UV):

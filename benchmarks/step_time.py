@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.floor import floor_seconds, measure_rates
+from benchmarks.source_tree import COMMAND, path_variable
 from benchmarks.watch import watch
 from benchmarks.workload import WORK, prepare
 from checkpoints.run_folder import RunFolder
@@ -26,36 +28,38 @@ class Cost:
 
 
 class Bench:
-    def __init__(self, name, folder, steps, dtype):
-        self.name, self.work, self.folder, self.steps = name, WORK[name], folder, steps
-        self._dtype = dtype
-        self._env = child_environment() | ({} if self.work.on_gpu else {"CUDA_VISIBLE_DEVICES": "-1"})
+    def __init__(self, work, folder, steps, dtype, echo=False):
+        self.work, self.folder, self.steps, self._dtype, self._echo = work, folder, steps, dtype, echo
+        self._env = child_environment() | path_variable() | ({} if work.on_gpu else {"CUDA_VISIBLE_DEVICES": "-1"})
 
-    def grpoflow(self, label, *overrides):
+    def grpoflow(self, label, *overrides, saves=True):
+        """Without `saves`, the run is killed once its steps are timed, before it writes a checkpoint."""
         # Two more steps: one that saves a checkpoint, and one during which that is written.
-        run = RunFolder(self.folder / label)
-        settings = [f"steps={self.steps + 2}", f"checkpoint.every={self.steps + 1}", f"model.dtype={self._dtype}"]
+        run, steps, every = RunFolder(self.folder / label), self.steps + 2, self.steps + (1 if saves else 2)
+        settings = [f"steps={steps}", f"checkpoint.every={every}", f"model.dtype={self._dtype}"]
         settings += [f"output={run.path}", "publish.enabled=false", *overrides]
-        done = self._watch(Path(sys.executable).with_name("grpoflow"), "run", self.folder / "recipe.yaml", *settings)
+        is_timed = None if saves else lambda: len(run.metrics.read()) >= self.steps
+        done = self._watch(*COMMAND, "run", self.folder / "recipe.yaml", *settings, until=is_timed)
         if done.status:
             sys.exit(done.output[-3000:])
-        first, *_, saving, last = every = run.metrics.read()
-        lines = every[WARM_UP : self.steps]
+        first, *_, saving, last = metrics = run.metrics.read()
+        lines = metrics[WARM_UP : self.steps]
         step = median(line["time/step"] for line in lines)
         rest = median(line["time/step"] - sum(line[f"time/{stage}"] for stage in STAGES) for line in lines)
         split = ", ".join(f"{stage} {median(line[f'time/{stage}'] for line in lines):.2f} s" for stage in STAGES)
         start = run.rollouts.path(1).stat().st_mtime - first["time/generate"] - first["time/score"] - done.began
-        peak = done.peak_gigabytes(until=run.rollouts.path(self.steps + 1).stat().st_mtime)
-        stall = saving["time/step"] + last["time/step"] - 2 * step
+        peak = done.peak_gigabytes(run.rollouts.path(self.steps + 1).stat().st_mtime if saves else math.inf)
         print(f"grpoflow ({label}) on {run.read_record().hardware}")
         print(f"  step {step:.2f} s: {split}; refit, journal and orchestration {rest:.2f} s ({rest / step:.1%})")
         print(f"  {last['length/mean']:.1f} new tokens; logprob_error {last['logprob_error']:.3f}")
-        print(f"  peak memory {peak:.1f} GB, and with a checkpoint {done.peak_gigabytes():.1f} GB")
-        print(f"  two checkpoints add {stall:.2f} s to their steps; the first step began after {start:.0f} s")
+        print(f"  peak memory {peak:.1f} GB; the first step began after {start:.0f} s")
+        if saves:
+            stall = saving["time/step"] + last["time/step"] - 2 * step
+            print(f"  two checkpoints add {stall:.2f} s to their steps, and the peak is {done.peak_gigabytes():.1f} GB")
         return Cost(step, peak)
 
     def trl(self, microbatch):
-        arguments = self.name, self.folder, self.steps, microbatch, self._dtype
+        arguments = self.folder, self.steps, microbatch, self._dtype
         done = self._watch(sys.executable, "-m", "benchmarks.trl_side", *arguments)
         if "OutOfMemoryError" in done.output:
             print(f"TRL, micro-batch {microbatch}: out of memory")
@@ -75,8 +79,8 @@ class Bench:
         print(f"Floor at {rates.operations / 1e9:,.0f} GFLOP/s and {rates.bytes / 1e9:,.0f} GB/s: ", end="")
         print(f"step {sum(floor.values()):.2f} s: generate {floor['generate']:.2f} s, train {floor['train']:.2f} s")
 
-    def _watch(self, *command):
-        return watch(list(map(str, command)), on_gpu=self.work.on_gpu, env=self._env)
+    def _watch(self, *command, until=None):
+        return watch(list(map(str, command)), on_gpu=self.work.on_gpu, until=until, echo=self._echo, env=self._env)
 
 
 RIVALS = {
@@ -94,7 +98,7 @@ def main():
     parser.add_argument("--against", choices=RIVALS, nargs="*", default=["trl"], help="tenfold: ten times the prompts")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        bench = Bench(arguments.work, Path(name), arguments.steps, arguments.dtype)
+        bench = Bench(WORK[arguments.work], Path(name), arguments.steps, arguments.dtype)
         prepare(bench.work, bench.folder)
         ours = bench.grpoflow("fsdp")
         for rival in arguments.against:

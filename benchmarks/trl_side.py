@@ -1,4 +1,4 @@
-"""Times TRL at its fastest settings: python -m benchmarks.trl_side WORK FOLDER STEPS MICROBATCH DTYPE."""
+"""Times TRL at its fastest settings: python -m benchmarks.trl_side FOLDER STEPS MICROBATCH DTYPE."""
 
 import itertools
 import json
@@ -12,7 +12,7 @@ from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from benchmarks.workload import WORK
+from benchmarks.workload import Work
 
 
 class Clock(TrainerCallback):
@@ -67,4 +67,6 @@ def main(work, folder, steps, microbatch, dtype):
 
 
 if __name__ == "__main__":
-    main(WORK[sys.argv[1]], Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4]), sys.argv[5])
+    prepared = Path(sys.argv[1])
+    described = json.loads((prepared / "work.json").read_text())
+    main(Work(**described), prepared, int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])

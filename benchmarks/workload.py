@@ -3,7 +3,7 @@
 import json
 import math
 import random
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import torch
@@ -55,26 +55,16 @@ WORK = {
 }
 
 
-def prepare(work: Work, folder: Path) -> None:
-    """Writes model/, prompts.jsonl, reward.py and recipe.yaml. Each digit is one token, so lengths are exact."""
-    torch.manual_seed(0)
-    if work.pretrained:
-        model = AutoModelForCausalLM.from_pretrained(work.pretrained, dtype=torch.bfloat16)
+def prepare(work: Work, folder: Path, model: Path | None = None) -> None:
+    """Writes model/, prompts.jsonl, reward.py and recipe.yaml. `model` is one that `save_model` has made already."""
+    if model:
+        (folder / "model").symlink_to(model)
     else:
-        model = AutoModelForCausalLM.from_config(Qwen2Config(**work.shape), dtype=torch.bfloat16)
-    if work.usual_tokens:
-        _stop_by_chance(model, 1 / work.usual_tokens)
-    for config in (model.config, model.generation_config):
-        config.eos_token_id = config.pad_token_id = STOP
-    model.save_pretrained(folder / "model")
-    # BPE without merges, because transformers builds Qwen's tokenizer from the vocabulary whatever the file says.
-    names = {at: f"w{at}" for at in range(model.config.vocab_size)} | {2000 + digit: str(digit) for digit in range(10)}
-    digits, stop = Tokenizer(models.BPE({name: at for at, name in names.items()}, [])), names[STOP]
-    PreTrainedTokenizerFast(tokenizer_object=digits, eos_token=stop, pad_token=stop).save_pretrained(folder / "model")
+        save_model(work, folder / "model")
     rng = random.Random(0)
-    prompts = ("".join(rng.choices("0123456789", k=work.prompt_tokens)) for _ in range(512))
-    (folder / "prompts.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+    _write_rows(folder / "prompts.jsonl", ({"prompt": _digits(rng, work.prompt_tokens)} for _ in range(512)))
     (folder / "reward.py").write_text(REWARD)
+    (folder / "work.json").write_text(json.dumps(asdict(work)))
     recipe = {
         "model": {"name": "model", "dtype": "bfloat16"},
         "data": {"train": "prompts.jsonl"},
@@ -82,9 +72,54 @@ def prepare(work: Work, folder: Path) -> None:
         "output": "run",
         "rollout": {"prompts": work.prompts, "group": work.group, "max_new_tokens": work.new_tokens},
         "generator": {"backend": "vllm" if work.on_gpu else "torch"},
-        "trainer": {"microbatch_tokens": 8192},
+        "trainer": {} if work.on_gpu else {"microbatch_tokens": 8192},
     }
     (folder / "recipe.yaml").write_text(json.dumps(recipe))
+
+
+def prepare_gsm8k(folder: Path, model: Path, evaluated: int = 256) -> None:
+    """Writes a recipe.yaml that is the `gsm8k` recipe with `model`, and with made-up rows of about GSM8K's lengths."""
+    rng = random.Random(0)
+    for name, count in (("train", 512), ("eval", evaluated)):
+        questions = (_digits(rng, round(rng.triangular(50, 240, 70))) for _ in range(count))
+        _write_rows(folder / f"{name}.jsonl", ({"prompt": question, "answer": "18"} for question in questions))
+    (folder / "reward.py").write_text(REWARD)
+    recipe = {
+        "extends": "gsm8k",
+        "model": {"name": str(model)},
+        "data": {"train": "train.jsonl", "eval": "eval.jsonl"},
+        # Random weights get no answer right, and equal rewards would leave nothing to train on.
+        "rewards": ["math", "reward.py:noise"],
+        "output": "run",
+    }
+    (folder / "recipe.yaml").write_text(json.dumps(recipe))
+
+
+def save_model(work: Work, folder: Path, device: str = "cpu") -> None:
+    """Each digit is one token, so lengths are exact. On `cuda`, random weights are drawn many times faster."""
+    torch.manual_seed(0)
+    if work.pretrained:
+        model = AutoModelForCausalLM.from_pretrained(work.pretrained, dtype=torch.bfloat16)
+    else:
+        with torch.device(device):
+            model = AutoModelForCausalLM.from_config(Qwen2Config(**work.shape), dtype=torch.bfloat16).cpu()
+    if work.usual_tokens:
+        _stop_by_chance(model, 1 / work.usual_tokens)
+    for config in (model.config, model.generation_config):
+        config.eos_token_id = config.pad_token_id = STOP
+    model.save_pretrained(folder)
+    # BPE without merges, because transformers builds Qwen's tokenizer from the vocabulary whatever the file says.
+    names = {at: f"w{at}" for at in range(model.config.vocab_size)} | {2000 + digit: str(digit) for digit in range(10)}
+    digits, stop = Tokenizer(models.BPE({name: at for at, name in names.items()}, [])), names[STOP]
+    PreTrainedTokenizerFast(tokenizer_object=digits, eos_token=stop, pad_token=stop).save_pretrained(folder)
+
+
+def _digits(rng: random.Random, count: int) -> str:
+    return "".join(rng.choices("0123456789", k=count))
+
+
+def _write_rows(file: Path, rows) -> None:
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 @torch.no_grad()

@@ -9,7 +9,7 @@ from benchmarks.floor import Rates, floor_seconds
 from benchmarks.watch import watch
 from gpu.probe import read_architecture
 from grpo.data.splits import load_splits
-from grpo.recipe_files import load_recipe
+from grpo.recipe_files import differences, load_recipe
 from grpo.tokenizer import Tokenizer
 from tests.support.parts import made_up_groups, plain_model
 
@@ -32,6 +32,13 @@ def test_the_gpu_workload_has_the_stated_lengths(prepared):
     assert tokenizer.stop_ids == {workload.STOP}
 
 
+def test_the_gsm8k_workload_changes_only_the_recipes_inputs(prepared, tmp_path):
+    workload.prepare_gsm8k(tmp_path, prepared("gpu"), evaluated=5)
+    recipe = load_recipe("recipe.yaml", workdir=tmp_path)
+    changed = {"model.name", "data.train", "data.eval", "rewards", "output"}
+    assert (differences(load_recipe("gsm8k"), recipe).keys(), len(load_splits(recipe.data).eval)) == (changed, 5)
+
+
 def test_the_varied_workload_stops_as_often_as_stated(prepared):
     logits = plain_model(prepared("gpu-varied"))(torch.arange(100, 2100)[None]).logits[0, 256:]
     assert 1 / logits.softmax(-1)[:, workload.STOP].mean().item() == pytest.approx(600, rel=0.2)
@@ -50,3 +57,9 @@ def test_the_memory_of_a_commands_children_counts():
     child = "import time; held = b'x' * 300_000_000; time.sleep(1)"
     done = watch(["sh", "-c", '"$0" -c "$1"; true', sys.executable, child], on_gpu=False)
     assert 0.3 < done.peak_gigabytes() < 0.4
+
+
+def test_a_command_that_has_done_enough_is_stopped(tmp_path):
+    command = ["sh", "-c", "echo begun; touch done; exec sleep 600"]
+    done = watch(command, on_gpu=False, until=(tmp_path / "done").exists, cwd=tmp_path)
+    assert (done.status, done.output) == (0, "begun\n")

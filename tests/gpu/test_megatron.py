@@ -16,6 +16,8 @@ from gpu.meeting import Place
 from gpu.ranks import Ranks
 from gpu.trainers.step import train_step
 from grpo.batch import training_batch, worker_shares
+from grpo.memory import GB
+from grpo.plan import Gpu, Hardware
 from grpo.rollouts import Sampling
 from grpo.tokenizer import Tokenizer
 from tests.gpu.generator_checks import check_generator, token_ids
@@ -23,7 +25,7 @@ from tests.gpu.test_trainer import as_sampled
 from tests.support.models import save_tiny_model
 from tests.support.needs import DEVICES, require_fla, require_module
 from tests.support.parts import assignments, made_up_groups, plain_logprobs, plain_model, plan_for
-from tests.support.ranks import arrays
+from tests.support.ranks import arrays, plan_for_ranks
 
 pytestmark = pytest.mark.slow
 
@@ -54,7 +56,7 @@ def split_plan(folder, workers, split, *settings, device="cpu"):
         require_fla()
         split += ", gdn_kernel_backend: torch" if split else "gdn_kernel_backend: torch"
     trainer = f"trainer={{backend: megatron, workers: {workers}, megatron: {{{split}}}}}"
-    return plan_for(folder, trainer, *settings, device=device)
+    return plan_for_ranks(workers, folder, trainer, *settings, device=device)
 
 
 def _logits_and_share(own, folder, plan, scratch):
@@ -106,28 +108,28 @@ def _step(own, folder, plan, groups):
     return metrics, gradient, arrays(trainer.weights()), sum(t.numel() for t in snapshot.weights.values())
 
 
+TRAINED = [
+    ("qwen2", 1, "", ""),
+    ("llama 3", 2, "", ""),
+    ("qwen2", 2, "tensor_parallel: 2, sequence_parallel: false", ""),
+    ("llama 3", 2, "tensor_parallel: 2", "rollout={top_k: 200, top_p: 0.95, temperature: 0.8}"),
+    ("one key head", 2, "tensor_parallel: 2", "trainer.activation_checkpointing=true"),
+    ("one key head", 2, "context_parallel: 2", ""),
+    ("five layers", 2, "pipeline_parallel: 2", ""),
+    ("five layers", 3, "pipeline_parallel: 3", "trainer.activation_checkpointing=true"),
+    ("moe", 2, "expert_parallel: 2", ""),
+    ("moe", 2, "", ""),
+    ("moe with a dense layer", 2, "tensor_parallel: 2", ""),
+    ("recurrent", 2, "tensor_parallel: 2, expert_parallel: 2", ""),
+    ("recurrent", 2, "context_parallel: 2", ""),
+    ("llama 3", 4, "pipeline_parallel: 2", ""),
+    ("five layers", 2, f"pipeline_parallel: 2, overrides: {OVERRIDES}", ""),
+    ("moe", 8, "tensor_parallel: 2, context_parallel: 2, pipeline_parallel: 2, expert_parallel: 2", ""),
+]
+
+
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(
-    ("name", "workers", "split", "extra"),
-    [
-        ("qwen2", 1, "", ""),
-        ("llama 3", 2, "", ""),
-        ("qwen2", 2, "tensor_parallel: 2, sequence_parallel: false", ""),
-        ("llama 3", 2, "tensor_parallel: 2", "rollout={top_k: 200, top_p: 0.95, temperature: 0.8}"),
-        ("one key head", 2, "tensor_parallel: 2", "trainer.activation_checkpointing=true"),
-        ("one key head", 2, "context_parallel: 2", ""),
-        ("five layers", 2, "pipeline_parallel: 2", ""),
-        ("five layers", 3, "pipeline_parallel: 3", "trainer.activation_checkpointing=true"),
-        ("moe", 2, "expert_parallel: 2", ""),
-        ("moe", 2, "", ""),
-        ("moe with a dense layer", 2, "tensor_parallel: 2", ""),
-        ("recurrent", 2, "tensor_parallel: 2, expert_parallel: 2", ""),
-        ("recurrent", 2, "context_parallel: 2", ""),
-        ("llama 3", 4, "pipeline_parallel: 2", ""),
-        ("five layers", 2, f"pipeline_parallel: 2, overrides: {OVERRIDES}", ""),
-        ("moe", 8, "tensor_parallel: 2, context_parallel: 2, pipeline_parallel: 2, expert_parallel: 2", ""),
-    ],
-)
+@pytest.mark.parametrize(("name", "workers", "split", "extra"), TRAINED)
 def test_gradient_and_update_match_the_fsdp_trainers(models, on_ranks, name, workers, split, extra, device):
     folder, settings = models[name], (*LEARNING, *filter(None, [extra]))
     plain = plan_for(folder, *settings)
@@ -170,16 +172,16 @@ def _generate(own, folder, plan):
     return roll_out(generator, Tokenizer(folder, plan.recipe.data), assignments(), Sampling(4, 12, 0.9))
 
 
+SAMPLED = [
+    ("one key head", 2, "tensor_parallel: 2"),
+    ("llama 3", 4, "pipeline_parallel: 2, context_parallel: 2"),
+    ("moe", 4, "expert_parallel: 4"),
+    ("moe", 4, "tensor_parallel: 2, expert_parallel: 2, pipeline_parallel: 2"),
+]
+
+
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(
-    ("name", "workers", "split"),
-    [
-        ("one key head", 2, "tensor_parallel: 2"),
-        ("llama 3", 4, "pipeline_parallel: 2, context_parallel: 2"),
-        ("moe", 4, "expert_parallel: 4"),
-        ("moe", 4, "tensor_parallel: 2, expert_parallel: 2, pipeline_parallel: 2"),
-    ],
-)
+@pytest.mark.parametrize(("name", "workers", "split"), SAMPLED)
 def test_any_split_samples_what_the_torch_generator_does(models, on_ranks, name, workers, split, device):
     folder, settings = models[name], ("generator.max_batch=8", "rollout.group=4")
     expected, model = _generate(Ranks(), folder, plan_for(folder, *settings)), plain_model(folder)
@@ -191,6 +193,16 @@ def test_any_split_samples_what_the_torch_generator_does(models, on_ranks, name,
             np.testing.assert_allclose(
                 c.logprobs, plain_logprobs(model, group.prompt_ids, c.ids, 0.9).detach(), atol=1e-3
             )
+
+
+def test_every_cuda_case_can_be_planned_on_one_gpu(models, monkeypatch):
+    card = Hardware(cores=16, gpu=Gpu("H100", 80 * GB, 79 * GB), has_bfloat16=True, has_vllm=True)
+    monkeypatch.setattr("tests.support.parts.find_hardware", lambda: card)
+    monkeypatch.setitem(globals(), "require_fla", lambda: None)
+    cases = [(name, 2, "tensor_parallel: 2", "") for name in list(MODELS)[:6]]
+    for name, workers, split, extra in (*cases, *TRAINED, *((*case, "generator.backend=megatron") for case in SAMPLED)):
+        plan = split_plan(models[name], workers, split, *filter(None, [extra]), device="cuda")
+        assert (plan.device, plan.request.trainer.slots) == ("cuda", workers)
 
 
 def _check_generator(_, *arguments):

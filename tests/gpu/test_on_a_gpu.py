@@ -1,14 +1,18 @@
 """What only a GPU has: sleep, CUDA IPC, compiled layers, and a limit on memory. Whole runs, through the command."""
 
+import gc
 import os
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import psutil
 import pytest
 import torch
 
-from benchmarks.workload import QWEN_7B, WORK, prepare
+from benchmarks.gpu_check import MODEL_VARIABLE
+from benchmarks.soundness import planned_microbatch, require_sound
+from benchmarks.workload import QWEN_1_5B, QWEN_7B, WORK, prepare, prepare_gsm8k, save_model
 from gpu.trainers.fsdp import FsdpTrainer
 from tests.flows.test_lora_images_turns import all_three, images, lora, turns
 from tests.support.needs import require_fla, require_module
@@ -22,9 +26,15 @@ pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 LEARNING = ("steps=6", "optimizer.lr=3e-3", "generator.bucket_megabytes=0.05")
 
 
+def release_the_gpu():
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 @pytest.fixture
 def on_gpu(served):
     require_module("vllm")
+    release_the_gpu()  # Of what earlier tests have left in this process.
     for name in ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS"):
         served.env.pop(name)
         served.env |= {name: os.environ[name]} if name in os.environ else {}
@@ -53,6 +63,8 @@ def errors(project):
 def test_the_generator_follows_the_trainer_through_sleep_and_refit(on_gpu, tiny, kind, settings):
     if kind == "recurrent":
         require_fla()
+    if any("flashinfer" in setting for setting in settings):
+        require_module("flashinfer")
     # Long and repeated, so that a prefix cache that outlived its weights would be used.
     on_gpu.write_rows("train.jsonl", [{"prompt": "Tell me all about it. " * 12}])
     on_gpu.command("run", "recipe.yaml", f"model.name={tiny(kind)}", *LEARNING, *settings)
@@ -100,23 +112,32 @@ def test_a_killed_worker_is_replaced_on_the_same_gpu(on_gpu, role):
     assert max(errors(on_gpu)) < 1.1
 
 
-def test_a_model_of_one_and_a_half_billion_parameters_trains_in_24_gb(on_gpu):
-    prepare(WORK["gpu"], on_gpu.path)
+@pytest.fixture
+def large_model(on_gpu):
+    """Gives the folder of a model with random weights. pytest would keep it, and the run's checkpoints."""
+
+    def saved(shape):
+        if shape == QWEN_1_5B and os.path.isdir(shared := os.environ.get(MODEL_VARIABLE, "")):  # noqa: PTH112
+            return Path(shared)
+        save_model(replace(WORK["gpu"], shape=shape), on_gpu.path / "weights", "cuda")
+        release_the_gpu()
+        return on_gpu.path / "weights"
+
+    yield saved
+    for folder in (on_gpu.path / "weights", on_gpu.folder.checkpoints.folder, on_gpu.folder.model):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def test_the_gsm8k_recipe_trains_in_24_gb_as_it_stands(on_gpu, large_model):
+    prepare_gsm8k(on_gpu.path, large_model(QWEN_1_5B))
     ballast = torch.empty(max(torch.cuda.mem_get_info()[0] - 24 * 10**9, 0), dtype=torch.uint8, device="cuda")
     try:
-        assert "trainer.optimizer_offload" in on_gpu.command("check", "recipe.yaml", status=2)
-        small = [
-            "trainer.optimizer_offload=true",
-            "trainer.activation_checkpointing=true",
-            "trainer.microbatch_tokens=8192",
-        ]
-        on_gpu.command("run", "recipe.yaml", "steps=3", *small)
+        microbatch = planned_microbatch(on_gpu.path)
+        on_gpu.command("run", "recipe.yaml", "steps=3")
     finally:
         del ballast
-        torch.cuda.empty_cache()
-    assert [line["microbatch_tokens"] for line in on_gpu.learning()] == [8192] * 3
-    assert max(errors(on_gpu)) < 1.1
-    assert not on_gpu.events("fault")
+        release_the_gpu()
+    require_sound(on_gpu.folder, 3, microbatch)
 
 
 def test_compiled_layers_give_the_eager_gradient_and_other_shapes_compile_nothing(tiny):
@@ -135,12 +156,32 @@ def test_compiled_layers_give_the_eager_gradient_and_other_shapes_compile_nothin
             compiled.accumulate((made_up_groups() * 200)[:count])
 
 
-def test_a_model_of_seven_billion_parameters_trains_in_80_gb(on_gpu):
+LARGER_DISK = """
+import shutil
+usage = shutil.disk_usage
+shutil.disk_usage = lambda path: usage(path)._replace(free=10**12)
+"""
+
+
+def test_a_model_of_seven_billion_parameters_trains_in_80_gb(on_gpu, large_model):
+    """Two steps, with offload, sleep and refit. It is killed before its checkpoint, which would take 91 GB of disk."""
     if torch.cuda.mem_get_info()[0] < 78 * 10**9 or psutil.virtual_memory().available < 115 * 10**9:
         pytest.skip("needs 80 GB on the GPU and 115 GB on the host")
-    if shutil.disk_usage(on_gpu.path).free < 130 * 10**9:
-        pytest.skip("needs 130 GB of disk, for the model and a checkpoint")
-    prepare(replace(WORK["gpu"], shape=QWEN_7B), on_gpu.path)
-    on_gpu.command("run", "recipe.yaml", "steps=2", "trainer.optimizer_offload=true", "publish.enabled=false")
+    if shutil.disk_usage(on_gpu.path).free < 20 * 10**9:
+        pytest.skip("needs 20 GB of disk")
+    prepare(WORK["gpu"], on_gpu.path, large_model(QWEN_7B))
+    (shim := on_gpu.path / "shim").mkdir()
+    (shim / "sitecustomize.py").write_text(LARGER_DISK)  # Or the run is refused for that checkpoint.
+    on_gpu.env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(shim), on_gpu.env.get("PYTHONPATH")]))
+    flow = on_gpu.start("run", "recipe.yaml", "steps=100", "checkpoint.every=100", "trainer.optimizer_offload=true")
+    try:
+        wait_for(lambda: len(on_gpu.folder.metrics.read()) >= 2 or flow.poll() is not None, 600)
+        assert flow.poll() is None, on_gpu.output
+    finally:
+        flow.kill()
+        flow.wait()
+        on_gpu.require_no_processes(60)
+    assert len(errors(on_gpu)) >= 2
     assert max(errors(on_gpu)) < 1.1
+    assert all(line["grad_norm"] > 0 for line in on_gpu.learning())
     assert not on_gpu.events("fault")

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from prefect.client.base import PrefectHttpxSyncClient
 
+from gpu.environment import python_module
 from tests.support.project import wait_for
 
 
@@ -20,7 +21,8 @@ class Deployed:
         self.api = PrefectHttpxSyncClient(base_url=f"{url}/api", trust_env=False, timeout=60)
 
     def prefect(self, *arguments):
-        command = [Path(self.project.program).with_name("prefect"), *arguments]
+        installed = self.project.program
+        command = [*([Path(installed).with_name("prefect")] if installed else python_module("prefect")), *arguments]
         env = self.project.env | {"PREFECT_API_URL": f"{self.url}/api", "COLUMNS": "200"}
         return subprocess.run(
             command, cwd=self.project.path, env=env, capture_output=True, text=True, check=True

@@ -11,8 +11,10 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.source_tree import COMMAND, path_variable
 from checkpoints.run_folder import RunFolder
 
+# The installed script. A project does without it.
 GRPOFLOW = str(Path(sys.executable).with_name("grpoflow"))
 REWARD = """
 def letters(completion, **row):
@@ -42,8 +44,11 @@ class Project:
         # Five rows for three prompts a step, so that epochs end inside steps.
         self.write_rows("train.jsonl", [{"prompt": f"Say something about {n}.", "n": n} for n in range(5)])
         self.write_rows("eval.jsonl", [{"prompt": f"And about {n}?", "n": n} for n in range(100, 103)])
-        self.program, self._mark = GRPOFLOW, uuid.uuid4().hex
+        self.program = None
+        """A program to start in place of this tree's command."""
+        self._mark = uuid.uuid4().hex
         self.env = os.environ | {"CUDA_VISIBLE_DEVICES": "-1", "OMP_NUM_THREADS": "1", "TEST_PROJECT": self._mark}
+        self.env |= path_variable()
 
     def write_reward(self, code):
         (self.path / "rewards.py").write_text(code)
@@ -65,7 +70,7 @@ class Project:
     def start(self, *arguments, prefix=()):
         """Starts the command as a user would. Its output goes to a file, which cannot fill up as a pipe does."""
         with (self.path / "output.txt").open("w") as output:
-            command = [*prefix, self.program, *map(str, arguments)]
+            command = [*prefix, *([self.program] if self.program else COMMAND), *map(str, arguments)]
             return subprocess.Popen(
                 command, cwd=self.path, env=self.env, stdout=output, stderr=output, start_new_session=True
             )

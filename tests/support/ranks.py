@@ -4,10 +4,13 @@ import multiprocessing
 import os
 import tempfile
 from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 from gpu import ranks
 from gpu.meeting import Place
+from tests.support import parts
 from tests.support.forked_cluster import CONTEXT
 
 
@@ -23,6 +26,15 @@ def on_ranks(size, device, function, *arguments):
         finally:
             for process in pool._processes.values():
                 process.kill()
+
+
+def plan_for_ranks(size, folder, *overrides, device):
+    """A plan gives each rank a GPU of its own, and `on_ranks` puts all on the first. So it counts `size` times."""
+    if device == "cpu":
+        return parts.plan_for(folder, *overrides)
+    found = parts.find_hardware()
+    with mock.patch.object(parts, "find_hardware", lambda: replace(found, gpu_ids=found.gpu_ids[:1] * size)):
+        return parts.plan_for(folder, *overrides, device=device)
 
 
 def _joined(place, device, function, arguments):
