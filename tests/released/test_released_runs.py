@@ -26,6 +26,7 @@ ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
 RUNS = {"completed": ("completed", 2), "stopped": ("failed", 3), "lora": ("completed", 2), "episodes": ("cancelled", 3)}
 # For another CPU's rounding. One step moves a weight by up to 0.01.
 TOLERANCE = 1e-4
+MERGE_TOLERANCE = 1e-6  # Merging an adapter multiplies matrices.
 
 
 @pytest.fixture(params=ARCHIVES, ids=lambda archive: archive.name.partition(".")[0])
@@ -94,7 +95,7 @@ def test_a_released_run_is_shown_verified_and_published(released, grpoflow, monk
     # To the folder that the release has published to, which must still count as grpoflow's own.
     Path("published/model.safetensors").rename("expected.safetensors")
     grpoflow("publish", "run", "--to", "published")
-    assert_same_weights("published/model.safetensors", "expected.safetensors")
+    assert_same_weights("published/model.safetensors", "expected.safetensors", MERGE_TOLERANCE * (name == "lora"))
     if name == "lora":
         grpoflow("publish", "run", "--adapter", "--to", "adapter")
         assert_same_weights("adapter/adapter_model.safetensors", "published-adapter/adapter_model.safetensors")
