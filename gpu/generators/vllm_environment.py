@@ -44,6 +44,13 @@ def prepare_process(plan: Plan) -> None:
         )
 
 
+def skip_router_warmup() -> None:
+    """From Hopper on, each start would compile the router kernels of four large models. They also compile on use."""
+    from vllm.model_executor.warmup import kernel_warmup
+
+    kernel_warmup._LL_BF16_WARMUP_MODEL_SHAPES = ()
+
+
 def _asks(key: str, value: Any) -> bool:
     """Whether a setting turns on one of FlashInfer's kernels."""
     if isinstance(value, Mapping):

@@ -14,7 +14,7 @@ from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
 from checkpoints.tensor_files import SafetensorsFolder
 from gpu.generators.protocol import Stream
-from gpu.generators.vllm_environment import prepare_process
+from gpu.generators.vllm_environment import prepare_process, skip_router_warmup
 from gpu.generators.vllm_sampling import VllmStream
 from gpu.generators.vllm_settings import engine_arguments
 from gpu.ranks import Ranks
@@ -37,6 +37,8 @@ class _PortlessExecutor(UniProcExecutor):
 class VllmGenerator:
     def __init__(self, model_folder: Path, plan: Plan, trained: Collection[str], ranks: Ranks) -> None:
         prepare_process(plan)
+        if plan.device == "cuda":
+            skip_router_warmup()
         arguments = engine_arguments(model_folder, plan)
         if ranks.size > 1:  # Each rank runs the whole engine on its share of the model, and sees only its own GPU.
             os.environ |= {"RANK": str(ranks.rank), "LOCAL_RANK": "0"}

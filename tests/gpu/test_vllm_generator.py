@@ -11,6 +11,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 from transformers import AutoProcessor
 
 from checkpoints.publishing.delivery import publish_path
@@ -114,6 +115,7 @@ def _accept(folder, override):
         ("logprobs_mode=raw_logprobs", "cannot be set"),
         ("gpu_memory_utilization=7", "vLLM refuses"),
         ("moe_backend=nonesuch", "should be 'auto', 'triton'"),
+        ("compilation_config=3", "should be a mapping"),
         ("compilation_config.cudagraph_mod=NONE", "Did you mean `cudagraph_mode`"),
     ],
 )
@@ -140,6 +142,20 @@ def _sample_from(folder, prompt_ids):
 
     generator = VllmGenerator(folder, plan_for(folder, "generator.backend=vllm", ENGINE_ON_CPU), (), Ranks())
     return samples_of(generator, [Request(prompt_ids, 0)], Sampling(1, 8, 1.0))[0][0]
+
+
+def _plain_tensor_after_a_refit(folder):
+    from gpu.generators.vllm_generator import VllmGenerator
+
+    generator = VllmGenerator(folder, plan_for(folder, "generator.backend=vllm", ENGINE_ON_CPU), (), Ranks())
+    generator._model.scale = torch.tensor(0.5)
+    for call in (generator.sleep, generator.begin_refit, generator.finish_refit, generator.wake):
+        call()
+    return generator._model.scale.item()
+
+
+def test_a_constant_that_is_no_buffer_survives_sleep(tiny, on_cpu):
+    assert on_cpu(_plain_tensor_after_a_refit, tiny()) == 0.5
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "moe"])
