@@ -26,7 +26,6 @@ def test_the_generator_sleeps_whenever_the_trainer_needs_the_gpu(project, forked
     forked.before("load_bucket", lambda: kill(project, "generator", 0), call=4)
     project.flow("trainer.workers=2", "generator.workers=1", "steps=3", "optimizer.lr=3e-3", "publish.enabled=false")
     assert [line["logprob_error"] < 1.001 for line in project.learning()[1:]] == [True] * 3
-    assert [forked.calls.count(call) for call in ("start_trainer", "start_generator")] == [3, 2]
 
     is_awake = False
     for before, call in itertools.pairwise(forked.calls):
@@ -34,3 +33,4 @@ def test_the_generator_sleeps_whenever_the_trainer_needs_the_gpu(project, forked
         is_awake = call in ("start_generator", "wake") or (is_awake and call != "sleep")
         assert is_awake or call != "generate"
         assert before == {"wake": "finish_sending", "start_generator": "release_memory"}.get(call, before)
+    assert [forked.calls.count(call) for call in ("start_trainer", "start_generator")] == [3, 2]
