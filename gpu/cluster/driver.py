@@ -6,7 +6,6 @@ actor. So the driver is this process, which the flow can replace, and never the 
 
 import os
 import pickle
-import subprocess
 import sys
 import threading
 import time
@@ -25,6 +24,7 @@ from gpu.cluster.actor import Host
 from gpu.cluster.messages import Call, Farewell, Inspect, Reply, Reserve, Setup, Spawn, Stop
 from gpu.cluster.pulse import BEAT_SECONDS, DRIVER, beat, pulse_file
 from gpu.cluster.ray_start import OBJECT_STORE_BYTES, start_head
+from gpu.cluster.srun import Srun
 from gpu.tether import kill_tree
 
 _PINGS_IN_A_SILENCE = 12
@@ -34,7 +34,7 @@ class _Driver:
     def __init__(self, connection: Connection, setup: Setup) -> None:
         self._connection, self._setup, self._sending = connection, setup, threading.Lock()
         self._actors: dict[str, tuple[Any, str | None]] = {}
-        self._launcher: subprocess.Popen[bytes] | None = None
+        self._launcher: Srun | None = None
         self._nodes: set[str] = set()
         self._reservation: Any = None
 
@@ -50,7 +50,7 @@ class _Driver:
             else:
                 assert setup.address
                 head = start_head(setup.address, setup.ports)
-                self._launcher = subprocess.Popen([*setup.launcher, head], stdin=subprocess.DEVNULL)
+                self._launcher = Srun([*setup.launcher, head])
                 ray.init(address=head, _node_ip_address=setup.address, **quiet)
         except Exception as error:
             traceback.print_exc()
@@ -121,8 +121,8 @@ class _Driver:
                 for node in ray.nodes():
                     if node["NodeID"] in self._nodes and not node["Alive"]:
                         self._give_up(f"The node {ray_nodes.name_of(node)} is lost.", node["NodeID"])
-                if self._launcher and self._launcher.poll() is not None:
-                    self._give_up(f"srun has ended with status {self._launcher.returncode}.")
+                if self._launcher and (failure := self._launcher.failure()):
+                    self._give_up(failure)
                 beat(pulse_file(Path(), DRIVER))
                 pings = {name: self._ping(name, actor, pings.get(name)) for name, (actor, _) in [*self._actors.items()]}
                 time.sleep(min(max(self._setup.silence_seconds / _PINGS_IN_A_SILENCE, BEAT_SECONDS), 2))

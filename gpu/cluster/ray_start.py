@@ -1,6 +1,7 @@
 """Starts Ray for a Slurm allocation: its head beside the driver, and, as a program under srun, each of its nodes."""
 
 import argparse
+import ipaddress
 import os
 import random
 import socket
@@ -10,8 +11,10 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import NoReturn
 
-from gpu.cluster.topology import node_labels
+from gpu.cluster.srun import NODE_FAILURE
+from gpu.cluster.topology import node_labels, node_name
 from gpu.environment import python_module
 from gpu.tether import Tethered
 
@@ -58,6 +61,10 @@ def own_address_towards(host: str) -> str:
     return "127.0.0.2" if address == "127.0.0.1" else address
 
 
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
 def _ray_start(address: str, ports: list[int] | None, services: tuple[str, ...], options: list[str]) -> list[str]:
     """Of a range, the first ten ports are for the head, the next ninety for services, and the rest for workers."""
     # Services bind late, so a head and nodes that share a machine draw from separate lanes.
@@ -89,26 +96,48 @@ def _free_ports(count: int, span: range | None) -> list[int]:
 def _join(head: str, resources: list[str], ports: list[int] | None) -> None:
     """Stays for as long as the head does, so that a step whose srun was killed leaves nothing behind."""
     host, _, port = head.rpartition(":")
+    # The head is up before srun starts, so a refusal now means a wrong address or a firewall.
+    if error := _wait_for_head(host, int(port)):
+        _give_up_on(head, error)
     labels = ",".join(f"{key}={value}" for key, value in node_labels().items())
     # In the head's folder, two nodes that start at once on one machine would take the same names for their sockets.
     scratch = new_scratch()
     options = [f"--address={head}", f"--labels={labels}", f"--temp-dir={scratch / 'ray'}", "--block", *resources]
     command = _ray_start(own_address_towards(host), ports, _SERVICES, options)
     ray = Tethered(command, env=os.environ, log=None, scratch=scratch)
-    last_seen = time.monotonic()
     try:
-        while ray.is_running() and time.monotonic() - last_seen < _PATIENCE_SECONDS:
-            try:
-                socket.create_connection((host, int(port)), 10).close()
-                last_seen = time.monotonic()
-            except ConnectionRefusedError:
+        while ray.is_running():
+            error = _wait_for_head(host, int(port))
+            if isinstance(error, ConnectionRefusedError):
+                print(f"The head at {head} has ended, so {node_name()} leaves.")
                 return
-            except OSError as error:
-                print(f"The head at {head} cannot be reached: {error}. See `cluster.slurm.head_address`.", flush=True)
+            if error:
+                _give_up_on(head, error)
             time.sleep(1)
     finally:
         ray.close()
-    sys.exit(1)
+    sys.exit(f"{NODE_FAILURE}Ray has ended on the node {node_name()}.")
+
+
+def _wait_for_head(host: str, port: int) -> OSError | None:
+    """Returns the error if the head refuses the connection, or stays out of reach for a minute."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        try:
+            socket.create_connection((host, port), 10).close()
+            return None
+        except OSError as error:
+            if isinstance(error, ConnectionRefusedError) or time.monotonic() > deadline:
+                return error
+        time.sleep(1)
+
+
+def _give_up_on(head: str, error: OSError) -> NoReturn:
+    sys.exit(
+        f"{NODE_FAILURE}The node {node_name()} cannot reach Ray's head at {head} ({error.strerror or error}). "
+        "Set `cluster.slurm.head_address` to an address of the flow's machine that the nodes can reach, "
+        "or `cluster.ports` to ports that its firewall lets through."
+    )
 
 
 if __name__ == "__main__":

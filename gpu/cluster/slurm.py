@@ -6,17 +6,20 @@ import math
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpu.cluster.ray_start import own_address_towards
+from gpu.cluster import slurm_options
+from gpu.cluster.ray_start import is_loopback, own_address_towards
 from gpu.environment import python_module
 from grpo.cluster.placement import nodes_needed
-from grpo.errors import BadInput, NeverScheduled, Unavailable
+from grpo.errors import BadInput, NeverScheduled, Unavailable, some_of
 from grpo.plan import Plan
 
 _COMMAND_SECONDS = 120
@@ -24,6 +27,7 @@ _REFRESH_SECONDS = 10
 _LEAVING_SECONDS = 60
 _WAITING = ("PENDING", "CONFIGURING", "REQUEUED")
 _PASSING_REFUSALS = ("Unable to contact slurm controller", "Socket timed out", "temporarily")
+_REFUSED = "Slurm refuses the allocation: "
 _UNSEEN = "That happens, for one, when its nodes cannot see the run folder."
 _IF_SEEN = 'test -r "$0" && exec "$@"; echo "job $SLURM_JOB_ID is blind on $SLURMD_NODENAME"; exit 1'
 # It only holds the nodes, and lets them go if the flow's machine has stopped renewing the lease in $1.
@@ -68,31 +72,18 @@ def look_up(job: str | None) -> Job | None:
     return Job(state, parse_duration(left), nodes, preempted[:1].isdigit())
 
 
-def sbatch_options(plan: Plan, excluded: frozenset[str] = frozenset()) -> list[str]:
-    cluster, slurm = plan.recipe.cluster, plan.recipe.cluster.slurm
-    named = {
-        "nodes": nodes_needed(plan.request),
-        "ntasks-per-node": 1,
-        "gpus-per-node": cluster.gpus_per_node if plan.device == "cuda" else None,
-        "segment": cluster.segment_size if cluster.segment_size and _has_segments() else None,
-        "partition": slurm.partition,
-        "account": slurm.account,
-        "time": slurm.time,
-    }
-    theirs = [option.removeprefix("--exclude=") for option in slurm.sbatch if option.startswith("--exclude=")]
-    return [
-        *(f"--{name}={value}" for name, value in named.items() if value),
-        *(["--exclusive"] if slurm.exclusive else []),
-        "--no-requeue",
-        *slurm.sbatch,
-        *([f"--exclude={','.join([*theirs, *sorted(excluded)])}"] if excluded else []),
-    ]
+def sbatch_options(plan: Plan) -> list[str]:
+    """Those that this site accepts. On a machine without Slurm, those that a run would try first."""
+    requests = _requests(plan, frozenset())
+    return _first_accepted(requests, _test_only)[0] if is_installed() else requests[0]
 
 
 def require_accepted(plan: Plan, excluded: frozenset[str] = frozenset()) -> None:
     """Asks Slurm whether it would take the request, and submits nothing."""
+    if address := plan.recipe.cluster.slurm.head_address:
+        _resolve_head_address(address)
     if enclosing_job() is None:
-        _sbatch(["--test-only", *sbatch_options(plan, excluded)], [])
+        _first_accepted(_requests(plan, excluded), _test_only)
     elif (held := int(os.environ.get("SLURM_JOB_NUM_NODES", 1))) < (needed := nodes_needed(plan.request)):
         raise BadInput(f"The run needs {needed} node(s), and the Slurm job that it was started in has {held}.")
 
@@ -115,16 +106,22 @@ class Allocation:
         if self.is_inherited:
             return
         cancel_by_name(self._name)  # One may be left from a flow whose machine was lost.
+        requests = _requests(self._plan, excluded)
+        # A real submission may be queued for ever where a test is refused. And a test is refused while nodes are down.
+        with suppress(BadInput):
+            requests = requests[requests.index(_first_accepted(requests, _test_only)[0]) :]
         lease = self._logs / ".lease"
         lease.touch()
         # Before the job exists, so that no moment's SIGKILL leaves it behind.
         command = [*python_module("gpu.cluster.slurm_keeper"), self._name, str(lease)]
         self._keeper = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
         where = [f"--job-name={self._name}", f"--chdir={self._logs}"]
-        options = ["--output=slurm-%j.log", *sbatch_options(self._plan, excluded), *where, "--parsable"]
         assert self._keeper.stdin
-        # With the pipe, an sbatch that outlives the flow makes the keeper wait for it.
-        printed = _sbatch(options, [str(lease)], self._keeper.stdin.fileno())
+        pipe = self._keeper.stdin.fileno()  # With it, an sbatch that outlives the flow makes the keeper wait.
+        _, printed = _first_accepted(
+            requests,
+            lambda options: _sbatch(["--output=slurm-%j.log", *options, *where, "--parsable"], [str(lease)], pipe),
+        )
         self.job = printed.strip().splitlines()[-1].partition(";")[0]
 
     def wait_until_granted(self) -> None:
@@ -161,11 +158,30 @@ class Allocation:
         )
 
     def head_address(self) -> str:
-        if address := self._plan.recipe.cluster.slurm.head_address:
-            return address
-        if not (listed := self._of_nodes("%o")):
-            raise Unavailable(f"sinfo gives no address for {self._nodes}. Set `cluster.slurm.head_address`.")
-        return own_address_towards(listed[0])
+        """Loopback only if every node is this machine."""
+        chosen, own, unknown = self._plan.recipe.cluster.slurm.head_address, [], []
+        if chosen and not is_loopback(resolved := _resolve_head_address(chosen)):
+            return chosen
+        # A node's name may lead to loopback here: Debian's /etc/hosts has 127.0.1.1 for the machine's own.
+        for node in self._of_nodes("%o"):
+            try:
+                own.append(own_address_towards(node))
+            except OSError as error:
+                unknown.append(f"{node} ({error.strerror})")
+                continue
+            if not is_loopback(own[-1]):
+                break
+        if not own or (unknown and is_loopback(own[-1])):
+            raise Unavailable(
+                f"This machine finds no route to the nodes {some_of(unknown) or self._nodes}. "
+                "Set `cluster.slurm.head_address` to the IP address at which they reach it."
+            )
+        if chosen and not is_loopback(own[-1]):
+            raise BadInput(
+                f"`cluster.slurm.head_address`: {chosen} is the loopback address {resolved} on this machine, where "
+                f"other nodes cannot reach it. Leave it unset, or give an IP address such as {own[-1]}."
+            )
+        return chosen or own[-1]
 
     def launcher(self, code: Path) -> list[str]:
         """The srun that starts Ray on the nodes."""
@@ -184,7 +200,7 @@ class Allocation:
         return [
             *("srun", f"--jobid={self.job}", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"),
             *("--overlap", "--whole", "--kill-on-bad-exit=1", "--export=ALL", "--mpi=none", f"--chdir={self._logs}"),
-            *([f"--gpus-per-node={cluster.gpus_per_node}"] if on_gpus and not self.is_inherited else []),
+            *([f"--gres=gpu:{cluster.gpus_per_node}"] if on_gpus and self._step_must_ask_for_gpus() else []),
             *cluster.slurm.srun,
             *("sh", "-c", _IF_SEEN, str(code)),
             *("env", *(f"{name}={value}" for name, value in variables.items())),
@@ -204,6 +220,13 @@ class Allocation:
             while _run(["squeue", "--noheader", f"--name={self._name}"]).stdout and time.monotonic() < deadline:
                 time.sleep(0.25)
             self._keeper = None
+
+    def _step_must_ask_for_gpus(self) -> bool:
+        """A step inherits GPUs that the job asked for by node. With `--gpus` or only `--exclusive`, it lacks some."""
+        if slurm_options.gpu_options(slurm_options.by_name(self._plan.recipe.cluster.slurm.srun)):
+            return False
+        per_node = _run(["squeue", "--noheader", f"--job={self.job}", "--Format=tres-per-node:"]).stdout
+        return "gpu" not in per_node and any("gpu" in resources for resources in self._of_nodes("%G"))
 
     def _refresh(self, default: str) -> Job:
         job, self._refreshed = look_up(self.job), time.monotonic()
@@ -230,6 +253,53 @@ def cancel_by_name(name: str) -> None:
     _run(["scancel", f"--name={name}", f"--user={getpass.getuser()}"])
 
 
+def _resolve_head_address(name: str) -> str:
+    try:
+        return socket.gethostbyname(name)
+    except (OSError, UnicodeError) as error:
+        kind = Unavailable if getattr(error, "errno", None) == socket.EAI_AGAIN else BadInput
+        raise kind(f"`cluster.slurm.head_address`: this machine finds no IPv4 address for {name}: {error}") from None
+
+
+def _requests(plan: Plan, excluded: frozenset[str]) -> list[list[str]]:
+    theirs = slurm_options.users_options(plan, os.environ)
+    has_segments = bool(plan.recipe.cluster.segment_size) and _has_segments()
+    cap = _memory_cap(theirs.get("partition")) if is_installed() and shutil.which("scontrol") else None
+    return slurm_options.requests(plan, theirs, excluded, has_segments=has_segments, memory_cap=cap)
+
+
+def _memory_cap(partition: str | None) -> str | None:
+    config, partitions = (_run(["scontrol", "--all", "--oneliner", "show", part]) for part in ("config", "partition"))
+    for done in (config, partitions):
+        if _is_passing(done):
+            raise Unavailable(f"Slurm does not answer: {' '.join(done.stderr.split())}")
+    return slurm_options.memory_cap(config.stdout, partitions.stdout, partition)
+
+
+def _first_accepted(requests: list[list[str]], send: Callable[[list[str]], str]) -> tuple[list[str], str]:
+    """Returns the request, and what sbatch printed."""
+    refusals = []
+    for options in requests:
+        try:
+            return options, send(options)
+        except BadInput as refusal:
+            refusals.append(str(refusal))
+    # The last request asks for the least, so its refusal says best what is wrong.
+    reasons = dict.fromkeys(reason.removeprefix(_REFUSED).rstrip(".") for reason in reversed(refusals))
+    message = f"{_REFUSED}{'. Asked in another way: '.join(reasons)}."
+    if "Invalid generic resource" in message:
+        message += " If this cluster does not count GPUs, add `--gres=none` to `cluster.slurm.sbatch`."
+    raise BadInput(message)
+
+
+def _test_only(options: list[str]) -> str:
+    return _sbatch(["--test-only", *options], [])
+
+
+def _is_passing(done: subprocess.CompletedProcess[str]) -> bool:
+    return done.returncode < 0 or any(text in done.stderr for text in _PASSING_REFUSALS)
+
+
 def _has_segments() -> bool:
     return not is_installed() or "--segment" in _run(["sbatch", "--help"]).stdout
 
@@ -237,10 +307,7 @@ def _has_segments() -> bool:
 def _sbatch(options: list[str], arguments: list[str], *inherited: int) -> str:
     done = _run(["sbatch", *options, *(["/dev/stdin", *arguments] if arguments else [])], _BATCH_SCRIPT, inherited)
     if done.returncode:
-        is_passing = done.returncode < 0 or any(text in done.stderr for text in _PASSING_REFUSALS)
-        raise (Unavailable if is_passing else BadInput)(
-            f"Slurm refuses the allocation: {' '.join(done.stderr.split())}"
-        )
+        raise (Unavailable if _is_passing(done) else BadInput)(_REFUSED + " ".join(done.stderr.split()))
     return done.stdout
 
 

@@ -19,9 +19,9 @@ class Slurm(Settings):
     time: Annotated[str, Field(pattern=r"^(\d+-)?\d+(:\d+){0,2}$")] | Count | None = None
     """The time limit of one allocation: minutes, or as in `04:00:00`. Unset: the partition's."""
     exclusive: bool = True
-    """Take whole nodes. With `false`, ask for cores and memory in `sbatch`."""
+    """Take whole nodes, with all their memory. With `false`, ask for cores and memory in `sbatch`."""
     sbatch: list[Option] = []
-    """Further options of `sbatch`, each in one piece, such as `--qos=high`."""
+    """Further options of `sbatch`, each in one piece, such as `--qos=high`. Yours for memory or GPUs win."""
     srun: list[Option] = []
     """Further options of `srun`, such as `--container-image=IMAGE`."""
     head_address: Text | None = None

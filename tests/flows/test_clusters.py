@@ -20,7 +20,7 @@ from tests.support.needs import unshared
 from tests.support.network import private_network
 from tests.support.project import GRPOFLOW, wait_for
 from tests.support.ray_nodes import HEAD, RayNodes
-from tests.support.slurm import running_slurm
+from tests.support.slurm import running_slurm, slurm_on_debian_machines
 
 pytestmark = [pytest.mark.slow, pytest.mark.ray]
 
@@ -222,6 +222,30 @@ def test_a_slurm_node_that_cannot_see_the_run_folder_is_named(project, slurm, tm
     shown = project.command("run", "recipe.yaml", *ON_SLURM, status=2, prefix=slurm.inside)
     assert re.search(r"cannot see the run folder .*: n\d", shown)
     assert slurm.queue() == []
+
+
+@pytest.mark.long
+def test_a_flow_on_the_first_node_of_its_job_trains_across_two_debian_machines(held):
+    with slurm_on_debian_machines() as slurm:
+        held.env |= slurm.env
+        held.env.pop("GLOO_SOCKET_IFNAME", None)  # Other tests keep gloo on loopback with it.
+        held.program, command = "sbatch", shlex.join([GRPOFLOW, "run", "recipe.yaml", *ON_SLURM, "recovery.retries=0"])
+        flow = held.start("--wait", "--nodes=2", "--output=job.log", f"--wrap={command}", prefix=slurm.inside)
+        assert flow.wait() == 0, (held.path / "job.log").read_text()
+    assert [node for _, node, _ in seats(held)] == ["n1", "n2", "n1"]
+    assert (held.weights(), held.learning()) == held.expected
+
+
+@pytest.mark.long
+def test_a_run_whose_node_cannot_reach_the_head_shows_the_cause_and_the_remedy(project):
+    with slurm_on_debian_machines() as slurm:
+        project.env |= slurm.env
+        # The first machine gets an address that the second has no route to.
+        slurm("ip", "addr", "add", "198.51.100.1/32", "dev", "eth0")
+        settings = [*ON_SLURM, "cluster.slurm.head_address=198.51.100.1", "recovery.retries=0"]
+        shown = project.command("run", "recipe.yaml", *settings, status=1, prefix=slurm.inside)
+        assert re.search(r"n2 cannot reach Ray's head at 198\.51\.100\.1:.*Set `cluster.slurm.head_address`", shown)
+        assert slurm.queue() == []
 
 
 def test_a_request_that_slurm_cannot_meet_is_refused_by_check(project, slurm):
