@@ -21,7 +21,7 @@ from grpo.units import size
 
 _COLLECTIVES_WORKER = "gpu.doctor.collectives_worker:CollectivesWorker"
 _TRAINER_WORKER = "gpu.doctor.trainer_worker:TrainerWorker"
-# Of the worst tensor. Rounding alone comes to about 1e-6 and 0.02.
+# Of the worst tensor. Rounding alone comes to about 2e-6 and 0.03.
 _GRADIENT_ERRORS: dict[ComputeDtype, float] = {"float32": 2e-3, "bfloat16": 0.1}
 
 
