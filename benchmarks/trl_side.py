@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 from datasets import Dataset
 from transformers import TrainerCallback
-from trl import GRPOConfig, GRPOTrainer
 
+from benchmarks.vllm_defaults import use_our_vllm_defaults
 from benchmarks.workload import Work
 
 
@@ -28,6 +28,10 @@ class Clock(TrainerCallback):
 
 
 def main(work, folder, steps, microbatch, dtype):
+    if work.on_gpu:
+        use_our_vllm_defaults()
+    from trl import GRPOConfig, GRPOTrainer  # Only now, as it imports vLLM's engine.
+
     noise, clock = runpy.run_path(str(folder / "reward.py"))["noise"], Clock()
     settings = GRPOConfig(
         output_dir=str(folder / "trl"),

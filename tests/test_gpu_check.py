@@ -1,5 +1,6 @@
 """The runner behind `make gpu-check`, and the command in a tree that is not installed."""
 
+import importlib.util
 import os
 import subprocess
 import sys
@@ -11,9 +12,11 @@ import psutil
 import pytest
 
 from benchmarks.gpu_check import __main__ as gpu_check
+from benchmarks.gpu_check import parts
 from benchmarks.gpu_check.results import Results
 from benchmarks.gpu_check.runner import Part, Runner
 from tests.support.needs import REPOSITORY
+from tests.support.vllm_cpu import plugin_environment
 
 MACHINE = {"card": "a card", "boot": "one", "rehearsal": False}
 TESTS = """
@@ -44,10 +47,55 @@ def statuses(results):
 
 @pytest.mark.parametrize(("budget", "limit", "status"), [(600, 1.5, "fail"), (1.5, 600, "wait")])
 def test_a_part_ends_with_all_its_processes_and_fails_only_at_its_own_limit(results, tmp_path, budget, limit, status):
-    command = ["sh", "-c", f"(setsid sleep 600 & echo $! > {tmp_path}/pid); sleep 600"]
+    logs = "mkdir -p run/logs tmp/test0; (seq 9999; echo stuck here) > run/logs/a.log; echo and here > tmp/test0/b.log"
+    command = ["sh", "-c", f"{logs}; (setsid sleep 600 & echo $! > {tmp_path}/pid); sleep 600"]
     runner(results, budget).run(Part("slow", command, limit))
     assert results.status("slow") == status
     assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
+    kept = results.log.read_text()
+    assert all(text in kept for text in ("run/logs/a.log", "stuck here", "and here")) and len(kept) < 9000
+
+
+@pytest.mark.parametrize(("earlier", "status"), [([], "fail"), (["doctor"], "wait")])
+def test_a_test_that_outlasts_a_whole_call_fails(results, monkeypatch, earlier, status):
+    hang = ["sh", "-c", "printf a.py::test_long > ../running; sleep 600"]
+    monkeypatch.setattr("benchmarks.gpu_check.runner.python_module", lambda _: hang)
+    call = runner(results, budget=2.5)
+    monkeypatch.setattr(call, "has_time_for", lambda _: True)
+    for name in earlier:
+        call.run(Part(name, ["true"], 60))
+    call.run_tests([], {"": 600})
+    assert results.status("a.py::test_long") == status
+
+
+def test_the_doctor_has_time_to_report_a_hang_and_its_lines_are_kept(monkeypatch, capsys):
+    def doctor(script):
+        monkeypatch.setattr(parts, "COMMAND", ["sh", "-c", f'echo "$@"; echo "PASS  disk  1.0 s  Fine."; {script}'])
+        return parts.Parts(Path(), True).doctor()[0]
+
+    assert doctor("echo 'SKIP  shared memory    0.0 s  No.'") == "1 checks passed. Left out: shared memory."
+    with pytest.raises(AssertionError, match=r"refit .* Too slow"):
+        doctor("echo 'FAIL  refit  200.0 s  Too slow.'; exit 1")
+    capsys.readouterr()
+    with pytest.raises(AssertionError, match="broke off"):
+        doctor("kill -9 $$")
+    assert capsys.readouterr().out == f"--time-limit={parts.DOCTOR_CHECK_SECONDS}\nPASS  disk  1.0 s  Fine.\n"
+    assert gpu_check.SECONDS["doctor"][0] >= 300 + parts.DOCTOR_CHECK_SECONDS
+
+
+def test_a_missing_module_fails_only_the_parts_that_need_it(results, monkeypatch):
+    gpu_check.queue(results, again=None)
+    with monkeypatch.context() as patch:
+        patch.setattr("importlib.util.find_spec", lambda name: None if name == "liger_kernel" else name)
+        gpu_check.fail_for_missing_modules(results, only=[])
+    failed = {name: result["detail"] for name, result in results.latest().items() if result["status"] == "fail"}
+    assert {*failed} == {"gpu/trl", "gpu-long-prompts/trl"}
+    assert "liger_kernel" in failed["gpu/trl"] and "make dev-benchmark" in failed["gpu/trl"]
+
+
+def test_the_cpu_plugin_keeps_the_inherited_path(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", "/site")
+    assert plugin_environment(tmp_path)["PYTHONPATH"].split(os.pathsep) == [str(tmp_path), str(REPOSITORY), "/site"]
 
 
 @pytest.mark.slow
@@ -87,9 +135,17 @@ def test_a_missed_goal_fails_and_only_what_failed_is_done_again(results):
     gpu_check.queue(results, again=[])
     waiting = {name for name, status in statuses(results).items() if status == "wait"}
     assert waiting == {"doctor", "gpu-long-prompts/grpoflow", "gpu-long-prompts/goal", "tests"}
-    Results(results.folder, MACHINE | {"boot": "two"}).add("gpu-long-prompts/grpoflow", "pass", step_seconds=0.1)
-    gpu_check.judge_goals(results)
-    assert results.status("gpu-long-prompts/goal") == "skip"
+    fresh = Results(results.folder, MACHINE | {"boot": "two"})
+    fresh.add("gpu-long-prompts/grpoflow", "pass", step_seconds=0.1)
+    gpu_check.judge_goals(fresh)
+    assert [fresh.status(f"gpu-long-prompts/{part}") for part in ("grpoflow", "trl", "goal")] == [
+        "pass",
+        "wait",
+        "wait",
+    ]
+    fresh.add("gpu-long-prompts/trl", "pass", step_seconds=0.3)
+    gpu_check.judge_goals(fresh)
+    assert fresh.status("gpu-long-prompts/goal") == "fail"
 
 
 @pytest.mark.parametrize("flags", [[], ["-P"]])
@@ -111,8 +167,22 @@ def test_a_tree_that_is_not_installed_has_a_version_and_its_children_find_it(tmp
 
 
 @pytest.mark.slow
+def test_the_vllm_of_trl_does_without_flashinfer():
+    if importlib.util.find_spec("vllm") is None:
+        pytest.skip("needs vLLM")
+    code = (
+        "from benchmarks.vllm_defaults import use_our_vllm_defaults; use_our_vllm_defaults()\n"
+        "import importlib.util, vllm.envs\n"
+        "assert importlib.util.find_spec('flashinfer') is None and not vllm.envs.VLLM_USE_FLASHINFER_SAMPLER"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=REPOSITORY, check=True)
+
+
+@pytest.mark.slow
 @pytest.mark.ray
 @pytest.mark.long
-def test_the_rehearsal_passes(tmp_path):
+def test_the_rehearsal_passes(tmp_path, monkeypatch):
+    for name, modules in gpu_check.MODULES.items():  # `make dev` leaves Liger out, and only a GPU uses it.
+        monkeypatch.setitem(gpu_check.MODULES, name, [module for module in modules if module != "liger_kernel"])
     options = ["--rehearse", "--seconds=850", f"--results={tmp_path}", f"--scratch={tmp_path / 'scratch'}"]
     assert gpu_check.main(options) == 0, (tmp_path / "summary.txt").read_text()

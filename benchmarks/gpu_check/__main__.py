@@ -20,7 +20,7 @@ from gpu.environment import child_environment, python_module
 GOALS = {"gpu": 1.8, "gpu-long-prompts": 3.5}
 # Each part's time limit, and a guess at what it takes, in seconds.
 SECONDS = {
-    "doctor": (300, 120),
+    "doctor": (500, 120),
     "model": (120, 30),
     "gsm8k": (420, 220),
     "gpu/grpoflow": (300, 130),
@@ -30,6 +30,19 @@ SECONDS = {
 }
 # Likewise the limit of a test, by a text in its name. The first that matches holds.
 TEST_SECONDS = {"seven_billion": 480, "24_gb": 420, "test_on_a_gpu": 300, "": 180}
+# A rehearsal never imports some of these, so they are looked for.
+_RUN_MODULES = ("torch", "transformers", "triton", "ray", "prefect", "vllm", "pynvml")
+_TRL_MODULES = ("torch", "transformers", "triton", "trl", "accelerate", "datasets", "liger_kernel", "vllm", "pynvml")
+MODULES = {
+    "doctor": ("torch", "transformers", "triton", "ray", "vllm"),
+    "gsm8k": (*_RUN_MODULES, "pytest"),
+    **{f"{work}/grpoflow": _RUN_MODULES for work in GOALS},
+    **{f"{work}/trl": _TRL_MODULES for work in GOALS},
+    TESTS: ("pytest", "pytest_timeout"),
+}
+_PACKAGES = {"pynvml": "nvidia-ml-py", "liger_kernel": "liger-kernel", "pytest_timeout": "pytest-timeout"}
+# The doctor's own test would only repeat the first part.
+CHOSEN_TESTS = ("-m", "gpu", "-k", "not test_it_passes_on_a_card_within_five_minutes")
 _CARD = "import torch; p = torch.cuda.get_device_properties(0); print(f'{p.name} ({p.total_memory / 1e9:.0f} GB)')"
 
 
@@ -51,6 +64,8 @@ def main(argv=None) -> int:
     print(f"On {card}. The results are in {results.folder}.", flush=True)
     queue(results, options.again)
     runner = Runner(results, scratch, options.seconds, env, options.only)
+    fail_for_missing_modules(results, options.only)
+    runner.show_news()
 
     needs_model = any(runner.is_due(name) for name in SECONDS if name not in ("doctor", "model"))
     if needs_model and not model.exists() and results.status("model") != FAILED:
@@ -63,7 +78,7 @@ def main(argv=None) -> int:
         judge_goals(results)
         runner.show_news()
     if not options.only or any(not any(text in name for name in SECONDS) for text in options.only):
-        runner.run_tests(["-m", "gpu", "--continue-on-collection-errors", *files_with_gpu_tests()], TEST_SECONDS)
+        runner.run_tests([*CHOSEN_TESTS, "--continue-on-collection-errors", *files_with_gpu_tests()], TEST_SECONDS)
     print(f"On {card}: {results.counts()}")
     statuses = {result["status"] for name, result in results.latest().items() if is_chosen(name, options.only)}
     if not statuses:
@@ -71,6 +86,15 @@ def main(argv=None) -> int:
     if WAITING in statuses:
         print("The same command goes on from here.")
     return 1 if FAILED in statuses else os.EX_TEMPFAIL if WAITING in statuses else 0
+
+
+def fail_for_missing_modules(results: Results, only: list[str]) -> None:
+    for name, modules in MODULES.items():
+        missing = [module for module in modules if importlib.util.find_spec(module) is None]
+        if missing and results.status(name) == WAITING and is_chosen(name, only):
+            packages = ", ".join(_PACKAGES.get(module, module) for module in missing)
+            remedy = f"Run `make dev-benchmark`, or put {packages} on PYTHONPATH. Then use --again."
+            results.add(name, FAILED, f"Python cannot find {', '.join(missing)}. {remedy}")
 
 
 def files_with_gpu_tests() -> list[str]:
@@ -92,7 +116,8 @@ def judge_goals(results: Results) -> None:
         if ours["rehearsal"]:
             results.add(name, SKIPPED, f"{text} A rehearsal is not judged.", ratio=ratio)
         elif ours["boot"] != theirs["boot"]:
-            results.add(name, SKIPPED, f"{text} Two machines measured that: use --again {work}/.", ratio=ratio)
+            # Times from two machines cannot be compared, so the goal waits until this one has measured both.
+            results.queue([side["name"] for side in (ours, theirs) if side["boot"] != results.machine["boot"]])
         else:
             results.add(name, PASSED if ratio >= goal else FAILED, text, ratio=ratio)
 
@@ -114,12 +139,11 @@ def queue(results: Results, again: list[str] | None) -> None:
 
 
 def _environment(is_rehearsal: bool) -> dict[str, str]:
-    env = child_environment() | {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "offline"}
+    # Unbuffered, or a process that is killed takes its last output with it.
+    env = child_environment() | {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "offline", "PYTHONUNBUFFERED": "1"}
     env = {name: value for name, value in env.items() if not name.startswith(("PREFECT_API", "PYTHONDONTWRITE"))}
     # An installed wheel has neither the benchmarks nor the tests.
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(TREE), path_variable().get("PYTHONPATH")]))
-    if importlib.util.find_spec("flashinfer") is None:  # For TRL's vLLM.
-        env = {"VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_USE_DEEP_GEMM": "0"} | env
     return env | {"CUDA_VISIBLE_DEVICES": "-1"} if is_rehearsal else env
 
 

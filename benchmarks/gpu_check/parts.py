@@ -1,6 +1,5 @@
 """What each part does. The runner starts this module with the name of one, in a working folder of its own."""
 
-import json
 import math
 import os
 import subprocess
@@ -12,12 +11,14 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.gpu_check.results import FAILED, PASSED
-from benchmarks.gpu_check.runner import results_of_the_caller
+from benchmarks.gpu_check.runner import log_tails, results_of_the_caller
 from benchmarks.source_tree import COMMAND
 from checkpoints.files import whole_folder
 from checkpoints.run_folder import RunFolder
 
 STEPS = 5
+# For each check. With one that hangs, the doctor still ends within the part's limit, and says why.
+DOCTOR_CHECK_SECONDS = 200
 _TIMED_STEPS = 3
 _TINY = {"vocab_size": 3000, "hidden_size": 384, "intermediate_size": 128, "num_hidden_layers": 2}
 # TRL keeps about 3 MB a token for this model, and its state and its vLLM take half of an 80 GB card.
@@ -31,13 +32,20 @@ class Parts:
         self._model, self._is_rehearsal = model, is_rehearsal
 
     def doctor(self):
-        done = subprocess.run([*COMMAND, "doctor", "--json"], stdout=subprocess.PIPE, text=True)
-        print(done.stdout)
-        assert done.stdout, f"The doctor gave no report, and exited with status {done.returncode}."
-        checks = json.loads(done.stdout)["checks"]
-        names = {status: [c["name"] for c in checks if c["status"] == status] for status in ("pass", "fail", "skip")}
-        assert not done.returncode, " ".join(f"{c['name']}: {c['detail']}" for c in checks if c["status"] == "fail")
-        return f"{len(names['pass'])} checks passed. Left out: {', '.join(names['skip']) or 'none'}.", {}
+        """Without --json, which prints nothing until an end that may never come."""
+        command, lines = [*COMMAND, "doctor", f"--time-limit={DOCTOR_CHECK_SECONDS}"], []
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, errors="replace") as process:
+            for line in process.stdout:
+                print(line, end="", flush=True)
+                lines.append(line)
+        passed, failed, skipped = (
+            [line.removeprefix(status).strip() for line in lines if line.startswith(status)]
+            for status in ("PASS  ", "FAIL  ", "SKIP  ")
+        )
+        assert not failed, " ".join(failed)
+        assert passed and not process.returncode, f"The doctor broke off, with status {process.returncode}."
+        left_out = ", ".join(line.partition("  ")[0] for line in skipped)
+        return f"{len(passed)} checks passed. Left out: {left_out or 'none'}.", {}
 
     def model(self):
         from benchmarks.workload import save_model
@@ -56,8 +64,7 @@ class Parts:
         settings, run = [f"steps={STEPS}", "generator.backend=vllm"], RunFolder(Path("run").resolve())
         if self._is_rehearsal:
             (plugin := Path("plugin").resolve()).mkdir()
-            path = os.pathsep.join([str(plugin), os.environ["PYTHONPATH"]])
-            os.environ |= plugin_environment(plugin) | {"PYTHONPATH": path}
+            os.environ |= plugin_environment(plugin)
             settings += [ENGINE_ON_CPU, "model.dtype=float32", "rollout={prompts: 2, group: 4, max_new_tokens: 8}"]
         microbatch = planned_microbatch(Path.cwd(), settings)
         done = watch([*COMMAND, "run", "recipe.yaml", *settings], on_gpu=not self._is_rehearsal, echo=True)
@@ -113,8 +120,7 @@ def main(name: str, model: Path) -> None:
         results.add(name, PASSED, detail, time.monotonic() - began, **measured)
     except (Exception, SystemExit) as error:
         traceback.print_exc()
-        for log in sorted(Path("run", "logs").glob("*.log")):  # The working folder is about to go.
-            print(f"----- The end of {log} -----\n{log.read_text(errors='replace')[-8000:]}")
+        print(log_tails(Path.cwd()))  # The working folder is about to go.
         results.add(name, FAILED, " ".join(str(error).split())[-400:] or repr(error), time.monotonic() - began)
 
 

@@ -20,6 +20,7 @@ RUNNING = "running"
 SETTINGS_VARIABLE = "GPU_CHECK"
 # pytest needs about this long to collect the tests and finish one.
 _TESTS_USUAL_SECONDS = 45
+_LOGS_KEPT, _LOG_BYTES = 30, 8000
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Runner:
         self._results, self._scratch, self._env, self._only = results, scratch, env, only
         self._budget, self._deadline = budget, time.monotonic() + budget
         self._shown = results.latest()
+        self._begun: set[str] = set()
 
     def is_due(self, name: str) -> bool:
         return self._results.status(name) == WAITING and is_chosen(name, self._only)
@@ -89,8 +91,10 @@ class Runner:
         try:
             with closing(Tethered(command, env=env, log=self._results.log, scratch=work)) as process:
                 while process.is_running() and not is_late:
+                    self._begun.add(name)
                     if time.monotonic() > self._deadline:
-                        print(f"The time is spent. {name} starts again in the next call.", flush=True)
+                        self._keep_logs(work)
+                        self._cut_off(name, time.monotonic() - began)
                         return False
                     time.sleep(0.2)
                     self.show_news()
@@ -98,6 +102,8 @@ class Runner:
                         name, began = now, time.monotonic()
                     limit = next(seconds for text, seconds in limits.items() if text in name)
                     is_late = time.monotonic() > began + limit
+                if is_late:
+                    self._keep_logs(work)
             name = name if is_late else current(folder)
             if self._results.status(name) == WAITING:
                 cause = f"It was killed at its limit of {limit:.0f} s" if is_late else "Its process ended early"
@@ -106,6 +112,32 @@ class Runner:
         finally:
             shutil.rmtree(folder, ignore_errors=True)
             self.show_news()
+
+    def _cut_off(self, name: str, seconds: float) -> None:
+        # A test that had the whole call would come first in every later one too, and block the rest.
+        if "::" in name and self._begun <= {TESTS, name} and self._results.status(name) == WAITING:
+            cause = f"It came first, and still outlasted the call's {self._budget:.0f} s."
+            self._results.add(name, FAILED, f"{cause} See output.log, or use --again with more --seconds.", seconds)
+        else:
+            print(f"The time is spent. {name} starts again in the next call.", flush=True)
+
+    def _keep_logs(self, work: Path) -> None:
+        """Before the tether closes, since that removes them."""
+        with self._results.log.open("a") as log:
+            log.write(log_tails(work))
+
+
+def log_tails(folder: Path) -> str:
+    """The ends of the newest logs below a folder, whose processes may still be writing and removing files."""
+    tails = []
+    for log in (Path(parent, name) for parent, _, names in os.walk(folder) for name in names if name.endswith(".log")):
+        with suppress(OSError):
+            if log.is_file() and (stat := log.stat()).st_size:
+                with log.open("rb") as file:
+                    file.seek(max(stat.st_size - _LOG_BYTES, 0))
+                    tail = file.read(_LOG_BYTES).decode(errors="replace")
+                tails.append((stat.st_mtime, f"\n----- The end of {log.relative_to(folder)} -----\n{tail}\n"))
+    return "".join(text for _, text in sorted(tails)[-_LOGS_KEPT:])
 
 
 def is_chosen(name: str, texts: Sequence[str]) -> bool:

@@ -15,7 +15,8 @@ def plugin_environment(folder):
     (registration / "METADATA").write_text("Metadata-Version: 2.1\nName: vllm-plain-torch\nVersion: 0\n")
     (registration / "entry_points.txt").write_text(f"[vllm.platform_plugins]\nplain_torch = {__name__}:platform\n")
     return {
-        "PYTHONPATH": os.pathsep.join([str(folder), str(REPOSITORY)]),
+        # On a host where nothing is installed, the packages are on the inherited path.
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(folder), str(REPOSITORY), os.environ.get("PYTHONPATH")])),
         "CUDA_VISIBLE_DEVICES": "-1",  # With an empty one, vLLM counts on Triton.
         "TORCHDYNAMO_DISABLE": "1",
         "VLLM_USE_V2_MODEL_RUNNER": "0",
