@@ -83,13 +83,15 @@ def copy_files(files: Mapping[str, Path], target: Path) -> None:
 
 
 def _download(name: str, revision: str | None, weights: bool) -> Path:
-    from grpo.hub_client import Snapshot
+    from grpo.hub_snapshot import Snapshot
 
     failure = f"`model.name`: {name} is no folder here, and cannot be fetched from the Hub"
     snapshot = Snapshot(name, "model", revision, failure)
     if not snapshot.pin(["config.json"]):
+        snapshot.raise_refusal(["config.json"])
         raise BadInput(f"{failure}: it serves no config.json of {revision or 'that name'}.")
-    names = snapshot.find([*COMPANIONS, SINGLE_FILE, INDEX], _USUAL_NAMES, sign_of_use="tokenizer_config.json")
+    signs_of_use = [["tokenizer_config.json"], *([[SINGLE_FILE, INDEX]] if weights else [])]
+    names = snapshot.find([*COMPANIONS, SINGLE_FILE, INDEX], _USUAL_NAMES, signs_of_use)
     # A star also matches slashes there, and `original/tokenizer.model` is no companion.
     companions = [n for n in names if any(fnmatchcase(n, p) and n.count("/") == p.count("/") for p in COMPANIONS)]
     unread = (*_LICENCES, *(_OLDER_VOCABULARIES if "tokenizer.json" in names else ()))
@@ -99,6 +101,7 @@ def _download(name: str, revision: str | None, weights: bool) -> Path:
     # transformers also prefers the single file.
     if SINGLE_FILE not in names or not snapshot.download([SINGLE_FILE], [SINGLE_FILE] if INDEX in names else []):
         if INDEX not in names:
+            snapshot.raise_refusal([SINGLE_FILE, INDEX])
             raise BadInput(f"{failure}: neither {SINGLE_FILE} nor {INDEX} is to be had.")
         snapshot.download(_shards(snapshot.download([INDEX])[INDEX], name))
     return snapshot.folder

@@ -2,8 +2,11 @@
 
 import os
 import shutil
+import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 
+from checkpoints.publishing.destinations import destination
 from checkpoints.run_folder import RunFolder
 from grpo.errors import BadInput
 from grpo.memory import GB, STATE_BYTES
@@ -16,21 +19,17 @@ _JOURNAL_BYTES_A_TOKEN = 12
 class Space:
     checkpoint: int
     peak: int
-    """With all checkpoints that may be kept, one being written, the model, and a journal of full-length replies."""
+    """With all checkpoints that may be kept, one being written, the model's copies, and a full-length journal."""
     available: int
     """What is free, and what the run's checkpoints already take."""
 
 
 def require_space(plan: Plan, folder: RunFolder, *, is_rehearsal: bool = False) -> Space:
     """Refuses a folder that cannot be written, or in which the run is sure to get stuck."""
-    recipe, parameters = plan.recipe, plan.architecture.parameters
-    existing = next(path for path in (folder.path, *folder.path.parents) if path.exists())
+    recipe, model = plan.recipe, _model_bytes(plan)
+    existing = _nearest_existing(folder.path)
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
         raise BadInput(f"`output`: {existing} is not a folder that can be written to.")
-    wide = recipe.publish.dtype == "float32" or (
-        recipe.publish.dtype == "source" and plan.architecture.stored_as_float32
-    )
-    model = plan.architecture.adapter_parameters * 4 if recipe.publish.adapter else parameters * (4 if wide else 2)
     checkpoint = plan.architecture.trained_parameters * STATE_BYTES + (model if recipe.checkpoint.consolidated else 0)
     saves = -(-recipe.steps // recipe.checkpoint.every)
     least = min(saves, recipe.checkpoint.keep + 1)
@@ -39,12 +38,40 @@ def require_space(plan: Plan, folder: RunFolder, *, is_rehearsal: bool = False) 
     tokens = recipe.steps * recipe.rollout.prompts * recipe.rollout.group * recipe.rollout.max_new_tokens
     held = sum(file.stat().st_size for file in folder.checkpoints.folder.rglob("*") if file.is_file())
     available = shutil.disk_usage(existing).free + held
+    to = recipe.publish.to if recipe.publish.enabled else None
+    shares_disk = bool(to and _nearest_existing(_written_in(to)).stat().st_dev == existing.stat().st_dev)
+    published = model * (recipe.publish.enabled + shares_disk)
     # `check` is also of use on a machine that lacks the cluster's storage.
-    if least * checkpoint > available and (recipe.cluster.is_local or not is_rehearsal):
-        raise BadInput(
-            f"`output`: there is not enough disk space. The run holds {least} checkpoint(s) at once, which take "
-            f"{least * checkpoint / GB:.3g} GB, and {existing} has {available / GB:.3g} GB for them. "
-            "Free some, lower `checkpoint.keep`, or choose another `output`."
-        )
-    peak = most * checkpoint + model * recipe.publish.enabled + tokens * _JOURNAL_BYTES_A_TOKEN
-    return Space(checkpoint, peak, available)
+    if recipe.cluster.is_local or not is_rehearsal:
+        if least * checkpoint > available:
+            raise BadInput(
+                f"`output`: there is not enough disk space. The run holds {least} checkpoint(s) at once, which take "
+                f"{least * checkpoint / GB:.3g} GB, and {existing} has {available / GB:.3g} GB for them. "
+                "Free some, lower `checkpoint.keep`, or choose another `output`."
+            )
+        if to and (lack := destination(to, private=recipe.publish.private).lack_of_space(model)):
+            raise BadInput(f"`publish.to`: {lack}")
+        kept = min(saves, recipe.checkpoint.keep)  # By then, no checkpoint is being written.
+        if (at_the_end := kept * checkpoint + published) > available:
+            copy = f", with its copy in {_written_in(to)} for `publish.to`," if to and shares_disk else ""
+            raise BadInput(
+                f"`output`: there is not enough disk space to publish. {kept} checkpoint(s) and the model{copy} take "
+                f"{at_the_end / GB:.3g} GB, and {existing} has {available / GB:.3g} GB for them. "
+                "Free some, lower `checkpoint.keep`, or choose another disk."
+            )
+    return Space(checkpoint, most * checkpoint + published + tokens * _JOURNAL_BYTES_A_TOKEN, available)
+
+
+def _model_bytes(plan: Plan) -> int:
+    settings, model = plan.recipe.publish, plan.architecture
+    is_wide = settings.dtype == "float32" or (settings.dtype == "source" and model.stored_as_float32)
+    return model.adapter_parameters * 4 if settings.adapter else model.parameters * (4 if is_wide else 2)
+
+
+def _written_in(to: str) -> Path:
+    """An upload is put together in TMPDIR."""
+    return Path(tempfile.gettempdir()) if to.startswith("hf://") else Path(to).resolve().parent
+
+
+def _nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.parents) if path.exists())

@@ -19,7 +19,6 @@ from gpu.cluster import slurm
 from gpu.cluster.shipping import ship_packages
 from gpu.environment import child_environment, python_module
 from grpo.errors import BadInput, LastingFault
-from grpo.plan import Plan
 from grpo.recipe import Recipe
 from grpo.recipe_files import mlflow_path
 
@@ -40,8 +39,6 @@ def preflight(recipe: Recipe, workdir: Path, *, is_rehearsal: bool = False) -> t
         _require_trackers(recipe)
         if recipe.steps not in folder.checkpoints.steps():
             require_space(survey(inputs).plan, folder, is_rehearsal=is_rehearsal)
-            if recipe.cluster.is_local or not is_rehearsal:
-                _require_space_to_publish(survey(inputs).plan)
             # `check` is also of use on a machine that is not part of the cluster.
             if recipe.cluster.kind == "slurm" and (slurm.is_installed() or not is_rehearsal):
                 slurm.require_accepted(survey(inputs).plan)
@@ -130,15 +127,6 @@ def _require_mlflow_store(uri: str) -> None:
             "`track.mlflow.uri` is nothing that MLflow can log to. "
             "Give a server as http://HOST:PORT, a database such as sqlite:///mlflow.db, or a folder."
         )
-
-
-def _require_space_to_publish(plan: Plan) -> None:
-    settings, model = plan.recipe.publish, plan.architecture
-    if settings.enabled and settings.to:
-        is_wide = settings.dtype == "float32" or (settings.dtype == "source" and model.stored_as_float32)
-        size = model.adapter_parameters * 4 if settings.adapter else model.parameters * (4 if is_wide else 2)
-        if lack := destination(settings.to, private=settings.private).lack_of_space(size):
-            raise BadInput(f"`publish.to`: {lack}")
 
 
 def _require_destinations(recipe: Recipe, folder: RunFolder) -> None:

@@ -17,6 +17,7 @@ _USUAL_SPLITS = {
     "train": ("train", "training"),
     "eval": ("test", "testing", "validation", "valid", "val", "dev", "eval", "evaluation"),
 }
+_README = "README.md"
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "config.json")
 
 # Gives the files that match any of the patterns, by their names within the data set.
@@ -55,7 +56,7 @@ def locate(name: str, role: str, subset: str | None, split: str | None, revision
 
 
 def _on_hub(name: str, role: str, subset: str | None, split: str | None, revision: str | None) -> Source:
-    from grpo.hub_client import Snapshot
+    from grpo.hub_snapshot import Snapshot
 
     parts = name.removeprefix(HUB).rstrip("/").split("/", 2)
     if not name.startswith(HUB) or len(parts) < 2:
@@ -65,7 +66,10 @@ def _on_hub(name: str, role: str, subset: str | None, split: str | None, revisio
     snapshot = Snapshot(repository, "dataset", revision, failure)
 
     def fetch(patterns: Sequence[str]) -> dict[str, Path]:
-        return snapshot.download(snapshot.find(patterns))
+        names = snapshot.find(patterns)
+        if list(patterns) != [_README]:  # Only that may be missing.
+            snapshot.raise_refusal([p for p in patterns if p not in names])
+        return snapshot.download(names)
 
     files = fetch(parts[2:]) if parts[2:] else _split_files(repository, fetch, role, subset, split)
     commit = snapshot.folder.name if files else None
@@ -81,7 +85,7 @@ def _matching(folder: Path, patterns: Sequence[str]) -> dict[str, Path]:
 def _split_files(name: str, fetch: Fetch, role: str, subset: str | None, split: str | None) -> dict[str, Path]:
     """By the Hub's conventions: as the README's header says, or else by the files' names."""
     wanted = (split,) if split else _USUAL_SPLITS[role]
-    config = _config(name, fetch(["README.md"]).get("README.md"), subset)
+    config = _config(name, fetch([_README]).get(_README), subset)
     within = f"{str(config['data_dir']).strip('/')}/" if config.get("data_dir") else ""
     if declared := _declared_splits(config.get("data_files")):
         for choice in wanted:

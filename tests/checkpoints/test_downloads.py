@@ -1,7 +1,6 @@
 """Models and data sets from the Hub, from mirrors of it, and from the cache."""
 
 import json
-import shutil
 import socket
 import subprocess
 import sys
@@ -73,7 +72,6 @@ def test_a_model_is_whole_whatever_the_listing_says(hub, listing, pinned):
 
 
 def test_a_pinned_run_with_a_filled_cache_asks_nothing_and_never_takes_another_commit(hub):
-    hub.ahead[NAME] = list(hub.files[NAME])
     model = fetch_model(NAME)
     hub.requests.clear()
     assert (fetch_model(NAME, model.commit), hub.requests) == (model, [])
@@ -94,13 +92,15 @@ def test_a_listed_file_that_is_not_served_is_refused_by_name_unless_no_model_nee
 
 
 @pytest.mark.parametrize("how", ["offline", "no network", 503])
-@pytest.mark.parametrize("filled_by", ["grpoflow", "snapshot_download", "from_pretrained"])
+@pytest.mark.parametrize("filled_by", ["grpoflow", "snapshot_download", "patterns", "from_pretrained"])
 def test_a_filled_cache_serves_without_the_hub(hub, monkeypatch, filled_by, how):
     needed = (COMPANIONS | SHARDED).keys() - {"LICENSE"}
     if filled_by == "grpoflow":
         fetch_model(NAME)
     elif filled_by == "snapshot_download":
         snapshot_download(NAME)
+    elif filled_by == "patterns":
+        snapshot_download(NAME, allow_patterns=[*COMPANIONS, *SHARDED])
     else:
         for name in needed - SHARDS.keys():
             hf_hub_download(NAME, name)
@@ -123,10 +123,69 @@ def test_a_download_that_was_cut_off_does_not_pass_for_a_model_without_a_templat
         fetch_model(NAME, weights=False)
 
 
-def test_a_data_set_comes_from_a_mirror_whose_listing_is_ahead_or_missing(hub):
-    hub.ahead[DATA] = ["train-0.jsonl", *hub.files[DATA]]
-    assert rows() == rows(revision=hub.head()) == (b"12", hub.head())
-    shutil.rmtree(constants.HF_HUB_CACHE + "/datasets--team--sums")
+@pytest.mark.parametrize(("how", "weights"), [(429, False), (429, True), (503, True), ("no network", False)])
+def test_a_cache_that_may_lack_files_waits_for_the_hub(hub, monkeypatch, how, weights):
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json", *(SHARDED if weights else ())):
+        hf_hub_download(NAME, name)
+    lose_the_network(monkeypatch, hub, how)
+    for revision in (None, hub.head()):
+        with pytest.raises(Unavailable):
+            fetch_model(NAME, revision)
+
+
+def test_a_guess_gives_way_to_a_listing(hub):
+    hub.outages = {"/api/": 404, f"/{TEMPLATE}": 403}
+    assert TEMPLATE not in held(fetch_model(NAME))
+    hub.outages = {"/": 429}
+    with pytest.raises(Unavailable):
+        fetch_model(NAME, hub.head())
+    hub.outages = {}
+    assert TEMPLATE in held(fetch_model(NAME, hub.head()))
+
+
+def test_a_model_from_a_mirror_that_is_ahead_outlasts_its_outage(hub):
+    hub.ahead[NAME] = list(hub.files[NAME])
+    model = fetch_model(NAME)
+    hub.outages["/"] = 503
+    assert fetch_model(NAME, model.commit) == model
+
+
+@pytest.mark.parametrize("listed", [["train-1.jsonl", "train-3.jsonl"], ["train-1.jsonl"], ["train-3.jsonl"]])
+def test_a_pattern_waits_for_a_listing_of_its_commit(hub, listed):
+    hub.ahead[DATA] = listed
+    for revision in (None, hub.head()):
+        with pytest.raises(Unavailable):
+            rows(revision=revision)
+    assert rows("/train-2.jsonl") == (b"2", hub.head())
+    hub.ahead = {}
+    assert rows(revision=hub.head()) == (b"12", hub.head())
+    hub.ahead[DATA] = listed
+    assert rows(revision=hub.head()) == (b"12", hub.head())
+
+
+def test_shards_that_say_their_number_need_no_listing_of_their_commit(hub):
+    hub.files[DATA] = {"train-00000-of-00002.jsonl": b"1", "train-00001-of-00002.jsonl": b"2"}
+    hub.ahead[DATA] = list(hub.files[DATA])[:1]
+    with pytest.raises(Unavailable, match="cannot be known"):
+        rows("/train-*")
+    hub.ahead[DATA] = list(hub.files[DATA])
+    assert rows("/train-*") == (b"12", hub.head())
+
+
+@pytest.mark.parametrize("name", ["config.json", "test.jsonl", "README.md"])
+def test_a_refusal_of_the_first_file_is_shown(hub, name):
+    hub.files[DATA]["README.md"], hub.outages[f"/{name}"] = b"", 403
+    fetch = {"config.json": lambda: fetch_model(NAME), "test.jsonl": lambda: rows("/test.jsonl"), "README.md": rows}
+    with pytest.raises(BadInput, match=f"{name}: the Hub answered 403 Out of order"):
+        fetch[name]()
+
+
+def test_a_403_for_a_readme_that_does_not_exist_is_no_refusal(hub):
+    hub.outages["/README.md"] = 403
+    assert rows() == (b"12", hub.head())
+
+
+def test_a_data_set_comes_from_a_mirror_whose_listing_is_missing(hub):
     hub.outages["/api/"] = 404
     assert rows("/test.jsonl") == (b"3", hub.head())
     with pytest.raises(BadInput, match="answered 404"):

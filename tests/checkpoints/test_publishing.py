@@ -1,6 +1,7 @@
 import json
 import shutil
 import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +12,9 @@ from checkpoints import files
 from checkpoints.publishing.delivery import publish_path
 from checkpoints.publishing.destinations import destination
 from checkpoints.publishing.gate import require_loadable
+from checkpoints.run_folder import RunFolder
 from checkpoints.safetensors_index import INDEX, stored_tensors
+from checkpoints.space import require_space
 from gpu import preflight
 from grpo import hub_client
 from grpo.errors import BadInput, Damaged, StorageFailed, Unavailable
@@ -289,3 +292,22 @@ def test_a_lack_of_space_is_found_before_the_run_and_before_the_export(checkpoin
     free = size + 100_000
     preflight.preflight(recipe, project.path)
     publish(checkpoint, to)
+
+
+@pytest.mark.parametrize("to", ["hf://team/model", "elsewhere/model"])
+def test_a_copy_on_the_runs_disk_is_added_to_the_runs_own_space(tiny, project, hub, monkeypatch, to):
+    monkeypatch.chdir(project.path)
+    monkeypatch.setattr(tempfile, "tempdir", str(project.path))
+    probe_inline(monkeypatch)
+    alone = load_recipe("recipe.yaml", ["steps=1"])
+    shared = load_recipe("recipe.yaml", ["steps=1", f"publish.to={to}"])
+    plans = [preflight.survey(preflight.preflight(recipe, project.path)[0]).plan for recipe in (alone, shared)]
+    without, space = (require_space(plan, RunFolder(Path(alone.output))) for plan in plans)
+    size = sum(tensor.nbytes for tensor in plain_model(tiny()).parameters())
+    assert space.peak - without.peak == size
+    usage, free = shutil.disk_usage, space.checkpoint + 2 * size - 1
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage(path)._replace(free=free))
+    with pytest.raises(BadInput, match=r"not enough disk space to publish.*publish\.to"):
+        preflight.preflight(shared, project.path)
+    free += 1
+    preflight.preflight(shared, project.path)

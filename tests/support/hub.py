@@ -46,7 +46,8 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         hub.requests.append(path)
         if status := next((status for part, status in hub.outages.items() if part in path), None):
-            return self._send(status, {"error": "Out of order"})
+            # An answer to HEAD has no body, so the Hub also gives its reason in a header.
+            return self._send(status, {"error": "Out of order"}, {"X-Error-Message": "Out of order"})
         fault = next((fault for fault in hub.faults if fault[0] in path), None)
         if fault:
             hub.faults.remove(fault)
