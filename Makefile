@@ -25,11 +25,11 @@ lint: dev
 	$(BIN)/lint-imports
 
 test: lint
-	$(IN_PARALLEL) -m "not gpu and not ray" $(ARGS)
+	$(IN_PARALLEL) -m "not gpu and not ray and not long" $(ARGS)
 	$(BIN)/pytest -m "ray and not long" $(ARGS)
 
 test-fast: dev
-	$(IN_PARALLEL) -q -m "not gpu and not slow" $(ARGS)
+	$(IN_PARALLEL) -q -m "not gpu and not slow and not long" $(ARGS)
 
 test-long: dev
 	$(BIN)/pytest -m long $(ARGS)

@@ -3,6 +3,8 @@
 from collections.abc import Collection
 from pathlib import Path
 
+import torch
+
 from gpu.generators.protocol import Generator
 from gpu.generators.torch_generator import TorchGenerator
 from gpu.meeting import Place
@@ -15,6 +17,7 @@ from grpo.plan import Plan
 
 
 def new_trainer(folder: Path, plan: Plan, ranks: Ranks) -> Trainer:
+    _keep_float32_exact()
     if plan.recipe.trainer.backend == "fsdp":
         return FsdpTrainer(folder, plan, ranks)
     require_installed()
@@ -27,6 +30,7 @@ def new_generator(
     folder: Path, plan: Plan, trained: Collection[str], place: Place, shared: Trainer | None
 ) -> Generator:
     """`shared` is the trainer whose weights it is to use."""
+    _keep_float32_exact()
     max_batch = plan.recipe.generator.max_batch
     if plan.generator == "torch":
         model = shared.model if isinstance(shared, FsdpTrainer) else load_model(folder, plan)
@@ -43,3 +47,9 @@ def new_generator(
 
     own = shared.network if isinstance(shared, MegatronTrainer) else Network(folder, plan, generator_split(plan), ranks)
     return MegatronGenerator(own, ranks, max_batch)
+
+
+def _keep_float32_exact() -> None:
+    """TF32 keeps ten bits of each factor. It is cuDNN's default, and NVIDIA's containers turn it on everywhere."""
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False

@@ -14,7 +14,6 @@ from gpu.cluster.client import ClusterLost, OutOfTime, Ticket, WorkerLost
 from gpu.cluster.messages import Spawn
 from gpu.cluster.reservation import Reservation, Site
 from gpu.environment import worker_environment
-from gpu.refit.allocator import require_shareable
 from gpu.time_limits import Limit, TimeLimits
 from grpo.errors import LastingFault, RetriesSpent, Unavailable
 from grpo.plan import Hardware
@@ -57,8 +56,6 @@ class Underway:
 
 class Crew:
     def __init__(self, run: Run) -> None:
-        if run.plan.refit == "CUDA IPC":
-            require_shareable(run.recipe.cluster.variables)
         self._run, self.reservation = run, Reservation(run)
         self._generator_role: Role = "trainer" if run.plan.shares_weights else "generator"
         self.teams: dict[Role, Team] = {}

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from gpu.refit.allocator import shareable_options
+from grpo.cuda_allocator import shareable_options
 
 NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",

@@ -23,7 +23,7 @@ def find_hardware() -> Hardware:
     ids = [part.strip() for part in visible.split(",")][:count] if visible else map(str, range(count))
     gpu = Gpu(torch.cuda.get_device_name(), total, free)
     has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    return Hardware(_cores(), gpu, has_bfloat16, has_vllm, tuple(ids), _processor())
+    return Hardware(_cores(), gpu, has_bfloat16, has_vllm, tuple(ids), _processor(), _host_bytes())
 
 
 def require_usable_cuda(cards: int = 1) -> None:
@@ -50,3 +50,10 @@ def _cores() -> int:
     quota_file = Path("/sys/fs/cgroup/cpu.max")
     quota, period = quota_file.read_text().split() if quota_file.exists() else ("max", "1")
     return cores if quota == "max" else max(min(cores, int(quota) // int(period)), 1)
+
+
+def _host_bytes() -> int:
+    """With swap, and within a container's limit."""
+    limit_file = Path("/sys/fs/cgroup/memory.max")
+    limit, total = limit_file.read_text().strip() if limit_file.exists() else "max", psutil.virtual_memory().total
+    return (total if limit == "max" else min(total, int(limit))) + psutil.swap_memory().total

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ from gpu.trainers.step import train_step
 from gpu.world.world import World
 from grpo.errors import RefitFailed
 from grpo.memory import Fit
-from grpo.plan import Hardware, Plan
+from grpo.plan import Hardware, ModelRole, Plan
 from grpo.rollouts import Assignment, Group, Sampling
 from grpo.tokenizer import Tokenizer
 from grpo.turns.code import WorldCode
@@ -43,7 +44,7 @@ class ModelWorker:
         if plan.device == "cuda" and not plan.recipe.cluster.is_local:
             require_usable_cuda()
         # Only now is a remote node's GPU known, and no model has been loaded into it yet.
-        self._plan = plan if plan.recipe.cluster.is_local else plan.on(hardware or find_hardware())
+        self._plan = plan if plan.recipe.cluster.is_local else replace(plan, hardware=hardware or find_hardware())
         self._trained: int | None = None
         self._sampling: int | None = None
         self._link: Link | None = None
@@ -64,7 +65,7 @@ class ModelWorker:
         self, checkpoint: Path | None, version: int, place: Place = _ALONE, fit: Fit | None = None
     ) -> dict[str, Any]:
         """Returns the backend's own settings."""
-        self._adopt(fit)
+        self._share_out(fit, "trainer")
         self._trainer = new_trainer(self._folder, self._plan, ranks.join(place, self._plan.device))
         if checkpoint:
             self._trainer.restore(checkpoint)
@@ -77,7 +78,7 @@ class ModelWorker:
         return self._trainer.settings
 
     def start_generator(self, place: Place = _ALONE, code: WorldCode = _NO_CODE, fit: Fit | None = None) -> None:
-        self._adopt(fit)
+        self._share_out(fit, "generator")
         recipe, self._speaks_for_engine = self._plan.recipe, place.rank == 0
         trained = TensorNames(empty_model(self._folder), SafetensorsFolder(self._folder).described).trained
         shared = self._trainer if self._plan.shares_weights else None
@@ -87,10 +88,9 @@ class ModelWorker:
         self._sampling = 0
         self._receiver = Receiver(self._generator, trained)
 
-    def _adopt(self, fit: Fit | None) -> None:
-        """The flow's choice replaces the one that this worker made for its own GPU."""
-        if fit:
-            self._plan = self._plan.on(self._plan.hardware, fit)
+    def _share_out(self, fit: Fit | None, role: ModelRole) -> None:
+        """Plans for this worker's own GPU, with the fit that the flow has chosen for all."""
+        self._plan = self._plan.on(self._plan.hardware, fit or self._plan.fit, role)
 
     def generate(self, version: int, assignments: Sequence[Assignment], sampling: Sampling) -> list[Group]:
         """All ranks of an engine come to the same groups, and its first returns them."""

@@ -61,7 +61,8 @@ def survey(inputs: Inputs) -> Survey:
             trials, failures = _try_rewards(inputs, scorer, tokenizer) if inputs.is_rehearsal else ([], [])
     except (RunnerLost, RewardFailed) as error:
         raise BadInput(str(error)) from None
-    plan = make_plan(recipe, find_hardware(), architecture, max(found.longest for found in examined.values()))
+    longest = max(found.longest for found in examined.values())
+    plan = make_plan(recipe, find_hardware(), architecture, longest, len(inputs.data.eval or ()))
     if recipe.cluster.is_local and plan.device == "cuda":
         require_usable_cuda(plan.request.slots)
     if plan.generator == "vllm" and plan.hardware.has_vllm:

@@ -142,7 +142,7 @@ class Workers:
         crew, run, plan = self._crew, self._run, self._run.plan
         if plan.device == "cuda" and not run.recipe.cluster.is_local:
             found = crew.call("start", crew.trainer.all("hardware"))
-            plan = plan.on(min(found, key=lambda hardware: hardware.gpu.free_bytes))
+            plan = plan.on(min(found, key=lambda own: own.gpu.free_bytes if own.gpu else 0), role="trainer")
         self._plan = plan.with_microbatch_limit(run.record.microbatch_limits.get(run.record.hardware or ""))
 
     def _learn_microbatch_limit(self, tokens: int) -> None:

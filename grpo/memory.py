@@ -66,11 +66,14 @@ class Workload:
         recipe, model, size, split = self.recipe, self.model, value_bytes(self.dtype), self.recipe.trainer.megatron
         groups = -(-recipe.rollout.prompts // (recipe.algorithm.updates * recipe.trainer.replicas))
         an_update = groups * recipe.rollout.group * self.longest_sequence
-        tokens = min(max(fit.microbatch_tokens, self.longest_sequence), an_update)
+        # A sequence that is longer than the micro-batch gets a pass of its own, with up to a quarter of padding.
+        is_longer = self.longest_sequence > fit.microbatch_tokens
+        tokens = self.longest_sequence * 5 // 4 if is_longer else min(fit.microbatch_tokens, an_update)
+        recomputes = fit.activation_checkpointing or split.overrides.get("recompute_method") == "uniform"
         # A pipeline's first stage has a pass under way for every stage, so it holds as much as the whole model would.
         own_tokens = tokens // (split.tensor_parallel * split.context_parallel)
         layer = own_tokens * self._kept_by_a_layer() * size
-        kept = model.layers * (own_tokens * model.width * size if fit.activation_checkpointing else layer)
+        kept = model.layers * (own_tokens * model.width * size if recomputes else layer)
         trained = 0 if recipe.model.lora else 1 / split.tensor_parallel
         # The peak comes in the backward pass of the output layer, or else of the last layer before it.
         logits = min(
@@ -79,10 +82,7 @@ class Workload:
         in_head = (
             logits // split.tensor_parallel * self._bytes_a_logit() + trained * model.vocabulary * model.width * size
         )
-        in_layer = (
-            layer * (0.5 + fit.activation_checkpointing)
-            + trained * model.layer_parameters * size / split.expert_parallel
-        )
+        in_layer = layer * (0.5 + recomputes) + trained * model.layer_parameters * size / split.expert_parallel
         return int(kept + max(in_head, in_layer) + 4 * tokens * model.width * size + self._gathered())
 
     def _kept_by_a_layer(self) -> int:

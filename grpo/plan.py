@@ -2,14 +2,16 @@
 
 import hashlib
 import json
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Literal
 
 from grpo.architecture import Architecture
 from grpo.cluster.placement import Need, Request
+from grpo.cuda_allocator import require_shareable
 from grpo.errors import BadInput
-from grpo.fitting import fits_within, leanest_fit, unhindered_fit
+from grpo.fitting import fits_to_try, unhindered_fit
 from grpo.generator_memory import engine_bytes, require_room_to_generate
 from grpo.memory import GB, STATE_BYTES, Fit, Workload, compiles_head, compiles_layers
 from grpo.recipe import ComputeDtype, Generator, Recipe
@@ -27,6 +29,7 @@ _PROMPT_SETTINGS = {
 
 Device = Literal["cpu", "cuda"]
 Engine = Literal["torch", "vllm", "megatron"]
+ModelRole = Literal["trainer", "generator"]
 Refit = Literal["shared weights", "shared memory", "CUDA IPC", "broadcast"]
 
 
@@ -69,24 +72,25 @@ class Plan:
     engine_memory_share: float | None = None
     """The share of the GPU that vLLM takes while it is awake."""
 
-    def on(self, hardware: Hardware, fit: Fit | None = None) -> "Plan":
+    def on(self, hardware: Hardware, fit: Fit | None = None, role: ModelRole | None = None) -> "Plan":
         """With the memory shared out for the GPU of `hardware`. Raises if that cannot hold the run.
 
-        `fit` is given where it was chosen for another GPU, as all trainers must have the same.
+        `fit` is given where it was chosen for another GPU, as all trainers must have the same. `role` is that of the
+        worker on this GPU, which needs no room for the other unless they are colocated.
         """
-        plan = replace(self, hardware=hardware)
-        if self.generator == "vllm" and not hardware.has_vllm:
+        plan = replace(self, hardware=hardware, fit=fit or self.fit)
+        roles = {role} if role and not self.recipe.generator.colocated else {"trainer", "generator"}
+        if "generator" in roles and self.generator == "vllm" and not hardware.has_vllm:
             raise BadInput("`generator.backend` is vllm, which the workers' Python lacks. Install grpoflow[vllm].")
         if self.device == "cpu":
-            return replace(plan, fit=fit or self.fit)
+            return plan
         if (gpu := hardware.gpu) is None:
             raise BadInput("The workers find no GPU. Set `cluster.device=cpu` to do without.")
-        # The estimate of the activations is for the longest sequences, so a run that it rules out is still tried.
-        *faster, last = [fit] if fit else fits_within(self.workload, gpu.free_bytes) or [leanest_fit(self.workload)]
+        *faster, last = [fit] if fit else fits_to_try(self.workload, gpu.free_bytes)
         for option in faster:
             with suppress(BadInput):
-                return _shared_out(replace(plan, fit=option), gpu)
-        return _shared_out(replace(plan, fit=last), gpu)
+                return _shared_out(replace(plan, fit=option), gpu, roles)
+        return _shared_out(replace(plan, fit=last), gpu, roles)
 
     def with_microbatch_limit(self, tokens: int | None) -> "Plan":
         planned = self.fit.microbatch_tokens
@@ -179,6 +183,8 @@ def make_plan(
         evaluation_prompts=evaluation_prompts,
         fit=unhindered_fit(recipe.trainer),
     )
+    if plan.refit == "CUDA IPC":
+        require_shareable(cluster.variables)
     if not cluster.is_local:
         return plan
     if device == "cuda" and hardware.gpu and plan.request.slots > len(hardware.gpu_ids):
@@ -243,15 +249,18 @@ def _request(recipe: Recipe) -> Request:
     return request
 
 
-def _shared_out(plan: Plan, gpu: Gpu) -> Plan:
+def _shared_out(plan: Plan, gpu: Gpu, roles: Collection[str]) -> Plan:
     """Raises unless the trainer's state fits, and the generator fits in what that leaves between its steps."""
     memory, is_colocated = plan.workload.memory(plan.fit), plan.recipe.generator.colocated
-    if (least := memory.peak - memory.activations) > gpu.free_bytes:
-        raise BadInput(
-            f"Training needs {least / GB:.1f} GB before any activations, and the {gpu.name} has "
-            f"{gpu.free_bytes / GB:.1f} GB free. {_advice(plan)}"
-        )
-    _require_host_memory(plan)
+    if "trainer" in roles:
+        if (least := memory.peak - memory.activations) > gpu.free_bytes:
+            raise BadInput(
+                f"Training needs {least / GB:.1f} GB before any activations, and the {gpu.name} has "
+                f"{gpu.free_bytes / GB:.1f} GB free. {_advice(plan)}"
+            )
+        _require_host_memory(plan)
+    if "generator" not in roles:
+        return plan
     spare = gpu.free_bytes - (memory.resident + memory.overhead) * is_colocated
     if plan.generator != "vllm":
         require_room_to_generate(plan, spare)
@@ -262,13 +271,15 @@ def _shared_out(plan: Plan, gpu: Gpu) -> Plan:
 
 def _require_host_memory(plan: Plan) -> None:
     workers, cluster, available = plan.recipe.trainer.workers, plan.recipe.cluster, plan.hardware.host_bytes
+    uses = ["The offloaded optimizer"] * plan.fit.optimizer_offload + ["A checkpoint's copy"] * (
+        not plan.saves_in_place
+    )
     neighbours = workers if cluster.is_local else min(cluster.gpus_per_node or 1, workers)
-    needed = plan.architecture.trained_parameters * STATE_BYTES * neighbours // workers
-    if plan.fit.optimizer_offload and available and needed > available:
-        reason = "is set" if plan.recipe.trainer.optimizer_offload else "this GPU needs"
+    needed = len(uses) * plan.architecture.trained_parameters * STATE_BYTES * neighbours // workers
+    if available and needed > available:
         raise BadInput(
-            f"With `trainer.optimizer_offload`, which {reason}, the optimizer takes {needed / GB:.1f} GB of the "
-            f"host's memory, and that has {available / GB:.1f} GB. Set `model.lora`, or use more machines."
+            f"{' and '.join(uses).capitalize()} would take {needed / GB:.1f} GB of the host's memory, and that has "
+            f"{available / GB:.1f} GB. Set `model.lora`, or use more machines."
         )
 
 

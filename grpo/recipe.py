@@ -191,7 +191,7 @@ class WeightsAndBiases(Settings):
 
 class Mlflow(Settings):
     uri: Text
-    """Log to this MLflow tracking server. It needs the extra `mlflow`."""
+    """An MLflow tracking server, a database such as `sqlite:///mlflow.db`, or a folder. It needs the extra `mlflow`."""
     experiment: Text = "grpoflow"
     """The experiment, which is made if it is not there."""
 

@@ -147,8 +147,11 @@ def _generator(plan: Plan) -> str:
 def _memory(plan: Plan) -> str:
     """Without a GPU here, for the cards that the recipe may be meant for."""
     if plan.device == "cuda" and plan.recipe.cluster.is_local and (gpu := plan.hardware.gpu):
-        fits = fits_within(plan.workload, gpu.free_bytes)
-        return _estimate(plan.workload, plan.fit) + ("" if fits else "\nthe longest sequences may not fit in this GPU")
+        fits, estimate = fits_within(plan.workload, gpu.free_bytes), _estimate(plan.workload, plan.fit)
+        if plan.fit in fits:
+            return estimate
+        outcome = f"the run may come down to {_in_words(fits[0])}" if fits else "the longest sequences may not fit"
+        return f"{estimate}\nthat is too much for this GPU, so {outcome}"
     workload = replace(plan.workload, dtype="bfloat16") if plan.recipe.model.dtype == "auto" else plan.workload
     lines: dict[Fit, str] = {}
     for card in _USUAL_CARDS:

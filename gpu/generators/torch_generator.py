@@ -17,6 +17,7 @@ from gpu.generators.protocol import Request, Sample, Stream
 from gpu.generators.waves import Waves
 from gpu.models import attention, unusual_attention
 from gpu.vision import Shown, position_shift, seeing
+from grpo.errors import LastingFault
 from grpo.rollouts import Sampling
 
 
@@ -31,12 +32,26 @@ class TorchGenerator:
     def _generate(
         self, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int]
     ) -> list[list[Sample]]:
+        """Halves the batch, for good, until its cache fits. A completion's draws do not depend on the batch."""
+        while True:
+            try:
+                return self._decode(requests, sampling, stop_ids)
+            except torch.OutOfMemoryError as error:
+                rows = min(self._max_batch, len(requests) * sampling.completions)
+                if rows < 2 * sampling.completions:
+                    raise LastingFault(
+                        f"The GPU is out of memory even for the {sampling.completions} completions of one prompt. "
+                        f"Lower `max_new_tokens`, or use vLLM. {error}"
+                    ) from None
+                self._max_batch = rows // 2
+
+    def _decode(self, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int]) -> list[list[Sample]]:
         model = self._model
         decoder, implementation = _decoder(model, self._has_plain_attention)
         decoding = attention(model, implementation) if implementation else nullcontext()
         # The trainer may have compiled these layers, and decoding has a new shape at every token.
         with torch.inference_mode(), torch.compiler.set_stance("force_eager"), decoding, packed_weights(model):
-            return decode(decoder, requests, sampling, stop_ids, self._max_batch)
+            return decode(decoder, requests, sampling, stop_ids, max(self._max_batch, sampling.completions))
 
     @cached_property
     def _names(self) -> TensorNames:

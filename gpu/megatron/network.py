@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
+from megatron.core.tensor_parallel import CheckpointWithoutOutput
 from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 
 from checkpoints.tensor_files import SafetensorsFolder
@@ -90,6 +91,10 @@ class Network:
             layer.attn_norm_manager = layer.mlp_norm_manager = None
             if dispatcher := getattr(layer.mlp, "token_dispatcher", None):
                 dispatcher.probs = None
+        for attributes in map(vars, self.module.modules()):  # With `recompute_modules`.
+            attributes |= {
+                name: None for name, value in attributes.items() if isinstance(value, CheckpointWithoutOutput)
+            }
 
     def _name_in_whole(self, name: str) -> str:
         """Each rank counts its own layers and experts from 0."""

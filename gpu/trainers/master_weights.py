@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor
 
 from gpu.ranks import Ranks
 from gpu.trainers.adamw import new_adamw, normalise
-from gpu.trainers.host_copies import copy_across, each_on_host, host_copy
+from gpu.trainers.host_copies import copy_across, host_copy
 from grpo.recipe import Optimizer
 
 
@@ -61,11 +61,14 @@ class MasterWeights:
         norm = normalise(list(gradients.values()), list(gradients.values()), divisor, self._settings, self._ranks)
         for group in self._adamw.param_groups:
             group["lr"] = lr
-        arriving = each_on_host(gradients.values()) if self._offload else iter(gradients.values())
-        # The host takes one gradient at a time, and so needs no room for them all.
+        # The host takes one gradient at a time, and so needs room only for the largest.
+        room = torch.empty(max(map(torch.numel, gradients.values())) * self._offload)
         for names in [[name] for name in self.masters] if self._offload else [list(self.masters)]:
             for name in names:
-                self.masters[name].grad = next(arriving)
+                gradient = gradients[name]
+                if gradient.device != self.masters[name].device:
+                    gradient = copy_across(room[: gradient.numel()].view(gradient.shape), gradient)
+                self.masters[name].grad = gradient
             self._adamw.step()
             self._adamw.zero_grad()
         self.forget_gradients()

@@ -66,8 +66,9 @@ def _within_memory(trainer: Trainer, groups: Sequence[Group], passes: Callable[[
                 raise
             if trainer.microbatch_tokens <= longest:
                 raise LastingFault(
-                    f"The GPU is out of memory even for one sequence of {longest} tokens. Set "
-                    f"`trainer.activation_checkpointing=true`, or see what `grpoflow check` advises. {error}"
+                    f"The GPU is out of memory even for one sequence of {longest} tokens. Unless they are in force, "
+                    "set `trainer.activation_checkpointing=true` and `trainer.optimizer_offload=true`. "
+                    f"Else lower `rollout.max_new_tokens`. {error}"
                 ) from None
             if trainer.ranks.size > 1:
                 raise MicrobatchTooLarge(

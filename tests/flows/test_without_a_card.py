@@ -26,7 +26,7 @@ NOISE = "import random\ndef noise(completion): return random.random()\n"
 
 def like_gsm8k(project, model):
     """Only the model's weights and the data are not the recipe's own."""
-    rows = [{"question": "1234567890" * (5 + at % 20), "answer": f"#### {at}"} for at in range(80)]
+    rows = [{"question": "1234567890" * (5 + at % 4), "answer": f"#### {at}"} for at in range(80)]
     project.write_rows("train.jsonl", rows[:64])
     project.write_rows("eval.jsonl", [row | {"question": row["question"] + "0"} for row in rows[64:]])
     project.write_reward(NOISE)

@@ -10,11 +10,10 @@ import torch
 
 from gpu.cluster.actor import Host
 from gpu.cluster.messages import Spawn
-from gpu.crew import Crew
 from gpu.environment import worker_environment
 from gpu.refit.transfer import Sender
 from grpo.errors import BadInput
-from grpo.recipe_files import load_recipe
+from tests.grpo.test_method import plan_on
 from tests.support.null_gpu import counter
 
 INHERITED = {
@@ -39,9 +38,10 @@ def test_a_worker_drops_only_the_inherited_options_that_break_it(tmp_path, monke
 
 @pytest.mark.parametrize("name", INHERITED)
 def test_such_an_option_in_the_recipe_is_refused(name):
-    recipe = load_recipe("quickstart", [f"cluster.env.{name}='{INHERITED[name]}'"])
+    setting = f"cluster.env.{name}='{INHERITED[name]}'"
+    assert plan_on(80, setting, "generator.backend=torch").shares_weights
     with pytest.raises(BadInput, match=f"`cluster.env.{name}` has `(expandable_segments|backend)"):
-        Crew(SimpleNamespace(recipe=recipe, plan=SimpleNamespace(refit="CUDA IPC")))
+        plan_on(80, setting)
 
 
 def _memory_around_an_abandoned_refit():

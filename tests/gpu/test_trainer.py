@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from gpu.ranks import Ranks
-from gpu.trainers import tree_attention
+from gpu.trainers import host_copies, tree_attention
 from gpu.trainers.fsdp import FsdpTrainer
 from gpu.trainers.rows import Packer
 from gpu.trainers.step import train_step
@@ -148,6 +148,15 @@ def test_in_bfloat16_a_weight_of_one_moves_at_a_tiny_rate(tiny, device):
     moved = (trainer.snapshot().weights["model.norm.weight"] - before["model.norm.weight"]).abs()
     assert moved.median() == pytest.approx(1e-6, rel=0.1)
     assert dict(trainer.weights())["model.norm.weight"].dtype == torch.bfloat16
+
+
+@pytest.mark.gpu
+def test_a_tensor_of_many_pieces_crosses_both_ways_behind_a_busy_gpu(monkeypatch):
+    monkeypatch.setattr(host_copies, "_PIECE_VALUES", 100_000)
+    values = torch.randn(1000, 1234)
+    there = host_copies.copy_across(torch.empty_like(values, dtype=torch.bfloat16, device="cuda"), values)
+    torch.cuda._sleep(10**9)  # So that a piece which is read before it has arrived is wrong.
+    assert torch.equal(host_copies.host_copy(there, torch.float32), values.bfloat16().float())
 
 
 def test_a_non_finite_gradient_never_reaches_the_weights(tiny):

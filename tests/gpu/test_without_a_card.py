@@ -6,6 +6,7 @@ Values all read as zero there, so the tests that are marked `gpu` have to judge 
 import gc
 from dataclasses import replace
 
+import psutil
 import pytest
 import torch
 
@@ -15,6 +16,7 @@ from gpu.model_worker import ModelWorker
 from gpu.ranks import Ranks
 from gpu.refit.link import Link
 from gpu.trainers.step import train_step
+from grpo.errors import LastingFault
 from grpo.rollouts import Sampling
 from tests.gpu.generator_checks import with_images
 from tests.support.needs import require_module
@@ -27,6 +29,7 @@ pytestmark = pytest.mark.slow
 # One type and one length, so that flex attention is compiled as seldom as can be.
 SMALL = ("model.dtype=bfloat16", "trainer={microbatch_tokens: 128, compile: false}")
 MEGATRON = "trainer.backend=megatron"
+RECOMPUTED_NORMS = "trainer.megatron.overrides={recompute_granularity: selective, recompute_modules: [layernorm]}"
 OFFLOAD = "trainer.optimizer_offload=true"
 
 
@@ -121,13 +124,47 @@ def test_a_sleeping_torch_generator_holds_nothing_and_is_refit(folder, plan, scr
             assert torch.cuda.memory_allocated() - before[0] >= 2 * plan.architecture.parameters
 
 
+@pytest.mark.parametrize(("kind", "settings"), [("llama", [])], ids=str)
+@in_null_process
+def test_a_torch_generator_halves_a_batch_whose_cache_does_not_fit(folder, plan, scratch):
+    worker, prompts, sampling = started(folder, plan), assignments(32, "Go on. " * 40), Sampling(8, 2, 1.0)
+    worker.start_generator()
+    before = _held()[1]
+    torch.cuda.reset_peak_memory_stats()
+    worker.generate(0, prompts, sampling)
+    needed = torch.cuda.max_memory_reserved() - before
+    _held()
+    counter("capacity").value = counter("used").value + needed // 3
+    assert len(worker.generate(0, prompts, sampling)) == 32
+    assert 8 < worker._generator._max_batch < 256
+    _held()
+    counter("capacity").value = counter("used").value
+    with pytest.raises(LastingFault, match="even for the 256 completions of one prompt"):
+        worker.generate(0, prompts[-1:], Sampling(256, 2, 1.0))
+
+
+def _exactness(folder):
+    torch.set_float32_matmul_precision("high")  # As TORCH_ALLOW_TF32_CUBLAS_OVERRIDE does.
+    plan = plan_for(folder, device="cuda")
+    new_trainer(folder, plan, Ranks())
+    return torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32, plan.hardware.host_bytes
+
+
+def test_float32_is_exact_and_the_plan_knows_the_hosts_memory(on_null_gpu, tiny):
+    *rounds, host_bytes = on_null_gpu(_exactness, tiny())
+    assert not any(rounds)
+    assert 10**9 < host_bytes <= psutil.virtual_memory().total + psutil.swap_memory().total
+
+
 def _held():
     gc.collect()
     torch.cuda.empty_cache()
     return torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
 
 
-@pytest.mark.parametrize(("kind", "settings"), [("llama", []), ("llama", [MEGATRON]), ("moe", [MEGATRON])], ids=str)
+@pytest.mark.parametrize(
+    ("kind", "settings"), [("llama", []), ("llama", [MEGATRON]), ("moe", [MEGATRON, RECOMPUTED_NORMS])], ids=str
+)
 @in_null_process
 def test_a_pass_that_fails_anywhere_leaves_nothing_behind(folder, plan, scratch):
     trainer, groups = new_trainer(folder, plan, Ranks()), full_groups(1, 8, 8)

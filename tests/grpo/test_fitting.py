@@ -55,33 +55,68 @@ def test_megatrons_own_recomputation_is_not_overruled():
     assert not plan_on(
         36, megatron, "trainer.megatron.overrides.recompute_granularity=selective"
     ).fit.activation_checkpointing
+    uniform = "trainer.megatron.overrides={recompute_granularity: full, recompute_method: uniform}"
+    assert plan_on(48, megatron, uniform).fit == Fit(16384, False, False)
 
 
 def test_a_fit_that_was_chosen_for_a_smaller_card_leaves_the_engine_more():
-    plan = make_plan(load_recipe("gsm8k", ["cluster.kind=ray", "rollout.max_new_tokens=8000"]), cards(1), QWEN, 300)
+    plan = make_plan(
+        load_recipe(
+            "gsm8k", ["cluster.kind=ray", "rollout.max_new_tokens=8000", "trainer.activation_checkpointing=true"]
+        ),
+        cards(1),
+        QWEN,
+        300,
+    )
     small, own = plan.on(cards(1, 24)), plan.on(cards(1, 48))
     assert plan.on(cards(1, 48), small.fit).fit == small.fit != own.fit
     assert plan.on(cards(1, 48), small.fit).engine_memory_share > own.engine_memory_share
 
 
-def test_offload_that_the_host_cannot_hold_is_refused():
-    with pytest.raises(BadInput, match=r"which this GPU needs, the optimizer takes 18\.5 GB .* has 16\.0 GB"):
-        make_plan(load_recipe("gsm8k"), cards(1, 24, 16 * GB), QWEN, 300)
-    assert make_plan(load_recipe("gsm8k"), cards(1, 80, 16 * GB), QWEN, 300)
+@pytest.mark.parametrize(
+    ("count", "gigabytes", "needed", "uses"),
+    [
+        (1, 24, 18.5, "The offloaded optimizer"),
+        (1, 80, 18.5, "A checkpoint's copy"),
+        (2, 16, 37.1, "The offloaded optimizer and a checkpoint's copy"),
+    ],
+)
+def test_a_host_that_cannot_hold_the_optimizers_state_is_refused(count, gigabytes, needed, uses):
+    recipe = load_recipe(
+        "gsm8k", ["generator.backend=torch", f"trainer={{workers: {count}, optimizer_offload: {gigabytes < 80}}}"]
+    )
+    with pytest.raises(BadInput, match=f"^{uses} would take {needed} GB"):
+        make_plan(recipe, cards(count, gigabytes, int((needed - 1) * GB)), QWEN, 300)
+    assert make_plan(recipe, cards(count, gigabytes, int((needed + 1) * GB)), QWEN, 300)
+
+
+def test_a_card_of_one_role_needs_no_room_for_the_other():
+    settings = ["cluster.kind=ray", "generator.colocated=false", "trainer.optimizer_offload=false"]
+    plan = make_plan(load_recipe("gsm8k", settings), cards(1), QWEN, 300)
+    fit = plan.on(replace(cards(1), has_vllm=False), role="trainer").fit
+    assert plan.on(cards(1, 24, host_bytes=GB), fit, "generator").engine_memory_share > 0.5
+    with pytest.raises(BadInput, match="Training needs"):
+        plan.on(cards(1, 24), fit, "trainer")
+
+
+def test_one_sequence_a_pass_is_tried_before_offload():
+    settings = ("rollout.max_new_tokens=4096", "trainer.activation_checkpointing=false")
+    assert plan_on(50, *settings).fit == Fit(4096, False, False)
 
 
 def test_vllms_cache_follows_tensor_parallelism_and_the_rows_that_an_engine_gets():
-    def cache_gigabytes(workers, ranks, *overrides, model=QWEN3_8B, held_out=0):
+    def cache_of_100_tokens(workers, ranks, *overrides, model=QWEN3_8B, held_out=0):
         settings = ["model.lora.rank=8", f"trainer.workers={workers}", f"generator.tensor_parallel={ranks}", *overrides]
         adapted = replace(model, frozen_parameters=model.parameters, adapter_parameters=10**7)
-        plan = make_plan(load_recipe("gsm8k", settings), cards(workers), adapted, 488, held_out)
-        return pytest.approx(plan.engine_memory_share * 80 - 2 * model.parameters / ranks / GB - 3)
+        plans = (make_plan(load_recipe("gsm8k", settings), cards(workers), adapted, n, held_out) for n in (10, 110))
+        shorter, longer = (plan.engine_memory_share * 80 * GB for plan in plans)
+        return pytest.approx(longer - shorter)
 
-    # 256 rows of 1,000 tokens, each with keys and values of 8 heads of 128 in 36 layers.
-    whole = 256 * 1000 * 2 * 8 * 128 * 36 * 2 / GB
-    assert cache_gigabytes(1, 1) == whole
-    assert cache_gigabytes(2, 2) == whole / 2
-    assert cache_gigabytes(4, 2) == whole / 4
-    assert cache_gigabytes(4, 2, held_out=1319) == whole / 2
-    assert cache_gigabytes(2, 2, "rollout.prompts=500") == whole / 2
-    assert cache_gigabytes(4, 4, model=replace(QWEN3_8B, key_heads=2)) == whole / 4 / 2
+    # 256 rows, with keys and values of 8 heads of 128 in 36 layers.
+    whole = 256 * 100 * 2 * 8 * 128 * 36 * 2
+    assert cache_of_100_tokens(1, 1) == whole
+    assert cache_of_100_tokens(2, 2) == whole / 2
+    assert cache_of_100_tokens(4, 2) == whole / 4
+    assert cache_of_100_tokens(4, 2, held_out=1319) == whole / 2
+    assert cache_of_100_tokens(2, 2, "rollout.prompts=500") == whole / 2
+    assert cache_of_100_tokens(4, 4, model=replace(QWEN3_8B, key_heads=2)) == whole / 4 / 2

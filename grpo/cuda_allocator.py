@@ -1,4 +1,4 @@
-"""The options of torch's CUDA allocator under which CUDA IPC and vLLM's sleep fail. Imports no torch."""
+"""The options of torch's CUDA allocator under which CUDA IPC and vLLM's sleep fail."""
 
 import re
 from collections.abc import Mapping
