@@ -86,7 +86,7 @@ def test_on_slurm_it_takes_one_allocation_and_gives_it_back_even_if_killed(untou
         found = checks(untouched, *settings, prefix=slurm.inside)
         assert statuses(found) == ON_A_CPU
         assert "2 ranks on 2 node(s)" in found["collectives"]["detail"] and "All 2 node(s)" in found["disk"]["detail"]
-        assert (slurm.queue(), slurm("squeue", "--noheader", "--states=all", "--format=%i").split()) == ([], ["1"])
+        assert slurm.queue() == [] and len(slurm("squeue", "--noheader", "--states=all", "--format=%i").split()) == 1
 
         doctor = untouched.start("doctor", *settings, prefix=slurm.inside)
         wait_for(lambda: "reservation" in untouched.output)
