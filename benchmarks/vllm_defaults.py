@@ -1,12 +1,9 @@
 """Gives a rival's vLLM the defaults of grpoflow's own."""
 
-import os
-
 
 def use_our_vllm_defaults() -> None:
     """On a B200, vLLM would otherwise pick FlashInfer, which fetches its kernels from NVIDIA."""
-    from gpu.generators.vllm_environment import _DEFAULTS, _hide_flashinfer
+    from gpu.generators.vllm_environment import hide_flashinfer, set_default_kernels
 
-    for name, value in _DEFAULTS.items():
-        os.environ.setdefault(name, value)
-    _hide_flashinfer()
+    set_default_kernels()
+    hide_flashinfer()

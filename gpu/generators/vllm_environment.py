@@ -29,19 +29,23 @@ def prepare_process(plan: Plan) -> None:
         os.environ["TRITON_F32_DEFAULT"] = "ieee"
     if plan.device != "cuda":
         return
-    for name, value in _DEFAULTS.items():
-        os.environ.setdefault(name, value)
+    set_default_kernels()
     # Every engine has a rank 0, and vLLM would have them all write the same files of its compile cache at once.
     if rank := int(os.environ.get(RANK_VARIABLE, 0)):
         os.environ["VLLM_CACHE_ROOT"] = str(Path(envs.VLLM_CACHE_ROOT, f"generator-{rank}"))
     asking = [f"`generator.vllm.{key}`" for key, value in plan.recipe.generator.vllm.items() if _asks(key, value)]
     asking += [f"`{name}`" for name in _FLASHINFER_SWITCHES if getattr(envs, name)]
     if not asking:
-        _hide_flashinfer()
+        hide_flashinfer()
     elif importlib.util.find_spec("flashinfer") is None:
         raise BadInput(
             f"{asking[0]} needs FlashInfer, which is not installed. Remove it, or install flashinfer-python."
         )
+
+
+def set_default_kernels() -> None:
+    for name, value in _DEFAULTS.items():
+        os.environ.setdefault(name, value)
 
 
 def skip_router_warmup() -> None:
@@ -59,7 +63,7 @@ def _asks(key: str, value: Any) -> bool:
     return any(word in chosen for word in _FLASHINFER_WORDS)
 
 
-def _hide_flashinfer() -> None:
+def hide_flashinfer() -> None:
     """It downloads kernels from NVIDIA, or compiles them with nvcc. Without it, vLLM takes the next best of each."""
     sys.modules["flashinfer"] = None  # type: ignore[assignment]
     has_flashinfer.cache_clear()
