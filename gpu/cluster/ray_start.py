@@ -71,6 +71,8 @@ def _ray_start(address: str, ports: list[int] | None, services: tuple[str, ...],
     lane = 0 if "--head" in options else 1 + int(os.environ.get("SLURM_NODEID", 0)) % (_LANES - 1)
     services_ports = ports and range(ports[0] + 10 + lane, ports[0] + 100, _LANES)
     chosen = _free_ports(len(services), services_ports) if services_ports else [0] * len(services)
+    if not ports and services[-1] in _HEAD_SERVICES:  # For that one, Ray refuses port 0.
+        chosen[-1:] = _free_ports(1, None)
     first, last = (ports[0] + 100, ports[1]) if ports else (0, 0)
     return [
         *python_module("ray.scripts.scripts"),

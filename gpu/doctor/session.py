@@ -3,6 +3,7 @@
 import os
 import sys
 import tempfile
+import uuid
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -97,7 +98,8 @@ class Session:
         return tiny
 
     def _new_scratch(self, parent: Path | None) -> Path:
-        scratch = Path(tempfile.mkdtemp(prefix=".grpoflow-doctor-", dir=parent))
+        scratch = (parent or Path(tempfile.gettempdir())) / f".grpoflow-doctor-{uuid.uuid4().hex[:8]}"
+        scratch.mkdir()  # With a run folder's permissions, as a cluster's workers may be another user's.
         # Its supervisor removes the folder, even if this process is killed.
         idle = Tethered(
             [sys.executable, "-c", "import signal; signal.pause()"], env=os.environ, log=None, scratch=scratch

@@ -91,10 +91,9 @@ class Network:
             layer.attn_norm_manager = layer.mlp_norm_manager = None
             if dispatcher := getattr(layer.mlp, "token_dispatcher", None):
                 dispatcher.probs = None
-        for attributes in map(vars, self.module.modules()):  # With `recompute_modules`.
-            attributes |= {
-                name: None for name, value in attributes.items() if isinstance(value, CheckpointWithoutOutput)
-            }
+        for module in self.module.modules():  # With `recompute_modules`.
+            for name in [name for name, value in vars(module).items() if isinstance(value, CheckpointWithoutOutput)]:
+                setattr(module, name, None)
 
     def _name_in_whole(self, name: str) -> str:
         """Each rank counts its own layers and experts from 0."""

@@ -113,7 +113,7 @@ def test_megatron_with_experts_and_the_real_vllm_pass(doctor):
     require_module("megatron")
     trainer = "trainer={backend: megatron, workers: 2, megatron: {tensor_parallel: 2, expert_parallel: 2}}"
     generator = "generator={backend: vllm, tensor_parallel: 2}"
-    results = doctor(trainer, generator, ENGINE_ON_CPU, gradient="SoundUnderTheMegatronShim")
+    results = doctor(trainer, generator, ENGINE_ON_CPU)
     require_only_failed(results)
     assert "2 megatron trainer(s)" in results["gradient"].detail and "the vllm generator" in results["refit"].detail
 

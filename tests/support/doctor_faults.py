@@ -50,15 +50,6 @@ class ForgetsAMoment(TrainerWorker):
         return super().restore(checkpoint)
 
 
-class SoundUnderTheMegatronShim(TrainerWorker):
-    """Torch lists its constructors on first use. If the shim has replaced them by then, models load with wrong rope."""
-
-    def start(self):
-        with torch.device("meta"):
-            torch.empty(0)
-        super().start()
-
-
 class Hangs(TrainerWorker):
     def update(self, groups):
         hang(Path(os.environ["PID_FILE"]))

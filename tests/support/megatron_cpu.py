@@ -25,6 +25,8 @@ def when_needed():
 def apply():
     import torch
 
+    with torch.device("meta"):  # torch lists its constructors on first use, and must find its own there.
+        torch.empty(0)
     _place_on_cpu(torch)
     _fake_streams_and_generators(torch)
     _stand_in_for_fla(torch)
