@@ -40,7 +40,9 @@ def victim(project, flow, who):
     return None
 
 
-@pytest.mark.parametrize("colocated", [True, False], ids=["shared weights", "real refit"])
+@pytest.mark.parametrize(
+    "colocated", [pytest.param(True, marks=pytest.mark.long), False], ids=["shared weights", "real refit"]
+)
 def test_a_tormented_run_ends_bit_for_bit_as_an_undisturbed_one(served, forked, colocated):
     rng, steps = random.Random(SEED), STEPS_A_FAULT * FAULTS + 12
     # The second placement goes on with the kinds of fault that the first has not come to.

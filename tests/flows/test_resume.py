@@ -191,7 +191,7 @@ def test_a_damaged_journal_entry_is_generated_again(project, inline):
 
 
 def test_a_refit_that_moves_nothing_stops_the_run_at_once(project, inline, monkeypatch):
-    monkeypatch.setattr(TorchGenerator, "finish_refit", lambda self: None)
+    monkeypatch.setattr(TorchGenerator, "load", lambda self, tensors: None)
     with pytest.raises(RefitFailed, match=r"`refit` at step 1 failed: .* differ from the trainer's"):
         project.flow(APART, "checkpoint.every=1")
     assert (inline.count("begin_sending"), project.folder.checkpoints.steps()) == (1, [1])

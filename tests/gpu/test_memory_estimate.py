@@ -26,7 +26,7 @@ MODELS = {
     "moe": ("Qwen3-30B-A3B", {"num_hidden_layers": 4, "num_experts": 16, "vocab_size": 32000}),
     "1.5B": ("Qwen2.5-1.5B", {}),
     "8B": ("Qwen3-8B", {"num_hidden_layers": 12}),
-    "30B": ("Qwen3-30B-A3B", {"num_hidden_layers": 6}),
+    "30B": ("Qwen3-30B-A3B", {"num_hidden_layers": 12, "num_experts": 16}),
 }
 PROMPT_TOKENS = 128
 
