@@ -48,7 +48,7 @@ def with_room(gigabytes):
 
 def planned(folder, settings):
     recipe = load_recipe("gsm8k", [f"model.name={folder}", "generator.backend=torch", *settings])
-    hardware = replace(find_hardware(), gpu_ids=("0",) * recipe.trainer.workers)
+    hardware = replace(find_hardware(), gpu_ids=("0",) * recipe.trainer.workers, host_bytes=None)
     return make_plan(recipe, hardware, read_architecture(folder, recipe.model), PROMPT_TOKENS)
 
 
