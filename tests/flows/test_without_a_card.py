@@ -113,7 +113,7 @@ def test_trainers_on_unequal_cards_all_take_the_smaller_ones_fit(project, null_g
             "generator.workers=1",
             "rollout={prompts: 256, max_new_tokens: 2}",
             "data.eval=null",
-            "evaluate.every=10",
+            "rewards=[rewards.py:noise]",
         ]
         project.command("run", "recipe.yaml", f"cluster={json.dumps(cluster)}", *settings, prefix=inside)
     assert project.folder.require_record().fit.microbatch_tokens == project.learning()[0]["microbatch_tokens"] < 16384
