@@ -1,7 +1,6 @@
 """A LoRA adapter's tensors: their names, PEFT's files, and their sum with the base model."""
 
 import json
-import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -38,19 +37,6 @@ def change_of_weight(a: torch.Tensor, b: torch.Tensor, settings: Lora, transpose
     return change.T if transposed else change
 
 
-def rounded_without_bias(name: str, exact: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Rounds fp32 values up or down by chance, the nearer way more often, and alike at each call with this name.
-
-    An adapter changes most weights by less than half a step of bfloat16. To the nearest, they would all round back.
-    """
-    step = int(torch.finfo(dtype).eps / torch.finfo(torch.float32).eps)
-    if step <= 1:
-        return exact.to(dtype)
-    random = torch.Generator(exact.device).manual_seed(zlib.crc32(name.encode()))
-    bits = torch.randint(step, exact.shape, generator=random, dtype=torch.int32, device=exact.device)
-    return bits.add_(exact.view(torch.int32)).bitwise_and_(-step).view(torch.float32).to(dtype)
-
-
 def peft_config(settings: Lora, layers: Mapping[str, torch.nn.Module]) -> dict[str, Any]:
     return {
         "peft_type": "LORA",
@@ -71,7 +57,7 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 class Merged:
-    """The base model's tensors that an adapter changes. The sum is taken in fp32, and rounded once."""
+    """The base model's tensors that an adapter changes. The sum is taken in fp32."""
 
     def __init__(self, model: PreTrainedModel, base: SafetensorsFolder, adapter: TensorSource, settings: Lora) -> None:
         self._model, self._base, self._settings = model, base, settings
@@ -85,12 +71,12 @@ class Merged:
             if self._layers.keys() & set(unit)
             for stored, _ in self._names.to_stored({name: self._parameters[name] for name in unit})
         }
-        self.described = {name: base.described[name] for name in self._unit_of}
+        self.described = {name: base.described[name].float() for name in self._unit_of}
 
     def read_into(self, targets: Mapping[str, torch.Tensor]) -> None:
         for name, target in targets.items():
             changes = dict(self._names.to_stored({own: self._change(own) for own in self._unit_of[name]}))
-            target.copy_(rounded_without_bias(name, self._base.read(name).float() + changes[name], target.dtype))
+            target.copy_(self._base.read(name).float() + changes[name])
 
     def _change(self, parameter: str) -> torch.Tensor:
         if (layer := self._layers.get(parameter)) is None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from checkpoints.publishing.receipt import read_receipt
 from checkpoints.safetensors_index import INDEX, SINGLE_FILE, stored_tensors
 from grpo.errors import BadInput, Damaged
 
@@ -50,6 +52,24 @@ class SourceModel(BaseModel):
     """None for a local folder."""
     folder: Path
     fingerprint: str
+    lineage: list[str] = []
+    """If grpoflow published it: the model, its parent, and so on, each in words."""
+
+    @property
+    def ancestry(self) -> list[str]:
+        """As `lineage`, for any model. It holds no path."""
+        if self.commit:
+            return [f"[{self.name}](https://huggingface.co/{self.name}) at commit `{self.commit}`"]
+        path = Path(self.name)
+        name = "/".join(path.parts[-2:]) if path.name == "model" else path.name
+        if cached := re.fullmatch(r".*/models--([\w.-]+)--([\w.-]+)/snapshots/\w+", self.name):
+            name = "/".join(cached.groups())
+        return self.lineage or [f"the local model {as_code(name)}"]
+
+
+def as_code(name: str) -> str:
+    """In Markdown, where it stays text."""
+    return "`" + " ".join(name.replace("`", "'").split()) + "`"
 
 
 def fetch_model(name: str, revision: str | None = None, *, weights: bool = True) -> SourceModel:
@@ -65,7 +85,8 @@ def fetch_model(name: str, revision: str | None = None, *, weights: bool = True)
         raise BadInput(f"`model.revision` is for Hub models, and {folder} is a folder.")
     _require_config(folder, name)
     try:
-        return SourceModel(name=name, commit=None, folder=folder, fingerprint=_fingerprint(folder))
+        lineage = receipt.lineage if (receipt := read_receipt(folder)) else []
+        return SourceModel(name=name, commit=None, folder=folder, fingerprint=_fingerprint(folder), lineage=lineage)
     except Damaged as error:
         raise BadInput(f"`model.name`: {error}") from None
 

@@ -84,8 +84,9 @@ def whole_file(path: Path) -> Iterator[Path]:
         sync(path.parent)
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_whole(path: Path, text: str, *, private: bool = False) -> None:
     with whole_file(path) as scratch:
+        scratch.touch(0o600 if private else 0o666)
         scratch.write_text(text, encoding="utf-8")
 
 

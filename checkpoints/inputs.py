@@ -1,19 +1,28 @@
 """Everything that a recipe points to, read once when a run opens."""
 
+import os
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from checkpoints.base_model import SourceModel, fetch_model
-from checkpoints.run_folder import RunRecord
+from checkpoints.pinned_model import pinned
+from checkpoints.run_folder import RunFolder, RunRecord
 from grpo.data.lengths import Examined
 from grpo.data.shapes import IMAGES
 from grpo.data.splits import Splits, load_splits
+from grpo.errors import BadInput
+from grpo.evaluations import percent
+from grpo.former_defaults import with_former_defaults
 from grpo.images.families import TAKING_IMAGES, family_of
 from grpo.plan import Plan, prompt_limit
 from grpo.recipe import Recipe
 from grpo.rewards.code import RewardCode
 from grpo.rollouts import Score
 from grpo.turns.code import WorldCode
+from grpo.user_code import CodeReader
+
+_SAMPLED_ROWS = 50
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,14 @@ class Inputs:
             "tools": self.world.fingerprint,
         }
 
+    @cached_property
+    def shared_system_prompt(self) -> str | None:
+        """If rows from all over the training data have the same."""
+        train = self.data.train
+        firsts = [train[at].messages[0] for at in range(0, len(train), -(-len(train) // _SAMPLED_ROWS))]
+        is_shared = firsts[0]["role"] == "system" and all(first == firsts[0] for first in firsts)
+        return str(firsts[0]["content"]) if is_shared else None
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -56,20 +73,40 @@ class Survey:
     failed_trials: list[str]
     tool_format: str | None = None
     """That of the chat template, if it knows tools."""
+    uses_chat_template: bool = True
+    stop_ids: tuple[int, ...] = ()
 
 
 def read_inputs(recipe: Recipe, workdir: Path, earlier: RunRecord | None, *, is_rehearsal: bool = False) -> Inputs:
-    rewards, world = RewardCode.read(recipe.rewards, workdir), WorldCode.read(recipe, workdir)
-    pinned = earlier.data_commits if earlier and earlier.recipe.data.revision == recipe.data.revision else {}
+    recipe = with_former_defaults(recipe, earlier.former_defaults) if earlier else recipe
+    python_path = tuple(filter(None, recipe.cluster.variables.get("PYTHONPATH", "").split(os.pathsep)))
+    reader = CodeReader(workdir, python_path, recipe.secrets)
+    rewards, world = RewardCode.read(recipe.rewards, reader), WorldCode.read(recipe, reader)
+    commits = earlier.data_commits if earlier and earlier.recipe.data.revision == recipe.data.revision else {}
     name, revision = recipe.model.name, recipe.model.revision
     if earlier and (earlier.recipe.model.name, earlier.recipe.model.revision) == (name, revision):
         revision = earlier.model.commit
     # The weights come last, so that a fault in the data shows before a long download.
-    model = fetch_model(name, revision, weights=False)
+    model = _pinned_base(recipe) or fetch_model(name, revision, weights=False)
     sees, plays = family_of(model.folder) is not None, recipe.environment is not None
-    data = load_splits(recipe.data, recipe.evaluate.prompts, pinned, sees=sees, plays=plays)
+    data = load_splits(recipe.data, recipe.evaluate.prompts, commits, sees=sees, plays=plays)
+    if not (sees or earlier) and recipe.data.image_column is None:
+        for column in (key for key in IMAGES if data.train[0].columns.get(key)):
+            raise BadInput(
+                f"The model would never see the column `{column}`. To train without it, set "
+                f"`data.image_column: false`. {TAKING_IMAGES}"
+            )
     model = model if is_rehearsal or not model.commit else fetch_model(name, model.commit)
     return Inputs(recipe, workdir, model, data, rewards, world, is_rehearsal)
+
+
+def _pinned_base(recipe: Recipe) -> SourceModel | None:
+    """The copy that the run, or the run that it branches from, has kept of the model by that name."""
+    for path in (Path(recipe.output), *Path(recipe.branch_from or "").parents[1:2]):
+        record = (folder := RunFolder(path)).read_record()
+        if record and folder.has_begun(record) and record.model.name == recipe.model.name:
+            return pinned(record.model, path)
+    return None
 
 
 def data_warnings(inputs: Inputs, survey: Survey) -> list[str]:
@@ -82,14 +119,13 @@ def data_warnings(inputs: Inputs, survey: Survey) -> list[str]:
                 f"Skipping {len(examined.too_long):,} prompt(s) of more than {limit:,} tokens{among}, "
                 f"the first in {data[examined.too_long[0]].origin}."
             )
-    if inputs.data.eval and (leaked := inputs.data.leaked()):
+    if left_out := inputs.data.left_out:
         warnings.append(
-            f"{len(leaked):,} of the {len(inputs.data.eval):,} evaluation prompts also stand in the training set, "
-            f"the first in {inputs.data.eval[leaked[0]].origin}."
+            f"{len(left_out):,} training row(s) are left out, as their prompts are in the evaluation set. "
+            f"The first is {left_out[0].origin}."
         )
-    if inputs.recipe.data.image_column is None and not inputs.data.has_images:
-        if survey.plan.architecture.sees_images:
-            warnings.append("No row has an image. If they stand in a column of another name, set `data.image_column`.")
-        elif unused := [key for key in IMAGES if inputs.data.train[0].columns.get(key)]:
-            warnings.append(f"The model never sees the column `{unused[0]}`. {TAKING_IMAGES}")
+    if share := inputs.data.trained_on:
+        warnings.append(f"{percent(share)} of the evaluation prompts are trained on, so they are no test on new ones.")
+    if inputs.recipe.data.image_column is None and not inputs.data.has_images and survey.plan.architecture.sees_images:
+        warnings.append("No row has an image. If they stand in a column of another name, set `data.image_column`.")
     return warnings

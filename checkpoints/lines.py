@@ -33,6 +33,8 @@ class JsonLines:
         return lines, position
 
     def append(self, line: Line) -> None:
+        if self.path.exists() and self.path.stat().st_nlink > 1:  # Shared with a copy of the run, as by `cp -al`.
+            self.replace(self.read())
         with writing_to(self.path), self.path.open("a+b") as stream:
             size = stream.tell()
             if size and os.pread(stream.fileno(), 1, size - 1) != b"\n":

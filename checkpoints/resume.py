@@ -1,18 +1,26 @@
 """Opens a run folder for a recipe: as a new run, a branch of another, or the same run again."""
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from checkpoints.files import whole_folder, write_whole
 from checkpoints.inputs import Inputs
+from checkpoints.lines import Line
+from checkpoints.pinned_model import pin
+from checkpoints.retention import milestones_after
 from checkpoints.run import Run
 from checkpoints.run_folder import RunFolder, RunRecord
 from checkpoints.store import Manifest, is_checkpoint, read_manifest, verify_checkpoint
-from checkpoints.versions import library_versions
+from checkpoints.versions import FORMAT, library_versions
 from grpo.errors import BadInput, Damaged, some_of
+from grpo.evaluations import conditions
+from grpo.former_defaults import without_former_defaults
 from grpo.recipe import Recipe
-from grpo.recipe_files import SECRET_KEYS, differences, dump_recipe
+from grpo.recipe_files import differences, dump_recipe
+from grpo.redaction import redacted
 
 # These say where something is, and fingerprints tell whether it is still the same thing.
 _LOCATIONS = (
@@ -20,7 +28,7 @@ _LOCATIONS = (
     *(f"data.{key}" for key in ("train", "eval", "subset", "eval_subset", "train_split", "eval_split", "revision")),
 )
 # Stored recipes hold every default of their day. That the plan now chooses these is no change by the user.
-_FORMER_DEFAULTS = {
+_CHOSEN_BY_THE_PLAN = {
     "trainer.microbatch_tokens": 16384,
     "trainer.activation_checkpointing": False,
     "trainer.optimizer_offload": False,
@@ -32,10 +40,11 @@ def refuse_conflicts(inputs: Inputs, folder: RunFolder, earlier: RunRecord | Non
     recipe = inputs.recipe
     if recipe.branch_from and not (earlier and earlier.step):
         _branch_point(inputs, read_manifest)
-    if earlier is None or not _has_begun(folder, earlier):
+    if earlier is None or not folder.has_begun(earlier):
         return
     identity = {
         "model.name": (earlier.model.fingerprint, inputs.model.fingerprint),
+        "data.exclude_eval": tuple(r.data.exclude_eval is False for r in (earlier.recipe, recipe)),
         "data.holdout": (earlier.recipe.data.holdout, recipe.data.holdout),
         **{key: (earlier.fingerprints[key], inputs.fingerprints[key]) for key in ("data.train", "data.eval")},
         **{key: (_trained(earlier.recipe)[key], now) for key, now in _trained(recipe).items()},
@@ -53,7 +62,9 @@ def refuse_conflicts(inputs: Inputs, folder: RunFolder, earlier: RunRecord | Non
     saved = max(folder.checkpoints.steps(), default=0)
     if earlier.state == "completed":
         extended = recipe.steps > earlier.recipe.steps
-        if refused := changed.keys() - ({"steps"} if extended else set()):
+        # What a run goes on with decides where its next model goes, and which checkpoints it keeps.
+        free = {key for key in changed if key == "steps" or key.startswith(("publish.", "checkpoint."))}
+        if refused := changed.keys() - (free if extended else set()):
             raise BadInput(
                 f"The run in {folder.path} has finished, and only `steps` can be raised, but this changes "
                 f"{some_of(f'`{key}`' for key in refused)}. Choose a new `output`."
@@ -75,23 +86,76 @@ def reconcile(run: Run) -> None:
     inputs, folder, earlier = run.inputs, run.folder, run.record
     changed = _changes(inputs, earlier)
     if earlier.state == "completed" and not changed:
+        _protect_secrets(run)
         return
-    is_new = not folder.record_file.exists()
+    is_new, steps = not folder.record_file.exists(), folder.checkpoints.steps()
     current = {"model": inputs.model, "fingerprints": inputs.fingerprints, "recipe": inputs.recipe}
-    current["data_commits"] = inputs.data.commits
+    current |= {"data_commits": inputs.data.commits, "workdir": str(inputs.workdir), "format": FORMAT}
+    spared = milestones_after(steps, earlier.recipe.checkpoint, inputs.recipe.checkpoint) - set(earlier.milestones)
+    current["milestones"] = sorted({*earlier.milestones, *spared} & set(steps))
+    known = earlier.evaluation_series or [conditions(earlier.recipe, _fingerprints(earlier, inputs))]
+    current["evaluation_series"] = _with_current_series(known, inputs)
     if any(key.startswith(("trainer.", "generator.")) for key in changed):  # More may fit now.
         current["microbatch_limits"] = {}
     run.update(state="running", cause=None, failed_worker=None, workers=[], versions=library_versions(), **current)
-    write_whole(folder.recipe_file, dump_recipe(inputs.recipe.model_dump()))
+    stored = without_former_defaults(inputs.recipe, earlier.former_defaults).model_dump()
+    write_whole(folder.recipe_file, dump_recipe(stored), private=stored != redacted(stored))
+    _protect_secrets(run)
+    if (base := pin(inputs.model, folder.path)) != inputs.model:
+        run.inputs = replace(inputs, model=base)
+        run.update(model=base)
     if not is_new:
         folder.note("resumed", f"Resumed after step {earlier.step}.", step=earlier.step)
-    for key, values in changed.items():
-        old, new = ("[hidden]", "[hidden]") if key.startswith(SECRET_KEYS) else values
-        folder.note("changed", f"`{key}` changed from {old} to {new}.", step=run.record.step, key=key, old=old, new=new)
+    _note_changes(run, changed)
+    if spared:
+        listed = some_of((path.name for path in map(folder.checkpoints.path, spared)), 10)
+        run.warn(f"The earlier settings kept these checkpoints, which stay until you delete them: {listed}.")
     _keep_what_can_be_replayed(run)
     if inputs.recipe.branch_from and not run.record.step:
         _branch(run)
     run.prune_checkpoints()
+
+
+def _note_changes(run: Run, changed: dict[str, tuple[object, object]]) -> None:
+    for key, (old, new) in changed.items():
+        message = f"`{key}` changed from {old} to {new}."
+        run.folder.note("changed", message, step=run.record.step, key=key, old=old, new=new)
+
+
+def _with_current_series(known: list[str], inputs: Inputs) -> list[str]:
+    return list(dict.fromkeys([*known, conditions(inputs.recipe, inputs.fingerprints)]))
+
+
+def _protect_secrets(run: Run) -> None:
+    """The user's code may print its key, and format 1 stored the whole recipe in several files."""
+    folder, settings = run.folder, run.recipe.model_dump()
+    if not (run.recipe.secrets or settings != redacted(settings)):
+        return
+    with suppress(OSError):  # A finished run may be someone else's.
+        if run.recipe.cluster.kind != "ray":  # Its workers may be another user's.
+            folder.logs.chmod(0o700)
+        folder.checkpoints.protect_secrets()
+        if settings != redacted(settings):
+            folder.recipe_file.chmod(0o600)
+        if run.record.format == 1:
+            folder.write_record(run.record)
+        events = folder.events.read()
+        if (kept := [*map(_without_secrets, events)]) != events:
+            folder.events.replace(kept)
+
+
+def _without_secrets(event: Line) -> Line:
+    if event["event"] != "changed":
+        return event
+    old, new = (redacted(event[side], tuple(event["key"].split("."))) for side in ("old", "new"))
+    return event | {"old": old, "new": new, "message": f"`{event['key']}` changed from {old} to {new}."}
+
+
+def _fingerprints(earlier: RunRecord, inputs: Inputs) -> dict[str, str | None]:
+    """Those of format 1 do not cover imported modules, so there these are taken to be as they were."""
+    narrow = replace(inputs, rewards=inputs.rewards.without_imports(), world=inputs.world.without_imports())
+    is_same = [key for key, value in narrow.fingerprints.items() if earlier.fingerprints.get(key) == value]
+    return earlier.fingerprints | {key: inputs.fingerprints[key] for key in is_same if earlier.format == 1}
 
 
 def _trained(recipe: Recipe) -> dict[str, object]:
@@ -99,18 +163,24 @@ def _trained(recipe: Recipe) -> dict[str, object]:
     return {f"model.{key}": value for key, value in recipe.model.model_dump(include={"lora", "freeze_vision"}).items()}
 
 
-def _has_begun(folder: RunFolder, record: RunRecord) -> bool:
-    return bool(record.step or folder.rollouts.steps() or folder.evaluations.steps())
-
-
 def _changes(inputs: Inputs, earlier: RunRecord) -> dict[str, tuple[object, object]]:
-    changed = {
+    changed = _changed_settings(earlier.recipe, inputs.recipe)
+    if earlier.format == 1 and changed.get("publish.dtype") == ("auto", "source"):  # Stored as that, and read as this.
+        del changed["publish.dtype"]
+    return changed | _changed_code(_fingerprints(earlier, inputs), inputs)
+
+
+def _changed_settings(before: Recipe, now: Recipe) -> dict[str, tuple[object, object]]:
+    return {
         key: (old, new)
-        for key, (old, new) in differences(earlier.recipe, inputs.recipe).items()
-        if key not in _LOCATIONS and (old, new) != (_FORMER_DEFAULTS.get(key), None)
+        for key, (old, new) in differences(before, now).items()
+        if key not in (*_LOCATIONS, "publish.replace") and (old, new) != (_CHOSEN_BY_THE_PLAN.get(key), None)
     }
-    code = {key: (earlier.fingerprints.get(key), inputs.fingerprints[key]) for key in ("rewards", "tools")}
-    return changed | {key: (before, now) for key, (before, now) in code.items() if before != now}
+
+
+def _changed_code(before: Mapping[str, str | None], inputs: Inputs) -> dict[str, tuple[object, object]]:
+    pairs = {key: (before.get(key), inputs.fingerprints[key]) for key in ("rewards", "tools")}
+    return {key: (old, new) for key, (old, new) in pairs.items() if old != new}
 
 
 def _keep_what_can_be_replayed(run: Run) -> None:
@@ -152,5 +222,8 @@ def _branch(run: Run) -> None:
     history = [line for line in RunFolder(origin.parent.parent).metrics.read() if line["step"] < manifest.step]
     run.metrics = [*history, manifest.metrics]
     run.folder.metrics.replace(run.metrics)
-    run.update(step=manifest.step)
+    run.folder.checkpoints.protect_secrets()
+    run.update(step=manifest.step, evaluation_series=_with_current_series(manifest.evaluation_series, run.inputs))
     run.folder.note("branched", f"Branched from {origin}.", step=manifest.step)
+    code = _changed_code(manifest.fingerprints, run.inputs) if manifest.fingerprints else {}
+    _note_changes(run, _changed_settings(manifest.recipe, run.recipe) | code)

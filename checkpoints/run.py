@@ -6,16 +6,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from checkpoints.history import changed_settings, evaluations_of
 from checkpoints.inputs import Inputs, Survey
 from checkpoints.journal import Entry, Journal, Stamp
 from checkpoints.lines import Line
+from checkpoints.retention import steps_to_keep
 from checkpoints.run_folder import RunFolder, RunRecord, WorkerRecord, evaluation_rewards
-from checkpoints.store import Manifest, steps_to_keep
+from checkpoints.store import Manifest
 from checkpoints.versions import library_versions
 from grpo.batch import wants_another_round
 from grpo.errors import Damaged, GateFailed
+from grpo.evaluations import conditions
 from grpo.gates import reason_to_stop
 from grpo.plan import Plan
+from grpo.redaction import scrubbed
 from grpo.rollouts import Assignment, Group, GroupId
 from grpo.run_clock import RunClock
 from grpo.seeding import Walk, evaluation_seed, sampling_seed
@@ -111,6 +115,10 @@ class Run:
     def evaluation(self, step: int) -> Entry | None:
         return self._entry(self.folder.evaluations, step, self.plan.evaluation_fingerprint)
 
+    @property
+    def evaluation_series(self) -> int:
+        return self.record.evaluation_series.index(conditions(self.recipe, self.inputs.fingerprints))
+
     def stamp(self, version: int, settings: str) -> Stamp:
         return Stamp(version, settings, world=self.inputs.world.fingerprint)
 
@@ -139,6 +147,7 @@ class Run:
 
     def warn(self, message: str) -> None:
         """It shows in the Prefect UI, the terminal, `grpoflow status` and the report."""
+        message = scrubbed(message, self.recipe.secrets)
         self.folder.note("warning", message, step=self.step)
         self.on_warning(message)
 
@@ -210,7 +219,18 @@ class Run:
 
     def draft_manifest(self, step: int) -> Manifest:
         return Manifest(
-            step=step, versions=library_versions(), model=self.inputs.model, recipe=self.recipe, **self._results(step)
+            step=step,
+            versions=library_versions(),
+            model=self.inputs.model,
+            recipe=self.recipe,
+            fingerprints=self.inputs.fingerprints,
+            evaluation_series=self.record.evaluation_series,
+            changed=changed_settings(self.folder),
+            system_prompt=self.inputs.shared_system_prompt,
+            uses_chat_template=self.survey.uses_chat_template,
+            stop_ids=list(self.survey.stop_ids),
+            dtype=self.plan.dtype,
+            **self._results(step),
         )
 
     def commit_checkpoint(self, scratch: Path, manifest: Manifest) -> None:
@@ -218,9 +238,10 @@ class Run:
         self.prune_checkpoints()
 
     def prune_checkpoints(self) -> None:
-        store = self.folder.checkpoints
-        store.keep_only(steps_to_keep(store.steps(), self.recipe.checkpoint, evaluation_rewards(self.metrics)))
+        store, evaluations = self.folder.checkpoints, evaluations_of(self.folder, self.metrics)
+        store.keep_only(steps_to_keep(store.steps(), self.recipe.checkpoint, evaluations, self.record.milestones))
 
     def _results(self, step: int) -> dict[str, Any]:
-        evaluations = {at: reward for at, reward in evaluation_rewards(self.metrics).items() if at <= step}
-        return {"metrics": self.metrics_of(step), "evaluations": evaluations}
+        lines = [line for line in self.metrics if line["step"] <= step]
+        history = evaluations_of(self.folder, lines)
+        return {"metrics": self.metrics_of(step), "evaluations": evaluation_rewards(lines), "history": history}

@@ -3,23 +3,28 @@
 import fcntl
 import json
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO, Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from checkpoints.base_model import SourceModel
 from checkpoints.files import remove_scratch, set_aside, write_whole, writing_to
 from checkpoints.journal import Journal
 from checkpoints.lines import JsonLines, Line
+from checkpoints.migration import StoredRecipe, migrated
 from checkpoints.store import CheckpointStore
-from checkpoints.versions import FORMAT, require_known_format
+from checkpoints.versions import FORMAT
 from grpo.errors import BadInput
+from grpo.former_defaults import FormerDefaults
 from grpo.memory import Fit
-from grpo.recipe import Recipe
+from grpo.recipe_files import find_recipe
+from grpo.stored_recipe import followed, run_around
+from grpo.user_code import digest
 
 Role = Literal["trainer", "generator", "scorer"]
 State = Literal["running", "completed", "paused", "failed", "cancelled"]
@@ -52,10 +57,19 @@ class Publication(BaseModel):
     url: str
     remarks: list[str] = []
     """On where the weights were read, and what was passed over."""
+    proof: str | None = None
+    """What was compared, to show that it is the model that was trained."""
 
 
 class RunRecord(BaseModel):
     format: int = FORMAT
+    id: str = Field(default_factory=lambda: uuid.uuid4().hex[:16])
+    """It stays when the folder is moved. A copy of the folder is another run."""
+    copied_from: str | None = None
+    former_folders: list[str] = []
+    """Where it was before it was moved or copied."""
+    workdir: str | None = None
+    """Where the run was last started, and its modules and its trackers' own settings are found."""
     state: State = "running"
     step: int = 0
     """How many steps are applied."""
@@ -81,7 +95,13 @@ class RunRecord(BaseModel):
     """Of the data sets and the reward code."""
     data_commits: dict[str, str] = {}
     """Of the data sets on the Hub."""
-    recipe: Recipe
+    recipe: StoredRecipe
+    former_defaults: FormerDefaults = {}
+    """Those of the release that started the run, where today's differ."""
+    milestones: list[int] = []
+    """Checkpoints that earlier settings kept. Only the user deletes them."""
+    evaluation_series: list[str] = []
+    """For each `eval/series` in the metrics, the fingerprint of its rewards, data and settings."""
     step_metrics: Line = {}
     """Those of `step`, which reach metrics.jsonl only after its refit and evaluation."""
 
@@ -106,14 +126,46 @@ class RunFolder:
         self._lock_file = path / ".lock"
 
     def read_record(self) -> RunRecord | None:
+        """As the record of this folder, even if it was written in another."""
+        record = self._stored_record()
+        if record is None or (old := record.recipe.output) == (here := str(self.path.resolve())):
+            return record
+        own_model = {"to": str(Path(here, self.model.name)), "url": Path(here, self.model.name).as_uri()}
+        inside = [p.model_copy(update=own_model) for p in record.publications if Path(p.to).parent == Path(old)]
+        outside = [p for p in record.publications if Path(p.to).parent != Path(old)]
+        changes: dict[str, Any] = {"recipe": record.recipe.model_copy(update={"output": here})}
+        changes |= {"publications": inside + outside, "former_folders": [*record.former_folders, old]}
+        changes["workdir"] = record.workdir and followed(record.workdir, old, Path(here))
+        if self._is_copy_of(RunFolder(Path(old)), record):
+            changes |= {"id": digest((record.id, here)), "copied_from": old, "publications": inside}
+        return record.model_copy(update=changes)
+
+    def require_not_the_originals(self, record: RunRecord, to: str, *, replaces: bool) -> None:
+        """A copy inherits `publish.to`, where the run that it was copied from may be yet to publish."""
+        original = RunFolder(Path(record.copied_from))._stored_record() if record.copied_from else None
+        if original and original.recipe.publish.to == to and not replaces:
+            raise BadInput(
+                f"{self.path} is a copy of the run in {record.copied_from}, which publishes to {to}. "
+                "Give the copy another destination, or none with `publish.to=null`."
+            )
+
+    def _is_copy_of(self, other: "RunFolder", record: RunRecord) -> bool:
+        try:
+            theirs = other._stored_record()
+        except (BadInput, OSError):  # Such as someone else's folder.
+            return True
+        return theirs is not None and theirs.id == record.id and not other.path.samefile(self.path)
+
+    def _stored_record(self) -> RunRecord | None:
         if not self.record_file.exists():
             return None
         try:
-            fields = json.loads(self.record_file.read_bytes())
-            require_known_format(fields["format"], self.record_file)
-            return RunRecord.model_validate(fields)
+            return RunRecord.model_validate(migrated(json.loads(self.record_file.read_bytes()), self.record_file))
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise BadInput(f"{self.record_file} cannot be read: {error}") from None
+
+    def has_begun(self, record: RunRecord) -> bool:
+        return bool(record.step or self.rollouts.steps() or self.evaluations.steps())
 
     def require_record(self) -> RunRecord:
         record = self.read_record()
@@ -164,6 +216,22 @@ class RunFolder:
             for folder in (self.path, self.rollouts.folder, self.evaluations.folder, self.checkpoints.folder):
                 remove_scratch(folder)
             yield
+
+
+def run_holding(path: Path) -> RunFolder | None:
+    """For a run folder, one of its checkpoints, or its model."""
+    path = path.resolve()
+    depth = 2 if path.parent.name == "checkpoints" else path.name == "model"
+    return next(
+        (run for run in map(RunFolder, (path, *path.parents[depth - 1 : depth])) if run.record_file.exists()), None
+    )
+
+
+def home_of(recipe: str, workdir: Path) -> Path:
+    """Where a recipe's modules are found. For a run's own recipe.yaml, that is where the run was last started."""
+    file = find_recipe(recipe, workdir)
+    record = RunFolder(file.parent).read_record() if run_around(file) else None
+    return Path(record.workdir) if record and record.workdir and Path(record.workdir).is_dir() else workdir
 
 
 def evaluation_rewards(metrics: list[Line]) -> dict[int, float]:

@@ -44,5 +44,6 @@ def join_shares(scratch: Path, draft: Manifest) -> Manifest:
             join_dcp(scratch / part, draft.recipe.trainer.workers)
         if draft.recipe.checkpoint.consolidated:
             settings = draft.recipe.publish
-            export(from_checkpoint(scratch, manifest, adapter=settings.adapter), scratch / "model", settings)
+            model = from_checkpoint(scratch, manifest, adapter=settings.adapter)
+            export(model, scratch / "model", settings, None, may_load=False)  # Training goes on in this process.
     return manifest.model_copy(update={"files": record_files(scratch, draft.files)})

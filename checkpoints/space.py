@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from checkpoints.publishing.destinations import destination
+from checkpoints.publishing.ownership import Claim
 from checkpoints.run_folder import RunFolder
 from grpo.errors import BadInput
 from grpo.memory import GB, STATE_BYTES
@@ -49,7 +50,7 @@ def require_space(plan: Plan, folder: RunFolder, *, is_rehearsal: bool = False) 
                 f"{least * checkpoint / GB:.3g} GB, and {existing} has {available / GB:.3g} GB for them. "
                 "Free some, lower `checkpoint.keep`, or choose another `output`."
             )
-        if to and (lack := destination(to, private=recipe.publish.private).lack_of_space(model)):
+        if to and (lack := destination(to, Claim(owner=""), private=recipe.publish.private).lack_of_space(model)):
             raise BadInput(f"`publish.to`: {lack}")
         kept = min(saves, recipe.checkpoint.keep)  # By then, no checkpoint is being written.
         if (at_the_end := kept * checkpoint + published) > available:
@@ -64,7 +65,8 @@ def require_space(plan: Plan, folder: RunFolder, *, is_rehearsal: bool = False) 
 
 def _model_bytes(plan: Plan) -> int:
     settings, model = plan.recipe.publish, plan.architecture
-    is_wide = settings.dtype == "float32" or (settings.dtype == "source" and model.stored_as_float32)
+    choices = {"auto": plan.dtype, "source": "float32" if model.stored_as_float32 else "bfloat16"}
+    is_wide = choices.get(settings.dtype, settings.dtype) == "float32"
     return model.adapter_parameters * 4 if settings.adapter else model.parameters * (4 if is_wide else 2)
 
 

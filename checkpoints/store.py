@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,22 @@ from pydantic import BaseModel
 
 from checkpoints.base_model import SourceModel
 from checkpoints.files import FileRecord, put_in_place, remove_folder, verify_files, writing_to
-from checkpoints.versions import FORMAT, require_known_format
+from checkpoints.migration import StoredRecipe, migrated
+from checkpoints.versions import FORMAT
 from grpo.errors import Damaged
-from grpo.recipe import Checkpoint, Recipe
+from grpo.evaluations import Evaluation
+from grpo.recipe import ComputeDtype
+from grpo.redaction import redacted
 
 MANIFEST = "manifest.json"
 _SEAL = "manifest.sha256"
+
+
+class Sample(BaseModel):
+    prompt_ids: list[int]
+    ids: list[int]
+    logprobs: list[float]
+    """The trainer's, with the checkpoint's weights."""
 
 
 class Manifest(BaseModel):
@@ -24,9 +35,24 @@ class Manifest(BaseModel):
     metrics: dict[str, Any]
     evaluations: dict[int, float]
     """The evaluation reward by step, up to this one."""
+    history: list[Evaluation] = []
+    """The same evaluations, with all that is known of them."""
+    evaluation_series: list[str] = []
+    changed: list[str] = []
+    """The settings that earlier steps had other values of."""
     versions: dict[str, str]
     model: SourceModel
-    recipe: Recipe
+    recipe: StoredRecipe
+    fingerprints: dict[str, str | None] = {}
+    system_prompt: str | None = None
+    """The one that the data's rows have in common."""
+    uses_chat_template: bool = True
+    stop_ids: list[int] = []
+    dtype: ComputeDtype | None = None
+    """What the passes computed in, apart from the tensors `kept_in_float32`."""
+    kept_in_float32: list[str] = []
+    samples: list[Sample] = []
+    """By these, a publication shows that it is this model."""
     source_dtypes: dict[str, str] = {}
     """Every tensor in the base model's files, trained or not."""
     files: dict[str, FileRecord] = {}
@@ -43,26 +69,17 @@ def read_manifest(folder: Path) -> Manifest:
     content = (folder / MANIFEST).read_bytes()
     if (folder / _SEAL).read_bytes() != _seal(content):
         raise Damaged(f"{folder} is damaged: {MANIFEST} does not match {_SEAL}.")
-    fields = json.loads(content)
-    require_known_format(fields.get("format"), folder)
-    return Manifest.model_validate(fields)
+    manifest = Manifest.model_validate(migrated(json.loads(content), folder))
+    if manifest.format == 1:
+        manifest.history = [Evaluation(step=step, reward=reward) for step, reward in manifest.evaluations.items()]
+        manifest.uses_chat_template = manifest.recipe.data.chat_template
+    return manifest
 
 
 def verify_checkpoint(folder: Path) -> Manifest:
     manifest = read_manifest(folder)
     verify_files(folder, manifest.files)
     return manifest
-
-
-def best_step(steps: list[int], evaluations: Mapping[int, float]) -> int | None:
-    """The later one wins a tie."""
-    return max((step for step in steps if step in evaluations), key=lambda s: (evaluations[s], s), default=None)
-
-
-def steps_to_keep(steps: list[int], settings: Checkpoint, evaluations: Mapping[int, float]) -> set[int]:
-    milestones = {step for step in steps if settings.keep_every and step % settings.keep_every == 0}
-    best = best_step(steps, evaluations)
-    return {*sorted(steps)[-settings.keep :], *milestones, *([] if best is None else [best])}
 
 
 class CheckpointStore:
@@ -82,6 +99,13 @@ class CheckpointStore:
             (scratch / MANIFEST).write_bytes(content)
             (scratch / _SEAL).write_bytes(_seal(content))
             put_in_place(scratch, self.path(manifest.step))
+
+    def protect_secrets(self) -> None:
+        """A manifest of format 1 holds the whole recipe, and cannot be changed."""
+        for file in (self.path(step) / MANIFEST for step in self.steps()):
+            with suppress(OSError, ValueError, KeyError):  # Damage shows when the checkpoint is used.
+                if (recipe := json.loads(file.read_bytes())["recipe"]) != redacted(recipe):
+                    file.chmod(0o600)
 
     def keep_only(self, steps: set[int]) -> None:
         for step in set(self.steps()) - steps:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from grpo.errors import BadInput
 
-FORMAT = 1
+FORMAT = 2
 _LIBRARIES = ("torch", "transformers", "peft", "vllm", "megatron-core", "ray", "prefect", "math-verify")
 
 

@@ -63,6 +63,10 @@ def _parser() -> argparse.ArgumentParser:
         )
         sub.add_argument("overrides", metavar="OVERRIDE", nargs="*", help="dotted.key=value")
 
+    sub = command("resume", "Go on with a run folder and the settings stored in it, wherever it now is.")
+    sub.add_argument("run", metavar="RUN", type=Path, help="a run folder")
+    sub.add_argument("overrides", metavar="OVERRIDE", nargs="*", help="dotted.key=value, such as steps=400")
+
     sub = command("doctor", "Try this machine, or a recipe's cluster, with a tiny random model and no download.")
     sub.add_argument("recipe", metavar="RECIPE", nargs="?", help="default: all GPUs of this machine")
     sub.add_argument("overrides", metavar="OVERRIDE", nargs="*", help="dotted.key=value")
@@ -83,12 +87,20 @@ def _parser() -> argparse.ArgumentParser:
 
     sub = command("publish", "Publish a model to a folder or the Hugging Face Hub.")
     sub.add_argument("path", metavar="PATH", help="a run, a checkpoint of grpoflow or NeMo RL, or a model folder")
-    sub.add_argument("--to", required=True, metavar="DEST", help="a folder, or hf://OWNER/NAME")
-    sub.add_argument("--checkpoint", help="of a run: last, best or a step (default: as its recipe says)")
-    sub.add_argument("--dtype", choices=["source", "bfloat16", "float16", "float32"], default="source")
-    sub.add_argument("--shard-megabytes", type=float, metavar="MB", help="size of a safetensors file (default: 4000)")
-    sub.add_argument("--adapter", action="store_true", help="of a LoRA run: the PEFT adapter, not the merged model")
-    sub.add_argument("--public", action="store_true", help="allow a public Hub repository, and make a new one public")
+    sub.epilog = "What is not given is as in the run's recipe."
+    sub.add_argument("--to", metavar="DEST", help="a folder, or hf://OWNER/NAME")
+    sub.add_argument("--checkpoint", help="of a run: last, best or a step")
+    sub.add_argument("--dtype", choices=["auto", "source", "bfloat16", "float16", "float32"], help="auto: as computed")
+    sub.add_argument("--shard-megabytes", type=float, metavar="MB", help="size of a safetensors file")
+    sub.add_argument("--adapter", action=argparse.BooleanOptionalAction, help="of a LoRA run: the PEFT adapter alone")
+    sub.add_argument(
+        "--public",
+        dest="private",
+        action="store_const",
+        const=False,
+        help="allow a public Hub repository, and make a new one public",
+    )
+    sub.add_argument("--replace", action="store_true", help="let DEST lose a model that this run did not publish")
 
     sub = command("nightly", "Run a suite of recipes, and judge each against its gates and its earlier nights.")
     sub.add_argument("suite", metavar="SUITE", help="a YAML file, or a built-in name: cpu, gpu")
@@ -100,5 +112,5 @@ def _parser() -> argparse.ArgumentParser:
 
     sub = command("up", "Start a local Prefect server with its UI and a worker, and apply the deployments.")
     sub.add_argument("--port", type=int, default=4200, help="default: 4200; 0 takes any free one")
-    sub.add_argument("--suite", help="what nightly/repro runs at 02:00 UTC (default: cpu)")
+    sub.add_argument("--suite", help="have nightly/repro run this suite at 02:00 UTC")
     return parser

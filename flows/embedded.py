@@ -9,13 +9,20 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from types import TracebackType
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import prefect
-from prefect.exceptions import TerminationSignal
-from prefect.settings import PREFECT_API_URL, PREFECT_LOCAL_STORAGE_PATH, get_current_settings, temporary_settings
+from prefect.exceptions import PrefectHTTPStatusError, TerminationSignal
+from prefect.settings import (
+    PREFECT_API_AUTH_STRING,
+    PREFECT_API_URL,
+    PREFECT_LOCAL_STORAGE_PATH,
+    get_current_settings,
+    temporary_settings,
+)
 
 from checkpoints.files import whole_file
+from flows.password import FILE_NAME, new_password
 from flows.prefect_server import PrefectServer, without_proxy
 from gpu.environment import child_environment
 from grpo.errors import LastingFault, RetriesSpent, StorageFailed
@@ -47,10 +54,11 @@ class PrefectSession:
         env = {name: value for name, value in child_environment().items() if not name.startswith("PREFECT_")}
         env |= _EMBEDDED | {"PREFECT_HOME": str(self._scratch)}
         self._log = tempfile.NamedTemporaryFile(prefix="grpoflow-prefect-", suffix=".log")
+        self._password = new_password()
         # Slurm and systemd signal every process of a job. The flow needs its server until it has stopped.
         usual = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
         try:
-            self._server = PrefectServer(env, Path(self._log.name), scratch=self._scratch)
+            self._server = PrefectServer(env, Path(self._log.name), self._password, scratch=self._scratch)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, usual)
         return self
@@ -85,7 +93,8 @@ class PrefectSession:
             self._keep_empty_database()
         os.environ.update(without_proxy(os.environ))
         # Prefect stores the exception of every failed task, and would leave those in the user's home.
-        with temporary_settings({PREFECT_API_URL: self._server.api_url, PREFECT_LOCAL_STORAGE_PATH: self._scratch}):
+        ours: dict[Any, Any] = {PREFECT_API_URL: self._server.api_url, PREFECT_API_AUTH_STRING: self._password}
+        with temporary_settings(ours | {PREFECT_LOCAL_STORAGE_PATH: self._scratch}):
             try:
                 yield
             finally:
@@ -107,6 +116,13 @@ def _require_configured_server() -> None:
                 f"The configured Prefect server, {client.api_url}, does not answer: {error}. "
                 "Start it, or unset PREFECT_API_URL to use an embedded one."
             )
+        try:
+            client.api_version()
+        except PrefectHTTPStatusError as error:
+            raise LastingFault(
+                f"The configured Prefect server, {client.api_url}, answers {error.response.status_code}. If it has a "
+                f"password, set PREFECT_API_AUTH_STRING. That of `grpoflow up` is in PREFECT_HOME/{FILE_NAME}."
+            ) from None
 
 
 def _drain() -> None:

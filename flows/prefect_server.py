@@ -23,7 +23,14 @@ _BATCHED_RECORDING = {
 
 class PrefectServer:
     def __init__(
-        self, env: Mapping[str, str], log: Path, *, port: int = 0, scratch: Path | None = None, grace_seconds: float = 0
+        self,
+        env: Mapping[str, str],
+        log: Path,
+        password: str,
+        *,
+        port: int = 0,
+        scratch: Path | None = None,
+        grace_seconds: float = 0,
     ) -> None:
         """Returns at once. Port 0 is any free one."""
         self._log = log
@@ -37,6 +44,7 @@ class PrefectServer:
             self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
             self.api_url = f"{self.url}/api"
             own = {"PREFECT_UI_API_URL": "/api", "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": self.url}
+            own["PREFECT_SERVER_API_AUTH_STRING"] = password  # Every account on the machine can reach loopback.
             application = ["--factory", "prefect.server.api.server:create_app", "--log-level", "warning"]
             self.process = Tethered(
                 [*python_module("uvicorn"), *application, "--fd", str(listener.fileno())],

@@ -11,9 +11,10 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
 from checkpoints.lines import JsonLines, Line
-from checkpoints.run_folder import RunFolder, evaluation_rewards
+from checkpoints.run_folder import RunFolder
 from flows.terminal import printable
 from grpo.errors import LastingFault
+from grpo.evaluations import Evaluation, training_reward_in_words
 from grpo.units import duration
 
 _POLL_SECONDS = 0.5
@@ -66,14 +67,14 @@ class _Watcher:
                 self._show(new)
 
     def _show(self, new: list[Line]) -> None:
-        for step, reward in evaluation_rewards(new).items():
-            self._bar.console.print(f"step {step}/{self._steps}  held-out reward {reward:.3f}")
+        for one in (Evaluation.of_line(line) for line in new if "eval/series" in line):
+            self._bar.console.print(f"step {one.step}/{self._steps}  {one.name} reward {one.result}")
         trained = [line for line in self._metrics.recent if line.get("reward/mean") is not None]
         if not trained:
             self._bar.update(self._task, description="first step")
             return
         left = statistics.median(line["time/step"] for line in trained) * (self._steps - self._step())
-        text = f"reward {trained[-1]['reward/mean']:.3f}  " + (f"{duration(left)} left" if left else "finishing")
+        text = f"reward {training_reward_in_words(trained[-1])}  " + (f"{duration(left)} left" if left else "finishing")
         self._bar.update(self._task, completed=self._step(), description=text)
         if self._bar.disable:
             self._bar.console.print(f"step {self._step()}/{self._steps}  {text}")

@@ -6,7 +6,8 @@ from prefect import flow
 
 from checkpoints.run_folder import Publication
 from flows.deployment_context import working_folder
-from grpo.recipe import Publish, PublishDtype, Recovery
+from grpo.errors import BadInput
+from grpo.recipe import PublishDtype, Recovery
 from tasks.artifacts import link_to
 from tasks.publication import publish_folder
 from tasks.stage import retryable
@@ -15,30 +16,35 @@ from tasks.stage import retryable
 @flow(name="publish", persist_result=False)
 def publish(
     path: str,
-    to: str,
+    to: str | None = None,
     checkpoint: str | int | None = None,
-    dtype: PublishDtype = "source",
-    private: bool = True,
-    shard_megabytes: float = Publish().shard_megabytes,
-    adapter: bool = False,
+    dtype: PublishDtype | None = None,
+    private: bool | None = None,
+    shard_megabytes: float | None = None,
+    adapter: bool | None = None,
+    replace: bool = False,
 ) -> Publication:
-    """Publishes a Hugging Face model that is sure to load.
+    """Publishes a Hugging Face model that is sure to load. What is left empty is as in the run's recipe.
 
     Args:
         path: A run folder, a checkpoint of grpoflow or NeMo RL, or a Hugging Face folder.
         to: A folder, or hf://OWNER/NAME.
         checkpoint: Which of a run's checkpoints: last, best or a step.
-        dtype: What the tensors are stored as. The default is as in the base model.
+        dtype: What the tensors are stored as. With auto, that is what the run computed with.
         private: Make a new Hub repository private, and refuse a public one.
         shard_megabytes: The size of a safetensors file.
         adapter: Of a LoRA run, publish the PEFT adapter instead of the merged model.
+        replace: Let the destination lose a model that this run did not publish.
     """
+    if shard_megabytes is not None and not 0 < shard_megabytes < float("inf"):
+        raise BadInput("The size of a shard, in megabytes, must be above 0.")
     workdir = working_folder()
-    place = to if "://" in to else str(workdir / Path(to).expanduser())
-    settings = Publish(dtype=dtype, private=private, shard_megabytes=shard_megabytes, adapter=adapter)
+    place = to if not to or "://" in to else str((workdir / Path(to).expanduser()).resolve())
+    options = {"dtype": dtype, "private": private, "shard_megabytes": shard_megabytes, "adapter": adapter}
+    given = {key: value for key, value in (*options.items(), ("replace", replace)) if value is not None}
     choice = None if checkpoint is None else str(checkpoint)
     publication: Publication = retryable(publish_folder, Recovery())(
-        workdir / Path(path).expanduser(), place, choice, settings
+        workdir / Path(path).expanduser(), place or None, choice, given
     )
     link_to(publication)
     return publication

@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
-from prefect import flow
+from prefect import Flow
 
 from checkpoints.run import Run
-from checkpoints.run_folder import evaluation_rewards
+from checkpoints.run_folder import evaluation_rewards, home_of
 from flows.deployment_context import output_suffix, working_folder
-from grpo.recipe_files import load_recipe
+from grpo.recipe_files import load_recipe, redacted_override
 from tasks.display import Display
 from tasks.opening import open_run
 from tasks.publication import publish
@@ -26,7 +28,14 @@ class RunSummary:
     """Why, if the run stopped short of its end for a time limit."""
 
 
-@flow(name="grpo", persist_result=False)
+class _DiscreetFlow(Flow[..., RunSummary]):
+    def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        """What Prefect stores and shows. The flow itself gets the overrides as they were given."""
+        shown = [*map(redacted_override, parameters.get("overrides", ()))]
+        return super().serialize_parameters(parameters | {"overrides": shown})
+
+
+@partial(_DiscreetFlow, name="grpo", persist_result=False)
 def grpo(recipe: str, overrides: Sequence[str] = ()) -> RunSummary:
     """Post-trains a language model with GRPO. Running or retrying it again resumes.
 
@@ -36,7 +45,7 @@ def grpo(recipe: str, overrides: Sequence[str] = ()) -> RunSummary:
     """
     workdir = working_folder()
     settings = load_recipe(recipe, overrides, workdir=workdir, output_suffix=output_suffix())
-    with open_run(settings, workdir) as run, Display(run) as display, pausing_with_the_job(run):
+    with open_run(settings, home_of(recipe, workdir)) as run, Display(run) as display, pausing_with_the_job(run):
         if run.remaining_steps():
             _train(run, display)
         publish(run)

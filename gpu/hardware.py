@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from checkpoints.host_memory import memory_limit
 from gpu.machine.compiler import require_compiler
 from gpu.machine.driver import cuda_error, require_usable_cards
 from grpo.plan import Gpu, Hardware
@@ -54,6 +55,4 @@ def _cores() -> int:
 
 def _host_bytes() -> int:
     """With swap, and within a container's limit."""
-    limit_file = Path("/sys/fs/cgroup/memory.max")
-    limit, total = limit_file.read_text().strip() if limit_file.exists() else "max", psutil.virtual_memory().total
-    return (total if limit == "max" else min(total, int(limit))) + psutil.swap_memory().total
+    return memory_limit() + psutil.swap_memory().total

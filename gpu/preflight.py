@@ -12,6 +12,7 @@ from pathlib import Path
 
 from checkpoints.inputs import Inputs, Survey, read_inputs
 from checkpoints.publishing.destinations import destination
+from checkpoints.publishing.ownership import Claim
 from checkpoints.resume import refuse_conflicts
 from checkpoints.run_folder import RunFolder, RunRecord
 from checkpoints.space import require_space
@@ -21,6 +22,7 @@ from gpu.environment import child_environment, python_module
 from grpo.errors import BadInput, LastingFault
 from grpo.recipe import Recipe
 from grpo.recipe_files import mlflow_path
+from grpo.redaction import resolved, scrubbed
 
 _PROBE_SECONDS = 1800
 _MLFLOW_PLUGINS = "mlflow.tracking_store"
@@ -42,7 +44,7 @@ def preflight(recipe: Recipe, workdir: Path, *, is_rehearsal: bool = False) -> t
             # `check` is also of use on a machine that is not part of the cluster.
             if recipe.cluster.kind == "slurm" and (slurm.is_installed() or not is_rehearsal):
                 slurm.require_accepted(survey(inputs).plan)
-        _require_destinations(recipe, folder)
+        _require_destinations(recipe, folder, earlier)
     return inputs, earlier
 
 
@@ -75,7 +77,8 @@ def _probe(inputs: Inputs) -> Survey:
             )
         if not answer.exists():
             raise LastingFault(
-                f"Examining the model and the rewards crashed:\n{log.read_text(errors='replace')[-3000:]}"
+                "Examining the model and the rewards crashed:\n"
+                + scrubbed(log.read_text(errors="replace"), inputs.recipe.secrets)[-3000:]
             )
         result: Survey | LastingFault = pickle.loads(answer.read_bytes())
     if isinstance(result, LastingFault):
@@ -99,7 +102,7 @@ def _require_trackers(recipe: Recipe) -> None:
         if importlib.util.find_spec(name) is None:
             raise BadInput(f"`track.{name}` needs {name}, which is not installed. Install grpoflow[{name}].")
     if recipe.track.mlflow:
-        _require_mlflow_store(recipe.track.mlflow.uri)
+        _require_mlflow_store(resolved(recipe.track.mlflow.uri))
 
 
 def _require_mlflow_store(uri: str) -> None:
@@ -129,10 +132,15 @@ def _require_mlflow_store(uri: str) -> None:
         )
 
 
-def _require_destinations(recipe: Recipe, folder: RunFolder) -> None:
+def _require_destinations(recipe: Recipe, folder: RunFolder, earlier: RunRecord | None) -> None:
     to = recipe.publish.to
     if to and (folder.path.is_relative_to(to) or Path(to).is_relative_to(folder.path)):
         raise BadInput(f"`publish.to` overlaps with the run folder, which gets the model anyway, in {folder.model}.")
+    private, replaces = recipe.publish.private, recipe.publish.replace
     if recipe.publish.enabled:
-        for place in filter(None, (str(folder.model), to)):
-            destination(place, private=recipe.publish.private).require_ready()
+        destination(str(folder.model), Claim(owner="", replaces=True), private=private).require_ready()
+    if to and earlier:
+        folder.require_not_the_originals(earlier, to, replaces=replaces)
+    if to:
+        claim = Claim.of_run(earlier, replaces=replaces) if earlier else Claim(owner="", replaces=replaces)
+        destination(to, claim, private=private).require_ready()

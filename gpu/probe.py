@@ -73,7 +73,8 @@ def survey(inputs: Inputs) -> Survey:
         stored = SafetensorsFolder(folder).described if _has_weights(folder) else None
         trained = TensorNames(empty_model(folder), stored).trained if stored else None
         acceptance.require_accepted(folder, plan, trained, is_worker=False)
-    return Survey(plan, examined, tokenizer.render(first), trials, failures, tokenizer.chat.native_format)
+    facts = tokenizer.chat.native_format, tokenizer.has_chat_template, tuple(sorted(tokenizer.stop_ids))
+    return Survey(plan, examined, tokenizer.render(first), trials, failures, *facts)
 
 
 def _try_environment(world: World, problem: Problem) -> str:

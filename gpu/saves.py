@@ -2,13 +2,16 @@
 
 import shutil
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from checkpoints.files import scratch_beside
 from checkpoints.run import Run
 from checkpoints.store import Manifest
 from gpu.crew import Crew, Team
+from grpo.rollouts import Completion, Group
+
+_SAMPLES, _PROMPT_TOKENS, _COMPLETION_TOKENS = 4, 384, 128
 
 
 @dataclass
@@ -16,7 +19,7 @@ class _Save:
     draft: Manifest
     scratch: Path
     writers: Team
-    began: float = field(default_factory=time.monotonic)
+    began: float
     is_joining: bool = False
     seconds: float = 0.0
     """What the workers have spent on it."""
@@ -35,8 +38,11 @@ class Saves:
 
     def begin(self, step: int) -> None:
         self.commit(wait=True)
-        scratch = scratch_beside(self._run.folder.checkpoints.path(step))
-        self._save = save = _Save(self._run.draft_manifest(step), scratch, self._crew.trainer)
+        scratch, began = scratch_beside(self._run.folder.checkpoints.path(step)), time.monotonic()
+        # With a pipeline, only its last stage knows the log-probabilities.
+        samples, wide = self._crew.call("checkpoint", self._crew.trainer.all("witness", self._samples(step)))[-1]
+        draft = self._run.draft_manifest(step).model_copy(update={"samples": samples, "kept_in_float32": wide})
+        self._save = save = _Save(draft, scratch, self._crew.trainer, began)
         self._crew.call("checkpoint", save.writers.all("begin_save", scratch, step))
         save.seconds = time.monotonic() - save.began
 
@@ -59,6 +65,18 @@ class Saves:
             self._run.commit_checkpoint(save.scratch, manifest)
             self.slowest = max(self.slowest or 0, save.seconds + seconds + time.monotonic() - began)
             self._save = None
+
+    def _samples(self, step: int) -> list[Group]:
+        """A few of the latest rollouts, short enough for a CPU, and without their images."""
+        latest = max((at for at in self._run.folder.rollouts.steps() if at <= step), default=0)
+        entry, samples = self._run.folder.rollouts.read(latest), []
+        for group in entry.groups[:_SAMPLES] if entry else ():
+            first, cut = group.completions[0], slice(_COMPLETION_TOKENS)
+            short = Completion(first.ids[cut], first.logprobs[cut], first.loss_mask[cut], "", truncated=False)
+            samples.append(
+                replace(group, prompt_ids=group.prompt_ids[-_PROMPT_TOKENS:], completions=(short,), images=())
+            )
+        return samples
 
     @property
     def is_under_way(self) -> bool:

@@ -7,6 +7,8 @@ from pydantic import Field, model_validator
 
 from grpo.settings import Count, NonNegative, Positive, Settings, Text, refuse_clashes
 
+USUAL_IMPORTANCE_CAP = 2.0
+
 Baseline = Literal["mean", "leave_one_out"]
 Scale = Literal["group", "batch", "none"]
 Ratio = Literal["token", "sequence", "product"]
@@ -24,17 +26,17 @@ class Method:
     clipping: Clipping = "objective"
     clip: float = 0.2
     clip_high: float = 0.2
-    aggregation: Aggregation = "sequence"
+    aggregation: Aggregation = "token"
     rounds: int = 1
 
 
 PRESETS: dict[str, dict[str, Any]] = {
     "grpo": {},
     "dr_grpo": {"scale": "none", "aggregation": "constant"},
-    "dapo": {"clip_high": 0.28, "aggregation": "token", "rounds": 8},
-    "gspo": {"ratio": "sequence", "clip": 3e-4, "clip_high": 4e-4},
-    "cispo": {"clipping": "weight", "clip_high": 4.0, "aggregation": "token"},
-    "rloo": {"baseline": "leave_one_out", "scale": "none", "ratio": "product"},
+    "dapo": {"clip_high": 0.28, "rounds": 8},
+    "gspo": {"ratio": "sequence", "clip": 3e-4, "clip_high": 4e-4, "aggregation": "sequence"},
+    "cispo": {"clipping": "weight", "clip_high": 4.0},
+    "rloo": {"baseline": "leave_one_out", "scale": "none", "ratio": "product", "aggregation": "sequence"},
 }
 
 
@@ -54,7 +56,7 @@ class Algorithm(Settings):
     clip_high: Positive | None = None
     """How far it may rise above 1. Unset, and if the preset has no value for it: as `clip`."""
     aggregation: Aggregation | None = None
-    """What weighs the same in the loss. `constant` divides each completion's sum by `rollout.max_new_tokens`."""
+    """How token losses are averaged: per completion, over all tokens, or over `rollout.max_new_tokens` (`constant`)."""
     rounds: Annotated[int, Field(ge=1, le=100)] | None = None
     """Dynamic sampling: generate up to this many batches, until `rollout.prompts` groups have rewards that differ."""
     spread_of: Text | None = None
@@ -65,8 +67,8 @@ class Algorithm(Settings):
     """Weight of the KL penalty towards the base model. Above 0, a second copy of the model is loaded."""
     kl_corrected: bool = False
     """Multiply the KL estimate by the token's ratio, which makes its gradient that of the divergence itself."""
-    importance_cap: Annotated[float, Field(ge=1)] | None = None
-    """Truncated importance sampling: the most that a token is weighed up by. Unset: off, or 2 with staleness."""
+    importance_cap: Annotated[float, Field(ge=1)] | Literal["auto"] | None = "auto"
+    """The most that importance sampling weighs a token up by. `auto` is 2 with vLLM. Staleness always has it."""
     mask_truncated: bool = False
     """Completions that were cut off count in their group's baseline, and not in the loss."""
     max_logprob_gap: Positive | None = None
@@ -77,6 +79,13 @@ class Algorithm(Settings):
         given = {field.name: value for field in fields(Method) if (value := getattr(self, field.name)) is not None}
         chosen = PRESETS[self.name] | given
         return Method(**{"clip_high": chosen.get("clip", Method.clip)} | chosen)
+
+    def in_force(self, *, uses_vllm: bool, is_stale: bool) -> Self:
+        """With a number or None for `importance_cap`."""
+        cap = self.importance_cap
+        if cap in ("auto", None):
+            cap = USUAL_IMPORTANCE_CAP if is_stale or (cap == "auto" and uses_vllm) else None
+        return self.model_copy(update={"importance_cap": cap})
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

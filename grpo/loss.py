@@ -95,7 +95,7 @@ def summed_loss(
     else:
         loss = -torch.minimum(ratio * advantage, ratio.clamp(low, high) * advantage)
         is_clipped = ((ratio > high) & (advantage > 0)) | ((ratio < low) & (advantage < 0))
-    if algorithm.importance_cap:
+    if isinstance(algorithm.importance_cap, float):
         loss = loss * _bounded_exp(old - targets.generator_logprobs).clamp(max=algorithm.importance_cap)
     kl = torch.zeros_like(loss)
     if targets.reference_logprobs is not None:

@@ -23,6 +23,14 @@ def reward_means(groups: Sequence[Group]) -> dict[str, float | None]:
     return {label: sum(values) / len(values) if values else None for label, values in given.items()}
 
 
+def unscored_shares(groups: Sequence[Group]) -> dict[str, float]:
+    """Of the completions without a total and, where there are several rewards, without each one's score."""
+    scores = [completion.score for group in groups for completion in group.completions]
+    labels = [label for label in part_labels(groups) if "/" not in label]
+    each = {f"unscored/{label}": fmean(score.parts.get(label) is None for score in scores) for label in labels}
+    return {"unscored": fmean(score.total is None for score in scores)} | (each if len(each) > 1 else {})
+
+
 def part_labels(groups: Sequence[Group]) -> list[str]:
     return list({label: None for group in groups for c in group.completions for label in c.score.parts})
 
@@ -40,7 +48,7 @@ def rollout_metrics(groups: Sequence[Group]) -> dict[str, float | None]:
         "length/max": max(lengths),
         "tokens": sum(lengths),
         "truncated": fmean(completion.truncated for completion in completions),
-        "unscored": fmean(completion.score.total is None for completion in completions),
+        **unscored_shares(groups),
         "no_spread": fmean(not group.has_spread() for group in groups),
         "rounds": rounds_in(groups),
         **_episode_metrics([c.episode for c in completions if c.episode]),

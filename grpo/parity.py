@@ -18,18 +18,21 @@ def gap_limit(recipe: Recipe, dtype: ComputeDtype, is_stale: bool = False) -> fl
     )
 
 
+def typical_gap(gaps: np.ndarray) -> float:
+    """Leaves the largest out: one token can be far off for an innocent reason, such as a near tie in a router."""
+    usual = np.sort(np.abs(gaps.astype(np.float64)))[: -max(1, int(len(gaps) * _OUTLIER_SHARE))]
+    return float(usual.mean()) if usual.size else 0.0
+
+
 def checked_logprob_error(gaps: np.ndarray, limit: float) -> float:
     """The mean of exp of the absolute gaps, where 1.0 is perfect. Raises if the typical gap is past `limit`."""
     if not np.isfinite(gaps).all():
         raise UnsoundStep("Some log-probabilities are not finite, so the model has diverged or its weights are broken.")
-    sizes = np.sort(np.abs(gaps.astype(np.float64)))
-    # One token can be far off for an innocent reason, such as a near tie in an expert router.
-    usual = sizes[: -max(1, int(len(sizes) * _OUTLIER_SHARE))]
-    if usual.size and usual.mean() > limit:
+    if (usual := typical_gap(gaps)) > limit:
         raise UnsoundStep(
-            f"The trainer's log-probabilities differ from the generator's by {usual.mean():.3g} nats a token, and "
+            f"The trainer's log-probabilities differ from the generator's by {usual:.3g} nats a token, and "
             f"the limit is {limit:.3g}. Most likely the generator sampled from other weights, or computes this model "
             "differently: look at `generator.vllm`, or try `generator.backend=torch` or `model.dtype=float32`. "
             "`algorithm.max_logprob_gap` sets the limit."
         )
-    return float(np.exp(np.minimum(sizes, 80)).mean())
+    return float(np.exp(np.minimum(np.sort(np.abs(gaps.astype(np.float64))), 80)).mean())

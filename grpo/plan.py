@@ -7,25 +7,16 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Literal
 
+from grpo.algorithm import Algorithm
 from grpo.architecture import Architecture
 from grpo.cluster.placement import Need, Request
 from grpo.cuda_allocator import require_shareable
+from grpo.data.settings import PROMPT_SETTINGS
 from grpo.errors import BadInput
 from grpo.fitting import fits_to_try, unhindered_fit
 from grpo.generator_memory import engine_bytes, require_room_to_generate
 from grpo.memory import GB, STATE_BYTES, Fit, Workload, compiles_head, compiles_layers
 from grpo.recipe import ComputeDtype, Generator, Recipe
-
-_PROMPT_SETTINGS = {
-    "prompt_column",
-    "answer_column",
-    "template",
-    "system_prompt",
-    "chat_template",
-    "chat_template_args",
-    "image_column",
-    "processor_args",
-}
 
 Device = Literal["cpu", "cuda"]
 Engine = Literal["torch", "vllm", "megatron"]
@@ -97,6 +88,11 @@ class Plan:
         return replace(self, fit=replace(self.fit, microbatch_tokens=min(planned, tokens or planned)))
 
     @property
+    def algorithm(self) -> Algorithm:
+        is_stale = bool(self.recipe.rollout.staleness)
+        return self.recipe.algorithm.in_force(uses_vllm=self.generator == "vllm", is_stale=is_stale)
+
+    @property
     def workload(self) -> Workload:
         return Workload(self.recipe, self.architecture, self.dtype, self.longest_sequence)
 
@@ -129,8 +125,10 @@ class Plan:
         settings = recipe.model_dump(include={"rollout", "optimizer"})
         settings["freeze_router"] = recipe.trainer.megatron.freeze_router
         settings["turns"] = recipe.turns.model_dump(exclude={"timeout", "concurrency"})
+        if self.dtype == "bfloat16" and recipe.model.rounding_in_force != "nearest":
+            settings["rounding"] = recipe.model.rounding_in_force
         algorithm = recipe.algorithm.model_dump(exclude={"name", "max_logprob_gap"}) | method
-        data = recipe.data.model_dump(include=_PROMPT_SETTINGS)
+        data = recipe.data.model_dump(include=PROMPT_SETTINGS)
         horizon = None if recipe.optimizer.schedule == "constant" else recipe.steps
         return _digest([settings, algorithm, data, self.dtype, horizon, prompt_limit(recipe, self.architecture)])
 

@@ -9,16 +9,17 @@ from grpo.cluster.settings import Cluster
 from grpo.data.settings import Data, Evaluate
 from grpo.gates import Gate
 from grpo.parallelism import Megatron
+from grpo.redaction import redacted, secrets_in
 from grpo.rewards.settings import Reward
 from grpo.settings import Count, NonNegative, Positive, Settings, Text, TopP, refuse_clashes
 from grpo.turns.settings import Environment, Turns
 
-STALE_IMPORTANCE_CAP = 2.0
 _AROUND_AN_OPENING = 32
 
 ComputeDtype = Literal["bfloat16", "float32"]
+Rounding = Literal["unbiased", "nearest"]
 BlockName = Annotated[str, Field(pattern=r"^[a-z0-9-]+/[a-z0-9-]+$")]
-PublishDtype = Literal["source", "bfloat16", "float16", "float32"]
+PublishDtype = Literal["auto", "source", "bfloat16", "float16", "float32"]
 
 
 class Lora(Settings):
@@ -37,9 +38,16 @@ class Model(Settings):
     """A Hub branch, tag or commit. A run stays on the commit that it started with."""
     dtype: Literal["auto"] | ComputeDtype = "auto"
     """What the passes compute in. `auto` is bfloat16 where that is faster. Master weights are always fp32."""
+    rounding: Rounding | None = None
+    """How master weights become bfloat16 for the passes. `nearest` loses small updates. Unset: `unbiased`."""
     lora: Lora | None = None
     freeze_vision: bool = False
     """Leave the [vision tower](images.md) untrained. With `lora` it always is."""
+
+    @property
+    def rounding_in_force(self) -> Rounding:
+        """An adapter starts at zero, where bfloat16 is fine enough for any update."""
+        return "nearest" if self.lora else self.rounding or "unbiased"
 
 
 class Rollout(Settings):
@@ -150,9 +158,9 @@ class Checkpoint(Settings):
     every: Count = 10
     """Steps between checkpoints. The last step always has one."""
     keep: Count = 2
-    """How many of the newest are kept, besides the best by evaluation reward."""
+    """How many of the newest are kept, besides the best by evaluation reward. Lowering it deletes no earlier ones."""
     keep_every: Count | None = None
-    """Also keep those whose step is a multiple of this."""
+    """Also keep those whose step is a multiple of this, until you delete them."""
     consolidated: bool = False
     """Put a ready Hugging Face tree in each checkpoint, under `model/`."""
     drop_after_publish: bool = False
@@ -172,12 +180,14 @@ class Publish(Settings):
     """A further destination: a folder, or `hf://OWNER/NAME`."""
     checkpoint: Literal["last", "best"] = "last"
     """`best` is the kept checkpoint with the highest evaluation reward."""
-    dtype: PublishDtype = "source"
-    """`source` stores each tensor as the base model does."""
+    dtype: PublishDtype = "auto"
+    """`auto` is what the run computed with, and `source` the base model's. A narrower type is rounded without bias."""
     shard_megabytes: Positive = 4000
-    """The size of a safetensors file. Publication needs about this much memory."""
+    """The size of a safetensors file. Writing needs about this much memory."""
     private: bool = True
     """A new Hub repository is private, and a public one is refused."""
+    replace: bool = False
+    """Let `to` lose a model that this run did not publish."""
     adapter: bool = False
     """With `model.lora`, publish the PEFT adapter instead of the merged model."""
 
@@ -269,12 +279,13 @@ class Recipe(Settings):
     notify: BlockName | None = None
     """A Prefect notification block to tell when the run fails, such as `slack-webhook/team`."""
 
+    def redacted(self) -> "Recipe":
+        """As it may be stored and shown."""
+        return Recipe.model_validate(redacted(self.model_dump()))
+
     @property
-    def algorithm_in_force(self) -> Algorithm:
-        """Stale rollouts always get importance correction."""
-        if self.rollout.staleness and not self.algorithm.importance_cap:
-            return self.algorithm.model_copy(update={"importance_cap": STALE_IMPORTANCE_CAP})
-        return self.algorithm
+    def secrets(self) -> tuple[str, ...]:
+        return secrets_in(self.model_dump())
 
     @property
     def longest_completion(self) -> int:

@@ -1,6 +1,7 @@
 """From a YAML file or built-in name, with `extends` and overrides, to a `Recipe`."""
 
 import io
+import json
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -15,15 +16,15 @@ from grpo.data.sources import HUB, is_hub_name
 from grpo.errors import BadInput, suggestion
 from grpo.recipe import Recipe
 from grpo.recipe_messages import explain
+from grpo.redaction import HIDDEN, names_a_variable, redacted, require_usable_references
 from grpo.settings import Settings
+from grpo.stored_recipe import at_its_place
 
 BUILT_IN = Path(__file__).parent / "recipes"
 MAX_BYTES = 256_000
 MAX_VALUES = 20_000
 MAX_DEPTH = 20
 MAX_EXTENDS = 20
-# Their values may hold passwords.
-SECRET_KEYS = ("track.mlflow", "cluster.env")
 
 _PATH_KEYS = ("output", "branch_from", "data.train", "data.eval", "publish.to")
 # In an override these are taken as typed: `output=2026` names a folder.
@@ -47,14 +48,28 @@ def load_recipe(
 ) -> Recipe:
     """Paths come back absolute: a file's start at that file, and an override's at `workdir`."""
     workdir = workdir or Path.cwd()
-    file = _find(name, workdir)
+    file = find_recipe(name, workdir)
     tree = _merged({"output": str(workdir / "runs" / f"{file.stem}{output_suffix}")}, _read(file, ()))
     for override in overrides:
         tree = _merged(tree, _anchored(_parse_override(override), workdir))
+    require_usable_references(tree)
     try:
         return Recipe.model_validate(tree)
     except ValidationError as error:
         raise BadInput(f"{name}: {explain(error)}") from None
+
+
+def redacted_override(override: str) -> str:
+    key = override.partition("=")[0]
+    try:
+        tree = _parse_override(override)
+    except BadInput:
+        return f"{key}={HIDDEN}"
+    if (shown := redacted(tree)) == tree:
+        return override
+    for part in key.split("."):
+        shown = shown[part]
+    return f"{key}={json.dumps(shown, default=str)}"
 
 
 def dump_recipe(settings: Tree) -> str:
@@ -77,8 +92,8 @@ def read_yaml(file: Path) -> Any:
 
 
 def differences(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:
-    """Old and new value by dotted key."""
-    before, after = dict(leaves(old.model_dump())), dict(leaves(new.model_dump()))
+    """Old and new value by dotted key. A secret that has changed is no difference."""
+    before, after = (dict(leaves(redacted(recipe.model_dump()))) for recipe in (old, new))
     # A stored recipe may hold a relative location, and no longer tells where that started.
     stored, now = (mlflow_path(settings.get(_MLFLOW_URI, "")) for settings in (before, after))
     if stored and now and not stored.startswith("/") and Path(stored).name == Path(now).name:
@@ -103,7 +118,7 @@ def leaves(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield f"{prefix}{key}", value
 
 
-def _find(name: str, folder: Path) -> Path:
+def find_recipe(name: str, folder: Path) -> Path:
     file = Path(absolute(name, folder))
     if os.path.isfile(file):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
         return file
@@ -125,14 +140,13 @@ def _read(file: Path, children: tuple[Path, ...]) -> Tree:
         raise BadInput(f"{file} must hold settings such as `model:`, `data:` and `rewards:`.")
     parent = tree.pop("extends", None)
     # A section whose every line is commented out reads as null.
-    tree = _anchored(
-        {key: value for key, value in tree.items() if value is not None or key not in _SECTIONS}, file.parent
-    )
+    tree = {key: value for key, value in tree.items() if value is not None or key not in _SECTIONS}
+    tree = _anchored(at_its_place(tree, file), file.parent)
     if parent is None:
         return tree
     if not isinstance(parent, str):
         raise BadInput(f"{file}: `extends` takes one recipe file or built-in name.")
-    return _merged(_read(_find(parent, file.parent), (*children, file)), tree)
+    return _merged(_read(find_recipe(parent, file.parent), (*children, file)), tree)
 
 
 def _parse(text: bytes | str, origin: str) -> Any:
@@ -190,7 +204,7 @@ def _anchored(tree: Tree, folder: Path) -> Tree:
         # Without following links: an environment's Python is a link to the one that it was made from.
         cluster["py_executable"] = os.path.normpath(folder / os.path.expanduser(cluster["py_executable"]))  # noqa: PTH111
     tracker = tree["track"].get("mlflow") if isinstance(tree.get("track"), dict) else None
-    if isinstance(tracker, dict) and _is_text(tracker.get("uri")):
+    if isinstance(tracker, dict) and _is_text(tracker.get("uri")) and not names_a_variable(tracker["uri"]):
         tracker["uri"] = _anchored_uri(tracker["uri"], folder)
     model = tree.get("model")
     if isinstance(model, dict) and _is_text(model.get("name")):

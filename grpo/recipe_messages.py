@@ -10,6 +10,7 @@ from pydantic_core import ErrorDetails
 
 from grpo.errors import suggestion
 from grpo.recipe import Recipe
+from grpo.redaction import may_hold_secrets, redacted
 
 _MAX_SHOWN = 10
 # What other trainers call a setting, where that is too far from our name for a guess by spelling.
@@ -62,7 +63,8 @@ def _which(problem: ErrorDetails) -> str:
 
 def _sentence(problem: ErrorDetails, root: type[BaseModel]) -> str:
     key = ".".join(part for part in problem["loc"] if isinstance(part, str))
-    given = reprlib.repr(problem["input"])
+    place = tuple(key.split("."))
+    given = "what it is" if may_hold_secrets(place) else reprlib.repr(redacted(problem["input"], place))
     match problem["type"]:
         case "extra_forbidden":
             return f"`{key}` is not a setting.{_nearest(key, root)}"

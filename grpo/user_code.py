@@ -9,12 +9,17 @@ import sys
 import traceback
 import types
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
 from grpo.errors import BadInput, suggestion
+from grpo.redaction import resolved, scrubbed
+from grpo.user_imports import ImportsAsRead, files_of, own_code
+
+_IMPORTS = ImportsAsRead()
+_SECRETS: list[str] = []
 
 
 @dataclass(frozen=True)
@@ -24,24 +29,56 @@ class Definition:
     """A file's path, or a module's name."""
     function: str
     args: dict[str, Any]
+    """As in the recipe, where they may name environment variables."""
     code: bytes | None = None
     folder: str | None = None
     """Where the modules that it imports may lie."""
     copy_of_folder: str | None = None
     """The same on shared storage, for a node that cannot see that one."""
+    imports: dict[str, bytes] = field(default_factory=dict)
+    """The user's own modules that it imports, by their paths."""
+    arguments: dict[str, Any] = field(default_factory=dict, repr=False)
+    """`args` with the values that those variables have in the flow's process."""
+    secrets: tuple[str, ...] = field(default=(), repr=False)
+    """All of the run's, as the code can also find them in its environment."""
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """What decides its results, wherever its files lie."""
+        imported = sorted((Path(path).name, code) for path, code in self.imports.items())
+        return (self.function, self.args, self.code, *imported)
 
 
-def read_definition(kind: str, label: str, name: str, args: dict[str, Any], workdir: Path) -> Definition | None:
-    """None unless `name` has the form `file.py:function` or `package.module:function`."""
-    place, _, function = name.rpartition(":")
-    if place.endswith(".py"):
+@dataclass(frozen=True)
+class CodeReader:
+    workdir: Path
+    python_path: tuple[str, ...] = ()
+    """The workers' own, from `cluster.env`."""
+    secrets: tuple[str, ...] = ()
+
+    def read(self, kind: str, label: str, name: str, args: dict[str, Any]) -> Definition | None:
+        """None unless `name` has the form `file.py:function` or `package.module:function`."""
+        place, _, function = name.rpartition(":")
+        if place.endswith(".py"):
+            file: Path | None = Path(place)
+            folder, files = Path(place).parent, [Path(place)]
+        elif re.fullmatch(r"\w+(\.\w+)*", place) and function:
+            folder, file = self.workdir, _module_file(place, self.workdir)
+            files = [*files_of(place, [str(folder), *self.python_path, *sys.path])] or ([file] if file else [])
+        else:
+            return None
         try:
-            return Definition(label, place, function, args, Path(place).read_bytes(), str(Path(place).parent))
+            code = file.read_bytes() if file else None
+            imports = own_code(files, [str(folder), *self.python_path])
         except OSError as error:
-            raise BadInput(f"The {kind} file {place} cannot be read: {error.strerror}.") from None
-    if not re.fullmatch(r"\w+(\.\w+)*", place) or function == "":
-        return None
-    return Definition(label, place, function, args, _module_code(place, workdir), str(workdir))
+            raise BadInput(f"The {kind} file {error.filename} cannot be read: {error.strerror}.") from None
+        imports.pop(str(file), None)
+        return Definition(label, place, function, args, code, str(folder), None, imports, resolved(args), self.secrets)
+
+
+def without_secrets(text: str) -> str:
+    """For what the code that this process has loaded raises."""
+    return scrubbed(text, _SECRETS)
 
 
 def digest(described: object) -> str:
@@ -50,6 +87,10 @@ def digest(described: object) -> str:
 
 def find(definition: Definition) -> Callable[..., Any]:
     place = definition.place
+    _SECRETS[:] = definition.secrets
+    _IMPORTS.code |= definition.imports
+    if definition.imports and _IMPORTS not in sys.meta_path:
+        sys.meta_path.insert(0, _IMPORTS)
     try:
         is_visible = definition.folder and Path(definition.folder).is_dir()
         _make_importable(definition.folder if is_visible else definition.copy_of_folder)
@@ -58,7 +99,7 @@ def find(definition: Definition) -> Callable[..., Any]:
     except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == place]
         where = f", line {lines[-1]}" if lines else ""
-        raise BadInput(f"{place}{where} cannot be imported: {type(error).__name__}: {error}") from None
+        raise BadInput(without_secrets(f"{place}{where} cannot be imported: {type(error).__name__}: {error}")) from None
     if not callable(function):
         raise BadInput(
             f"{place} has no function `{definition.function}`.{suggestion(definition.function, dir(module))}"
@@ -84,7 +125,7 @@ def _make_importable(folder: str | None) -> None:
         sys.path.insert(next(installed, len(sys.path)), folder)
 
 
-def _module_code(module: str, workdir: Path) -> bytes | None:
+def _module_file(module: str, workdir: Path) -> Path | None:
     """Found without importing anything. The process that cannot import the module says so."""
     top, *inner = module.split(".")
     spec = PathFinder.find_spec(top, [str(workdir)])
@@ -92,4 +133,4 @@ def _module_code(module: str, workdir: Path) -> bytes | None:
         spec = importlib.util.find_spec(top) or spec
     for name in inner:
         spec = spec and PathFinder.find_spec(name, list(spec.submodule_search_locations or ()))
-    return Path(spec.origin).read_bytes() if spec and spec.has_location and spec.origin else None
+    return Path(spec.origin) if spec and spec.has_location and spec.origin else None

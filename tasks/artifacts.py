@@ -12,7 +12,8 @@ from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterFlowRunId
 from prefect.runtime import flow_run
 
-from checkpoints.report.charts import REWARDS, chart
+from checkpoints.history import breaks_in, evaluations_of
+from checkpoints.report.charts import reward_chart
 from checkpoints.run import Run
 from checkpoints.run_folder import Publication
 
@@ -31,7 +32,8 @@ class Artifacts:
         run = self._run
         step, steps = run.record.step, run.recipe.steps
         self._show("progress", 100 * step / steps, f"Step {step} of {steps}")
-        if curve := chart(run.metrics, REWARDS, 640, 320):
+        evaluations = evaluations_of(run.folder, run.metrics)
+        if curve := reward_chart(run.metrics, evaluations, breaks_in(run.folder, evaluations), 640, 320):
             image = base64.b64encode(curve.encode()).decode()
             self._show("image", f"data:image/svg+xml;base64,{image}", "Reward by step")
         if len(run.record.placement) > 2 or not run.recipe.cluster.is_local:

@@ -15,6 +15,7 @@ from checkpoints.nightly import judge
 from checkpoints.nightly.facts import changes, facts_of
 from checkpoints.nightly.history import History, Night, Result
 from checkpoints.nightly.summary import details, verdict_of
+from checkpoints.pinned_model import PINNED
 from checkpoints.report.charts import chart
 from grpo.errors import Paused
 from grpo.recipe_files import dump_recipe
@@ -37,7 +38,7 @@ def run_case(file: SuiteFile, history: History, night: Night, name: str, train: 
     try:
         run.logs.mkdir(parents=True)
         recipe = file.recipe_of(case, run.path)
-        write_whole(recipe_file, dump_recipe(recipe.model_dump()))
+        write_whole(recipe_file, dump_recipe(recipe.model_dump()), private=recipe != recipe.redacted())
         train(name, recipe_file)
         judgement = judge.of_finished_run(run, case, history, good)
     except (Exception, Paused) as error:
@@ -67,7 +68,7 @@ def run_case(file: SuiteFile, history: History, night: Night, name: str, train: 
 
 def _prune(night: Night, result: Result) -> None:
     for run in (night.run(result.case, attempt) for attempt in range(1, result.attempt + 1)):
-        for folder in (run.checkpoints.folder, run.model):
+        for folder in (run.checkpoints.folder, run.model, run.path / PINNED):
             if folder.exists():
                 remove_folder(folder)
 

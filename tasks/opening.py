@@ -14,6 +14,7 @@ from checkpoints.run_folder import RunFolder, RunRecord
 from gpu.preflight import preflight, survey
 from grpo.errors import LastingFault, Paused, RetriesSpent, StorageFailed
 from grpo.recipe import Recipe
+from grpo.redaction import scrubbed
 from tasks.display import update_report
 from tasks.notification import load_block, notify
 from tasks.stage import retryable, stage
@@ -36,6 +37,7 @@ def open_run(recipe: Recipe, workdir: Path) -> Iterator[Run]:
             get_run_logger().warning("%s", pause)
         except Exception as error:
             cause = "\n".join([f"{_place(run)} failed: {error}", *getattr(error, "__notes__", ())])
+            cause = scrubbed(cause, recipe.secrets)
             _record_stop(run, state="failed", cause=cause, failed_worker=run.first_failed_worker)
             notify(block, f"The run in {folder.path} has stopped", cause)
             raise (type(error) if isinstance(error, LastingFault) else RetriesSpent)(cause) from error
@@ -54,11 +56,13 @@ def check(recipe: Recipe, workdir: Path) -> tuple[Inputs, RunRecord | None]:
 
 @stage
 def resume(run: Run) -> None:
-    is_new = not run.folder.record_file.exists()
     reconcile(run)
     run.require_gates_to_hold()
-    for warning in data_warnings(run.inputs, run.survey) if is_new else ():
-        run.warn(warning)
+    if run.recipe.steps not in run.folder.checkpoints.steps() and run.record.state != "completed":
+        # On a resume too, since other settings may leave other rows out.
+        known = {event["message"] for event in run.folder.events.read()}
+        for warning in (warning for warning in data_warnings(run.inputs, run.survey) if warning not in known):
+            run.warn(warning)
 
 
 def _place(run: Run) -> str:

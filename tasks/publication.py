@@ -1,10 +1,13 @@
 """Publication as tasks: the last stage of a run, and on its own. They import torch only when they run."""
 
 from pathlib import Path
+from typing import Any
 
+from prefect import get_run_logger
+
+from checkpoints.publishing.ownership import Claim
 from checkpoints.run import Run
 from checkpoints.run_folder import Publication
-from grpo.recipe import Publish
 from tasks.stage import stage
 
 
@@ -20,11 +23,17 @@ def publish(run: Run) -> None:
     model = from_run(
         folder, str(run.recipe.steps) if settings.checkpoint == "last" else "best", adapter=settings.adapter
     )
-    for to in filter(None, (str(folder.model), settings.to)):
-        run.update(publications=run.record.publications_with(deliver(model, to, settings)))
+    for to, replaces in [(str(folder.model), True), *([(settings.to, settings.replace)] if settings.to else [])]:
+        publication = deliver(model, to, settings, Claim.of_run(run.record, replaces=replaces))
+        run.update(publications=run.record.publications_with(publication))
+        get_run_logger().info("Published step %s to %s. %s", publication.step, to, publication.proof)
+    for remark in model.remarks:
+        run.warn(remark)
 
 
-def publish_folder(path: Path, to: str, checkpoint: str | None, settings: Publish) -> Publication:
-    from checkpoints.publishing.delivery import publish_path
+def publish_folder(path: Path, to: str | None, checkpoint: str | None, given: dict[str, Any]) -> Publication:
+    from checkpoints.publishing.delivery import publish_path, settings_for
 
-    return publish_path(path, to, checkpoint, settings)
+    settings = settings_for(path, to, given)
+    assert settings.to
+    return publish_path(path, settings.to, checkpoint, settings)

@@ -12,6 +12,7 @@ from checkpoints.run import Run
 from gpu.cluster.slurm import enclosing_job
 from grpo.errors import LastingFault, TimeLimit
 from grpo.recipe import Recovery
+from grpo.redaction import scrubbed
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -46,7 +47,7 @@ def stage(function: Callable[Concatenate[Run, Arguments], Result]) -> Callable[C
         except Exception as fault:
             run.folder.note(
                 "time limit" if isinstance(fault, TimeLimit) else "fault",
-                str(fault).partition("\n")[0],
+                scrubbed(str(fault), run.recipe.secrets).partition("\n")[0],
                 stage=run.stage,
                 step=run.step,
             )

@@ -11,7 +11,8 @@ from gpu.scorers.scorer import ToScore
 from gpu.workers import Workers
 from grpo.batch import rounds_in
 from grpo.data.data_set import DataSet
-from grpo.metrics import reward_means, rollout_metrics, stall_warning
+from grpo.evaluations import evaluation_metrics
+from grpo.metrics import rollout_metrics, stall_warning
 from grpo.rewards.arguments import Occasion, Reply
 from grpo.rollouts import Sampling
 from tasks.stage import stage
@@ -82,8 +83,7 @@ def evaluate(run: Run, workers: Workers, step: int) -> None:
         stamp = run.stamp(step, run.plan.evaluation_fingerprint).having_spent("generate", seconds)
         run.folder.evaluations.write(step, Entry(groups, stamp))
     entry = _score(run, workers, run.folder.evaluations, run.inputs.data.eval, Occasion(step, run.recipe.steps, limit))
-    means = reward_means(entry.groups)
-    run.measure({"eval/reward" + ("" if label == "mean" else f"/{label}"): mean for label, mean in means.items()})
+    run.measure(evaluation_metrics(entry.groups, run.evaluation_series, run.inputs.data.trained_on))
     run.measure({"time/evaluate": time.monotonic() - began})
 
 

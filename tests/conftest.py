@@ -73,22 +73,22 @@ def project(tmp_path, tiny):
 
 @pytest.fixture(scope="session")
 def prefect_server():
-    """The API address of a real server, which this process's flows use too."""
-    from prefect.settings import PREFECT_API_URL, temporary_settings
+    """The variables that lead to a real server, which this process's flows use too."""
+    from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary_settings
 
     from flows.embedded import PrefectSession
 
     with PrefectSession() as session:
-        url = session.run(PREFECT_API_URL.value)
-        with temporary_settings({PREFECT_API_URL: url}):
-            yield url
+        settings = {setting: session.run(setting.value) for setting in (PREFECT_API_URL, PREFECT_API_AUTH_STRING)}
+        with temporary_settings(settings):
+            yield {setting.name: value for setting, value in settings.items()}
         session.run(lambda: None)  # Lets the background senders finish.
 
 
 @pytest.fixture
 def served(project, prefect_server):
     """A project whose commands use the shared server, and leave no process behind."""
-    project.env["PREFECT_API_URL"] = prefect_server
+    project.env |= prefect_server
     yield project
     project.require_no_processes()
 
@@ -162,3 +162,19 @@ def on_ranks(vllm_on_cpu):
 
     start_fork_server(vllm_on_cpu)
     return ranks.on_ranks
+
+
+@pytest.fixture
+def grpoflow(inline, capfd):
+    """Runs a command in this process, and returns what it printed."""
+    from flows.cli import main
+
+    def command(*arguments, status=0):
+        capfd.readouterr()
+        ended, output = main(arguments), "".join(capfd.readouterr())
+        assert ended == status, output
+        return output
+
+    handler = signal.getsignal(signal.SIGTERM)
+    yield command
+    signal.signal(signal.SIGTERM, handler)

@@ -3,11 +3,13 @@
 import hashlib
 import subprocess
 from pathlib import Path
+from typing import Any
 
 from checkpoints.run_folder import RunFolder
 from checkpoints.versions import library_versions
 from grpo.recipe import Recipe
-from grpo.recipe_files import SECRET_KEYS, leaves
+from grpo.recipe_files import leaves
+from grpo.redaction import redacted
 
 Facts = dict[str, dict[str, str]]
 
@@ -17,16 +19,17 @@ def facts_of(run: RunFolder, recipe: Recipe | None, suite_file: Path) -> Facts:
     facts = {"commit": {name: commit for name, commit in commits.items() if commit}, "library": library_versions()}
     if recipe:
         tree = recipe.model_dump(exclude={"output"})
-        tree["rewards"] = {str(number): reward for number, reward in enumerate(tree["rewards"], 1)}
-        facts["recipe"] = {
-            key: _digest(value) if key.startswith(SECRET_KEYS) or ".args." in key else str(value)  # Such as API keys.
-            for key, value in leaves(tree)
-        }
+        given, shown = (_flat(settings) for settings in (tree, redacted(tree)))
+        facts["recipe"] = {key: str(value) if value == shown[key] else _digest(value) for key, value in given.items()}
     if record := run.read_record():
         contents = record.fingerprints | {"model": record.model.fingerprint}
         facts["content"] = {name: value[:12] for name, value in contents.items() if value}
         facts |= {"hardware": {"of the workers": record.hardware}} if record.hardware else {}
     return facts
+
+
+def _flat(settings: dict[str, Any]) -> dict[str, Any]:
+    return dict(leaves(settings | {"rewards": {str(at): reward for at, reward in enumerate(settings["rewards"], 1)}}))
 
 
 def changes(old: Facts, new: Facts) -> list[str]:

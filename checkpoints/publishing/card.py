@@ -1,38 +1,117 @@
 """The model card. It is built from a list of what may be shown, so no path or private data can slip in."""
 
+import re
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
 from typing import Any
 
+from checkpoints.base_model import as_code
+from checkpoints.publishing.usage import usage_example
 from checkpoints.store import Manifest
+from grpo.evaluations import Evaluation, percent
 from grpo.recipe_files import dump_recipe
 
-_SHOWN = {"steps", "seed", "skip_steps", "rollout", "algorithm", "optimizer"}
+_SHOWN = {"steps", "seed", "skip_steps", "rollout", "algorithm", "optimizer", "evaluate"}
+
+
+def lineage_of(manifest: Manifest) -> list[str]:
+    """The model, its parent, and so on, each in words."""
+    recipe = manifest.recipe
+    found = [f"step {manifest.step} of the run {as_code(Path(recipe.output).name)}"]
+    if recipe.branch_from:
+        origin = Path(recipe.branch_from)
+        is_in_a_run = origin.parent.name == "checkpoints"
+        found.append(as_code(origin.name) + f" of the run {as_code(origin.parent.parent.name)}" * is_in_a_run)
+    return found + manifest.model.ancestry
 
 
 def trained_card(manifest: Manifest, *, adapter: bool = False, sees_images: bool = False) -> str:
     recipe, model = manifest.recipe, manifest.model
-    base = model.name if model.commit else None
-    trained = recipe.model.model_dump(include={"lora", "freeze_vision"}, exclude_defaults=True)
-    settings: dict[str, Any] = {"model": trained} if trained else {}
-    settings |= {"rewards": [{"name": reward.label, "weight": reward.weight} for reward in recipe.rewards]}
-    text = _opening(base, "peft" if adapter else "transformers", sees_images)
-    text += f", trained with {recipe.algorithm.name.upper()} by grpoflow up to step {manifest.step}.\n"
+    own, parent, *ancestors = lineage_of(manifest)
+    text = _header(model.name if model.commit else None, "peft" if adapter else "transformers", sees_images)
+    text += f"This is {own}, trained with {recipe.algorithm.name.upper()} by grpoflow. Its parent is {parent}"
+    text += "".join(f", which came from {ancestor}" for ancestor in ancestors) + ".\n"
     if recipe.model.lora:
         text += "This is its LoRA adapter.\n" if adapter else "Its LoRA adapter is merged into the weights.\n"
-    if model.commit:
-        text += f"The base model was at commit `{model.commit}`, and its licence applies.\n"
-    if manifest.evaluations:
-        rows = "".join(f"| {step} | {reward:.4g} |\n" for step, reward in sorted(manifest.evaluations.items()))
-        text += f"\n## Evaluation\n\nOn held-out prompts.\n\n| Step | Mean reward |\n|---|---|\n{rows}"
-    return f"{text}\n## Recipe\n\n```yaml\n{dump_recipe(settings | recipe.model_dump(include=_SHOWN))}```\n"
+    text += "The base model's licence applies.\n"
+    example = _fenced(usage_example(manifest, adapter=adapter, sees_images=sees_images), "python")
+    sections = {"Usage": [*_prompting(manifest), example, *_serving(manifest, adapter)]}
+    if evaluations := [one for one in manifest.history if one.reward is not None]:
+        sections["Evaluation"] = [*_evaluation(evaluations)]
+    sections["Recipe"] = [*_recipe(manifest)]
+    return text + "".join(f"\n## {title}\n\n" + "\n\n".join(parts) + "\n" for title, parts in sections.items())
 
 
 def converted_card(base: str | None, origin: str) -> str:
-    return f"{_opening(base)}, converted by grpoflow from {origin}.\n"
+    what = f"[{base}](https://huggingface.co/{base})" if base else "A language model"
+    return f"{_header(base)}{what}, converted by grpoflow from {origin}.\n"
 
 
-def _opening(base: str | None, library: str = "transformers", sees_images: bool = False) -> str:
+def _header(base: str | None, library: str = "transformers", sees_images: bool = False) -> str:
     task = "image-text-to-text" if sees_images else "text-generation"
     header = {"library_name": library, "pipeline_tag": task, "tags": ["grpoflow"]}
-    header |= {"base_model": base} if base else {}
-    what = f"[{base}](https://huggingface.co/{base})" if base else "A language model"
-    return f"---\n{dump_recipe(header)}---\n\n{what}"
+    return f"---\n{dump_recipe(header | ({'base_model': base} if base else {}))}---\n\n"
+
+
+def _prompting(manifest: Manifest) -> Iterator[str]:
+    recipe = manifest.recipe
+    yield "The model may show nothing of what it has learned unless it is prompted as in training."
+    if system := manifest.system_prompt or recipe.data.system_prompt:
+        yield f"The system prompt:\n\n{_fenced(system, 'text')}"
+    if recipe.data.template:
+        yield f"The Jinja template of the user's message:\n\n{_fenced(recipe.data.template, 'jinja')}"
+    if not manifest.uses_chat_template:
+        yield "Prompts were plain text, without a chat template."
+    if recipe.tools:
+        names = ", ".join(as_code(tool.rpartition(":")[2]) for tool in recipe.tools)
+        yield f"It was offered these tools, which the example leaves out: {names}."
+    if recipe.environment:
+        name = as_code(recipe.environment.name.rpartition(":")[2])
+        yield f"It played the environment {name}, whose first observation followed the prompt."
+
+
+def _serving(manifest: Manifest, adapter: bool) -> Iterator[str]:
+    if manifest.dtype != "bfloat16" and not adapter:
+        yield (
+            "Load the weights in the dtype that they are stored in. A cast from float32 to 16 bits, which vLLM makes "
+            "unless it gets `--dtype float32`, can round most of the training away. "
+            "`grpoflow publish --dtype bfloat16` narrows them without that loss."
+        )
+
+
+def _evaluation(evaluations: list[Evaluation]) -> Iterator[str]:
+    for at, (_, members) in enumerate(groupby(evaluations, lambda one: one.series)):
+        series = list(members)
+        if at:
+            yield "Here the rewards, the data or the settings changed. What follows cannot be compared with the above."
+        share = series[0].trained_on
+        if share == 1:
+            yield "On prompts that the model was trained on."
+        else:
+            yield f"On prompts of which {percent(share)} were also trained on." if share else "On held-out prompts."
+        rows = [f"| {one.step} | {one.reward:.4g} | {_scored(one)} |" for one in series]
+        yield "\n".join(["| Step | Mean reward | Completions scored |", "|---|---|---|", *rows])
+
+
+def _scored(one: Evaluation) -> str:
+    partly = [(label, share) for label, share in one.unscored_by_reward.items() if share > one.unscored]
+    return ", ".join([percent(1 - one.unscored), *(f"{percent(1 - share)} by {label}" for label, share in partly)])
+
+
+def _recipe(manifest: Manifest) -> Iterator[str]:
+    recipe = manifest.recipe
+    trained = recipe.model.model_dump(include={"lora", "freeze_vision"}, exclude_defaults=True)
+    settings: dict[str, Any] = {"model": trained} if trained else {}
+    settings |= {"rewards": [{"name": reward.label, "weight": reward.weight} for reward in recipe.rewards]}
+    settings |= recipe.model_dump(include=_SHOWN)
+    settings["algorithm"]["aggregation"] = recipe.algorithm.method.aggregation
+    if manifest.changed:
+        yield f"These are the latest settings. Earlier steps had other {', '.join(map(as_code, manifest.changed))}."
+    yield _fenced(dump_recipe(settings).rstrip(), "yaml")
+
+
+def _fenced(text: str, language: str) -> str:
+    """In more backticks than the text itself has in a row."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}\n{fence}"

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from checkpoints.files import record_file, whole_folder
+from checkpoints.publishing.ownership import Claim
 from checkpoints.publishing.receipt import RECEIPT, read_receipt
 from checkpoints.run_folder import Publication
 from grpo.errors import BadInput, some_of
@@ -24,14 +25,14 @@ class Destination(Protocol):
         """Has `export` fill a scratch folder. If it raises, the destination is untouched."""
 
 
-def destination(to: str, *, private: bool) -> Destination:
+def destination(to: str, claim: Claim, *, private: bool) -> Destination:
     if to.startswith("hf://"):
         from checkpoints.publishing.hub import HubRepository
 
-        return HubRepository(to, private)
+        return HubRepository(to, claim, private)
     if "://" in to or to.startswith("builtin:"):
         raise BadInput(f"{to} is no destination. Give a folder, or hf://OWNER/NAME.")
-    return Folder(Path(to).resolve())
+    return Folder(Path(to).resolve(), claim)
 
 
 def lack_of_space(folder: Path, size: int) -> str | None:
@@ -43,8 +44,8 @@ def lack_of_space(folder: Path, size: int) -> str | None:
 
 
 class Folder:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, claim: Claim) -> None:
+        self._path, self._claim = path, claim
 
     def require_ready(self) -> None:
         path = self._path
@@ -58,6 +59,8 @@ class Folder:
                 f"The destination {path} holds files that are not as grpoflow published them: {some_of(foreign)}. "
                 "Move them, or choose another folder."
             )
+        if receipt := read_receipt(path):
+            self._claim.require_own(str(path), receipt)
 
     def lack_of_space(self, size: int) -> str | None:
         """An earlier model there frees nothing, as it stays until the new one is whole."""

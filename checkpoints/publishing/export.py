@@ -3,9 +3,9 @@
 import json
 import math
 import shutil
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -13,79 +13,54 @@ from safetensors.torch import save_file
 from checkpoints import adapters
 from checkpoints.base_model import copy_files
 from checkpoints.publishing.gate import require_loadable
+from checkpoints.publishing.proof import prove
+from checkpoints.publishing.publishable import Publishable
 from checkpoints.publishing.receipt import write_receipt
 from checkpoints.safetensors_index import INDEX, SINGLE_FILE
-from checkpoints.tensor_files import TensorSource
 from grpo.errors import BadInput
 from grpo.recipe import Publish
 
-
-@dataclass(frozen=True)
-class Publishable:
-    origin: Path
-    dtypes: dict[str, torch.dtype]
-    """The tensors to publish, each with the base model's dtype."""
-    sources: Sequence[TensorSource]
-    """Each tensor comes from the first that has it."""
-    companions: dict[str, Path]
-    """Config and tokenizer files, by the names that they get."""
-    card: str
-    step: int | None = None
-    remarks: list[str] = field(default_factory=list)
-    written: dict[str, str] = field(default_factory=dict)
-    """Further files, or those that differ from their companion, with their text."""
-
-    @property
-    def is_adapter(self) -> bool:
-        return adapters.CONFIG in self.written
+_DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
-def export(model: Publishable, folder: Path, settings: Publish) -> None:
-    """Raises `Damaged` if the result does not pass the gate, so `folder` should be a scratch folder."""
+def export(model: Publishable, folder: Path, settings: Publish, owner: str | None, *, may_load: bool = True) -> str:
+    """Returns its proof. Raises `Damaged` if that or the gate fails, so `folder` should be a scratch folder."""
     if settings.adapter and not model.is_adapter:
         raise BadInput(f"{model.origin} holds no adapter to publish. Only a run with `model.lora` has one.")
     folder.mkdir(exist_ok=True)
     copy_files(model.companions, folder)
     for name, text in (model.written | {"README.md": model.card}).items():
         (folder / name).write_text(text, encoding="utf-8")
-    if settings.dtype != "source" and not model.is_adapter:
-        _declare_dtype(folder / "config.json", settings.dtype)
+    described = _described(model, settings)
+    if not model.is_adapter:
+        changed = {name: described[name] for name in (described if settings.dtype != "auto" else model.computed)}
+        _declare_dtype(folder / "config.json", {} if settings.dtype == "source" else changed)
     # PEFT reads no shards.
     limit, single = (math.inf, adapters.WEIGHTS) if model.is_adapter else (settings.shard_megabytes * 1e6, SINGLE_FILE)
-    _write_weights(model.sources, _dtypes(model, settings), folder, limit, single)
+    _write_weights(model, described, folder, limit, single)
     require_loadable(folder, called=f"The model from {model.origin}")
-    write_receipt(folder, model.step)
+    proof = prove(model, folder, may_load=may_load)
+    write_receipt(folder, model.step, owner, model.lineage)
+    return proof
 
 
 def exported_bytes(model: Publishable, settings: Publish) -> int:
-    total = sum(file.stat().st_size for file in model.companions.values())
-    for name, dtype in _dtypes(model, settings).items():
-        tensor = next(source.described[name] for source in model.sources if name in source.described)
-        total += tensor.numel() * dtype.itemsize
-    return total
+    companions = sum(file.stat().st_size for file in model.companions.values())
+    return companions + sum(tensor.nbytes for tensor in _described(model, settings).values())
 
 
-def _dtypes(model: Publishable, settings: Publish) -> dict[str, torch.dtype]:
-    if settings.dtype == "source":
-        return model.dtypes
-    wanted = getattr(torch, settings.dtype)
-    return {name: wanted if dtype.is_floating_point else dtype for name, dtype in model.dtypes.items()}
+def _described(model: Publishable, settings: Publish) -> dict[str, torch.Tensor]:
+    return {name: model.described(name).to(dtype) for name, dtype in sorted(model.dtypes_as(settings.dtype).items())}
 
 
 def _write_weights(
-    sources: Sequence[TensorSource], dtypes: dict[str, torch.dtype], folder: Path, limit: float, single_file: str
+    model: Publishable, described: dict[str, torch.Tensor], folder: Path, limit: float, single_file: str
 ) -> None:
-    holder = {name: next(source for source in sources if name in source.described) for name in sorted(dtypes)}
-    described = {name: source.described[name].to(dtypes[name]) for name, source in holder.items()}
     shards = list(_shards(described, limit))
     weight_map: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         file = single_file if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        tensors = {name: torch.empty_like(described[name], device="cpu") for name in names}
-        for source in sources:
-            source.read_into({name: tensor for name, tensor in tensors.items() if holder[name] is source})
-        save_file(tensors, folder / file, metadata={"format": "pt"})
-        del tensors
+        save_file({name: model.stored(name, described[name].dtype) for name in names}, folder / file, {"format": "pt"})
         # safetensors leaves a file that only its owner can read.
         shutil.copymode(folder / "README.md", folder / file)
         weight_map |= dict.fromkeys(names, file)
@@ -106,7 +81,19 @@ def _shards(described: dict[str, torch.Tensor], limit: float) -> Iterator[list[s
     yield names
 
 
-def _declare_dtype(config_file: Path, dtype: str) -> None:
+def _declare_dtype(config_file: Path, tensors: dict[str, torch.Tensor]) -> None:
+    """That of the largest of the tensors, if there are any. Loaders cast every tensor to it."""
+    largest = max((t for t in tensors.values() if t.is_floating_point()), key=torch.numel, default=None)
+    dtype = None if largest is None else str(largest.dtype).removeprefix("torch.")
+
+    def declared(config: dict[str, Any]) -> dict[str, Any]:
+        return {
+            key: (dtype or value) if key in _DTYPE_KEYS else declared(value) if isinstance(value, dict) else value
+            for key, value in config.items()
+            if not (key == "_name_or_path" and str(value).startswith("/"))  # A path on someone's machine.
+        }
+
     config = json.loads(config_file.read_bytes())
-    keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"]
-    config_file.write_text(json.dumps(config | dict.fromkeys(keys, dtype), indent=2) + "\n")
+    wanted = declared(config) | ({"dtype": dtype} if dtype and config.keys().isdisjoint(_DTYPE_KEYS) else {})
+    if wanted != config:
+        config_file.write_text(json.dumps(wanted, indent=2) + "\n")

@@ -9,11 +9,13 @@ from pathlib import Path
 
 import httpx
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi
-from huggingface_hub.errors import LocalTokenNotFoundError, OfflineModeIsEnabled
+from huggingface_hub.errors import LocalEntryNotFoundError, LocalTokenNotFoundError, OfflineModeIsEnabled
 
 from checkpoints.base_model import COMPANIONS
 from checkpoints.files import writing_to
 from checkpoints.publishing.destinations import lack_of_space
+from checkpoints.publishing.ownership import Claim
+from checkpoints.publishing.receipt import RECEIPT, Receipt, read_receipt
 from checkpoints.run_folder import Publication
 from grpo.errors import BadInput, Unavailable
 from grpo.hub_client import HUB_ERRORS, answer_in, is_passing, limit_hub_waits
@@ -28,7 +30,8 @@ _SUPERSEDED = (
 
 
 class HubRepository:
-    def __init__(self, to: str, private: bool) -> None:
+    def __init__(self, to: str, claim: Claim, private: bool) -> None:
+        self._claim = claim
         self._to, self._repo, self._private, self._api = to, to.removeprefix("hf://"), private, HfApi()
         if not re.fullmatch(r"\w[\w.-]{0,95}/\w([\w.-]{0,94}\w)?", self._repo, re.ASCII) or re.search(r"--|\.\.", to):
             raise BadInput(f"Write a Hub destination as hf://OWNER/NAME, and not {to}.")
@@ -37,8 +40,8 @@ class HubRepository:
         owner = self._repo.partition("/")[0]
         with self._talking():
             account = self._api.whoami()
-            is_public = self._api.repo_exists(self._repo) and self._api.repo_info(self._repo).private is False
-        if is_public and self._private:
+            repository = self._api.model_info(self._repo) if self._api.repo_exists(self._repo) else None
+        if repository and repository.private is False and self._private:
             raise BadInput(f"{self._to} is public. To publish there, pass --public or set `publish.private=false`.")
         token = account.get("auth", {}).get("accessToken", {})
         writable = [org["name"] for org in account.get("orgs", []) if org.get("roleInOrg") != "read"]
@@ -52,6 +55,17 @@ class HubRepository:
             for scope in token.get("fineGrained", {}).get("scoped", [])
         ):
             raise BadInput(f"{self._to}: the fine-grained Hub token has no write access to it.")
+        # The Hub puts that one file into every new repository.
+        files = {file.rfilename for file in (repository and repository.siblings) or ()} - {".gitattributes"}
+        if files and not self._claim.replaces:
+            self._claim.require_own(self._to, self._receipt() if RECEIPT in files else None)
+
+    def _receipt(self) -> Receipt | None:
+        with tempfile.TemporaryDirectory(prefix="grpoflow-receipt-") as cache, self._talking():
+            try:
+                return read_receipt(Path(self._api.hf_hub_download(self._repo, RECEIPT, cache_dir=cache)).parent)
+            except LocalEntryNotFoundError as error:  # It stands for whatever kept the Hub from answering.
+                raise error.__cause__ or error from None
 
     def lack_of_space(self, size: int) -> str | None:
         lack = lack_of_space(Path(tempfile.gettempdir()), size)
@@ -63,6 +77,7 @@ class HubRepository:
             folder = Path(name)
             with writing_to(folder):
                 export(folder)
+            self.require_ready()  # An export can take long enough for another run to get there first.
             files = {str(file.relative_to(folder)): file for file in sorted(folder.rglob("*")) if file.is_file()}
             with self._talking():
                 if not self._api.repo_exists(self._repo):

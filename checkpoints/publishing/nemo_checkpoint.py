@@ -10,8 +10,8 @@ from ruamel.yaml import YAML, YAMLError
 
 from checkpoints.base_model import companion_files, fetch_model
 from checkpoints.publishing.card import converted_card
-from checkpoints.publishing.export import Publishable
 from checkpoints.publishing.gate import require_loadable
+from checkpoints.publishing.publishable import Publishable
 from checkpoints.tensor_files import DcpFolder, SafetensorsFolder, TensorSource
 from checkpoints.tensor_names import TensorNames, empty_model
 from grpo.errors import BadInput, Damaged

@@ -6,17 +6,19 @@ from pathlib import Path
 from checkpoints import adapters
 from checkpoints.base_model import companion_files
 from checkpoints.files import verify_files
+from checkpoints.history import evaluations_of
 from checkpoints.publishing.card import converted_card
-from checkpoints.publishing.export import Publishable
 from checkpoints.publishing.gate import require_loadable
 from checkpoints.publishing.nemo_checkpoint import from_nemo, nemo_policy_folder
 from checkpoints.publishing.own_checkpoint import from_checkpoint
+from checkpoints.publishing.publishable import Publishable
 from checkpoints.publishing.receipt import read_receipt
-from checkpoints.run_folder import RunFolder, evaluation_rewards
+from checkpoints.run_folder import RunFolder, run_holding
 from checkpoints.safetensors_index import SINGLE_FILE
-from checkpoints.store import best_step, is_checkpoint, read_manifest, verify_checkpoint
+from checkpoints.store import Manifest, is_checkpoint, read_manifest, verify_checkpoint
 from checkpoints.tensor_files import SafetensorsFolder
 from grpo.errors import BadInput, Damaged
+from grpo.evaluations import best_of, comparable
 
 
 def find_model(path: Path, checkpoint: str | None = None, *, adapter: bool = False) -> Publishable:
@@ -31,19 +33,21 @@ def find_model(path: Path, checkpoint: str | None = None, *, adapter: bool = Fal
     if checkpoint is not None:
         raise BadInput(f"A checkpoint can be picked only from a run folder, and {path} is none.")
     if is_checkpoint(path):
-        return from_checkpoint(path, verify_checkpoint(path), adapter=adapter)
+        return from_checkpoint(path, _as_its_run_knows(verify_checkpoint(path), run_holding(path)), adapter=adapter)
     if policy := nemo_policy_folder(path):
         return from_nemo(policy)
     return from_tree(path)
 
 
 def from_run(run: RunFolder, checkpoint: str, *, adapter: bool = False) -> Publishable:
-    kept, evaluations = run.checkpoints.steps(), evaluation_rewards(run.metrics.read())
+    kept, evaluations = run.checkpoints.steps(), comparable(evaluations_of(run))
     named = checkpoint.removeprefix("step-")
 
     def choose(steps: list[int]) -> int | None:
-        if checkpoint in ("last", "best"):
-            return max(steps) if checkpoint == "last" else best_step(steps, evaluations)
+        if checkpoint == "best":
+            return best.step if (best := best_of(evaluations, steps)) else None
+        if checkpoint == "last":
+            return max(steps)
         return int(named) if named.isdecimal() and int(named) in steps else None
 
     damage: list[str] = []
@@ -51,14 +55,25 @@ def from_run(run: RunFolder, checkpoint: str, *, adapter: bool = False) -> Publi
     if step is None and damage:
         raise Damaged(" ".join(damage))
     if step is None:
-        what = "evaluated checkpoint" if checkpoint == "best" else f"checkpoint `{checkpoint}`"
+        what = (
+            "checkpoint that was scored with the latest rewards and settings"
+            if checkpoint == "best"
+            else f"checkpoint `{checkpoint}`"
+        )
         raise BadInput(f"{run.path} has no {what}. It keeps these steps: {', '.join(map(str, kept)) or 'none'}.")
     folder = run.checkpoints.path(step)
-    manifest, base = read_manifest(folder), run.require_record().model
-    if base.fingerprint == manifest.model.fingerprint:  # The run knows where it is now.
-        manifest.model = base
-    model = from_checkpoint(folder, manifest, adapter=adapter)
+    model = from_checkpoint(folder, _as_its_run_knows(read_manifest(folder), run), adapter=adapter)
     return replace(model, remarks=[f"{error} It was passed over for step {step}." for error in damage])
+
+
+def _as_its_run_knows(manifest: Manifest, run: RunFolder | None) -> Manifest:
+    """The run knows where the base model now is, and of evaluations that came after the checkpoint was written."""
+    if run is None:
+        return manifest
+    base = run.require_record().model
+    history = [evaluation for evaluation in evaluations_of(run) if evaluation.step <= manifest.step]
+    known = {"model": base} if base.fingerprint == manifest.model.fingerprint else {}
+    return manifest.model_copy(update={"history": history or manifest.history, **known})
 
 
 def from_tree(folder: Path) -> Publishable:
@@ -71,5 +86,5 @@ def from_tree(folder: Path) -> Publishable:
     weights, readme = SafetensorsFolder(folder, adapters.WEIGHTS if written else SINGLE_FILE), folder / "README.md"
     card = readme.read_text(encoding="utf-8") if readme.exists() else converted_card(None, "a Hugging Face folder")
     dtypes = {name: tensor.dtype for name, tensor in weights.described.items()}
-    step = receipt.step if receipt else None
-    return Publishable(folder, dtypes, [weights], companion_files(folder), card, step, written=written)
+    step, lineage = (receipt.step, receipt.lineage) if receipt else (None, [])
+    return Publishable(folder, dtypes, [weights], companion_files(folder), card, step, written=written, lineage=lineage)

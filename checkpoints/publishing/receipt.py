@@ -15,10 +15,15 @@ class Receipt(BaseModel):
     format: int = FORMAT
     step: int | None
     files: dict[str, FileRecord]
+    owner: str | None = None
+    """The id of the run that published it."""
+    lineage: list[str] = []
+    """The model, its parent, and so on, each in words."""
 
 
-def write_receipt(folder: Path, step: int | None) -> None:
-    (folder / RECEIPT).write_text(Receipt(step=step, files=record_files(folder)).model_dump_json(indent=1) + "\n")
+def write_receipt(folder: Path, step: int | None, owner: str | None, lineage: list[str]) -> None:
+    receipt = Receipt(step=step, files=record_files(folder), owner=owner, lineage=lineage)
+    (folder / RECEIPT).write_text(receipt.model_dump_json(indent=1) + "\n", encoding="utf-8")
 
 
 def read_receipt(folder: Path) -> Receipt | None:

@@ -2,23 +2,37 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from html import escape
 from typing import Any
 
 import numpy as np
 
 from checkpoints.lines import Line
+from grpo.evaluations import Evaluation, percent
 
 COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#db2777", "#0891b2", "#a16207", "#64748b")
-REWARDS = {"reward/mean": "training", "eval/reward": "held out"}
 
 _LEFT, _RIGHT, _BOTTOM, _LEGEND_LINE, _LETTER = 58, 16, 26, 18, 7
 _MOST_POINTS, _MOST_DOTS = 300, 40
 
 
-def chart(metrics: list[Line], labels: Mapping[str, str], width: int, height: int) -> str | None:
-    """`labels` names each series by its key. None if there is nothing to draw."""
+def reward_chart(
+    metrics: list[Line], evaluations: Sequence[Evaluation], breaks: Sequence[int], width: int, height: int
+) -> str | None:
+    names = {evaluation.name for evaluation in evaluations}
+    training, evaluation = "training", names.pop() if len(names) == 1 else "evaluation"
+    if least := max((line.get("unscored", 0) for line in metrics), default=0):
+        training += f" (down to {percent(1 - least)} scored)"
+    if least := max((one.unscored for one in evaluations), default=0):
+        evaluation += f" (down to {percent(1 - least)} scored)"
+    return chart(metrics, {"reward/mean": training, "eval/reward": evaluation}, width, height, breaks)
+
+
+def chart(
+    metrics: list[Line], labels: Mapping[str, str], width: int, height: int, breaks: Sequence[int] = ()
+) -> str | None:
+    """`labels` names each series by its key. Curves are cut after `breaks`. None if there is nothing to draw."""
     series = {label: points for key, label in labels.items() if len(points := _points(metrics, key))}
     if not series:
         return None
@@ -37,9 +51,15 @@ def chart(metrics: list[Line], labels: Mapping[str, str], width: int, height: in
         parts.append(f'<path d="M{_LEFT} {y(value):.1f}H{right}" stroke="#e5e7eb"/>')
         parts.append(f'<text x="{_LEFT - 6}" y="{y(value) + 4:.1f}" text-anchor="end">{value:.6g}</text>')
     parts += [f'<text x="{x(step):.1f}" y="{bottom + 18}" text-anchor="middle">{step:.0f}</text>' for step in steps]
+    parts += [
+        f'<path d="M{x(step + 0.5):.1f} {top}V{bottom}" stroke="#555" stroke-dasharray="4 3">'
+        f"<title>The rewards or the evaluation changed after step {step}</title></path>"
+        for step in breaks
+    ]
     for (label, points), colour in zip(series.items(), itertools.cycle(COLOURS)):
-        path = " ".join(f"{a:.1f},{b:.1f}" for a, b in zip(x(points[:, 0]), y(points[:, 1]), strict=True))
-        parts.append(f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="1.8"/>')
+        for piece in filter(len, np.split(points, np.searchsorted(points[:, 0], breaks, side="right"))):
+            path = " ".join(f"{a:.1f},{b:.1f}" for a, b in zip(x(piece[:, 0]), y(piece[:, 1]), strict=True))
+            parts.append(f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="1.8"/>')
         parts += [
             f'<circle cx="{x(step):.1f}" cy="{y(value):.1f}" r="2.5" fill="{colour}">'
             f"<title>{escape(label)}: {value:.4g} at step {step:.0f}</title></circle>"

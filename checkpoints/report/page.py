@@ -9,12 +9,15 @@ from typing import Any
 from jinja2 import Environment, StrictUndefined, Template
 
 from checkpoints.files import write_whole
+from checkpoints.history import breaks_in, evaluations_of
 from checkpoints.journal import Journal
 from checkpoints.lines import Line
-from checkpoints.report.charts import COLOURS, REWARDS, chart
-from checkpoints.run_folder import RunFolder, RunRecord, evaluation_rewards
+from checkpoints.report.charts import COLOURS, chart, reward_chart
+from checkpoints.run_folder import RunFolder, RunRecord
 from grpo.errors import Damaged
+from grpo.evaluations import Evaluation, comparable, training_reward_in_words
 from grpo.recipe_files import dump_recipe
+from grpo.redaction import redacted
 from grpo.units import duration
 
 _CHART_SIZE = (380, 220)
@@ -36,23 +39,24 @@ _CHARTS = {
 
 def write_report(folder: RunFolder, record: RunRecord, metrics: list[Line]) -> None:
     recipe, events = record.recipe, folder.events.read()
+    evaluations = evaluations_of(folder, metrics)
+    breaks = breaks_in(folder, evaluations)
+    trained = [line for line in metrics if line.get("reward/mean") is not None]
     page = _template().render(
         name=folder.path.name,
         record=record,
         written=f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S} UTC",
-        evaluations=list(evaluation_rewards(metrics).items()),
-        rewards=[line["reward/mean"] for line in metrics if line.get("reward/mean") is not None],
-        charts=_charts(metrics, [reward.label for reward in recipe.rewards]),
+        evaluations=comparable(evaluations),
+        rewards=[training_reward_in_words(line) for line in trained if line["step"] > max(breaks, default=0)],
+        breaks=breaks,
+        charts=_charts(metrics, [reward.label for reward in recipe.rewards], evaluations, breaks),
         times=_times(metrics),
         faults=sum(event["event"] == "fault" for event in events),
         warnings=[event for event in events if event["event"] == "warning"][-3:],
         events=events[-_EVENTS:],
         earlier_events=max(len(events) - _EVENTS, 0),
         samples=[_samples("Training", folder.rollouts), _samples("Evaluation", folder.evaluations)],
-        # People pass reports on, and these may hold a key or a password.
-        settings=dump_recipe(
-            recipe.model_dump(exclude={"rewards": {"__all__": {"args"}}, "track": True, "cluster": {"env"}})
-        ),
+        settings=dump_recipe(redacted(recipe.model_dump())),
     )
     write_whole(folder.report, page.encode(errors="backslashreplace").decode())
 
@@ -64,12 +68,14 @@ def _template() -> Template:
     return environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
 
 
-def _charts(metrics: list[Line], labels: list[str]) -> dict[str, str]:
-    wanted = {"Reward": REWARDS}
+def _charts(metrics: list[Line], labels: list[str], evaluations: list[Evaluation], breaks: list[int]) -> dict[str, str]:
+    charts = {"Reward": reward_chart(metrics, evaluations, breaks, *_CHART_SIZE)}
     if len(labels) > 1:
-        wanted["Each reward"] = {f"reward/{label}": label for label in labels}
-    wanted |= {title: keys for title, keys in _CHARTS.items() if any(line.get(k) for line in metrics for k in keys)}
-    return {title: svg for title, keys in wanted.items() if (svg := chart(metrics, keys, *_CHART_SIZE))}
+        charts["Each reward"] = chart(metrics, {f"reward/{label}": label for label in labels}, *_CHART_SIZE, breaks)
+    for title, keys in _CHARTS.items():
+        if any(line.get(key) for line in metrics for key in keys):
+            charts[title] = chart(metrics, keys, *_CHART_SIZE)
+    return {title: svg for title, svg in charts.items() if svg}
 
 
 def _times(metrics: list[Line]) -> list[dict[str, Any]]:

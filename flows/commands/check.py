@@ -3,7 +3,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from checkpoints.inputs import Inputs, Survey, Trial, data_warnings
-from checkpoints.run_folder import RunFolder
+from checkpoints.run_folder import RunFolder, home_of
 from checkpoints.space import require_space
 from flows.terminal import say, scores, table
 from gpu.cluster import slurm
@@ -23,7 +23,8 @@ _USUAL_CARDS = (80, 48, 24)
 
 def main(recipe: str, overrides: list[str]) -> None:
     settings = load_recipe(recipe, overrides)
-    inputs, earlier = preflight(settings, Path.cwd(), is_rehearsal=True)
+    inputs, earlier = preflight(settings, home_of(recipe, Path.cwd()), is_rehearsal=True)
+    settings = inputs.recipe
     found = survey(inputs)
     plan, parameters = found.plan, found.plan.architecture.parameters
     space = require_space(plan, RunFolder(Path(settings.output)), is_rehearsal=True)
@@ -74,7 +75,8 @@ def _turns(recipe: Recipe, found: Survey) -> list[tuple[str, str]]:
 def _amounts(inputs: Inputs, found: Survey) -> list[tuple[str, str]]:
     recipe, rollout, rounds = inputs.recipe, inputs.recipe.rollout, inputs.recipe.algorithm.method.rounds
     usable = len(inputs.data.train) - len(found.examined["train"].too_long)
-    held_out = f"{len(inputs.data.eval):,} held out" if inputs.data.eval else "none held out, so no evaluation"
+    use = "evaluated" if inputs.data.trained_on else "held out"
+    held_out = f"{len(inputs.data.eval):,} {use}" if inputs.data.eval else "none held out, so no evaluation"
     epochs = float(f"{recipe.steps * rollout.prompts / usable:.3g}")
     return [
         ("Data", f"{usable:,} prompts{' with images' * inputs.data.has_images}, {held_out}"),

@@ -2,7 +2,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from checkpoints.files import writing_to
-from checkpoints.run_folder import RunFolder
+from checkpoints.run_folder import RunFolder, home_of
 from flows.commands.status import failed_worker_lines
 from flows.embedded import PrefectSession
 from flows.progress import showing_progress
@@ -20,7 +20,7 @@ def main(recipe: str, overrides: list[str]) -> None:
     say(f"Run folder: {folder.path}")
     with PrefectSession() as prefect:
         with suppress(Unavailable):  # The flow asks again, with retries.
-            preflight(settings, Path.cwd())
+            preflight(settings, home_of(recipe, Path.cwd()))
         with writing_to(folder.logs):
             folder.logs.mkdir(parents=True, exist_ok=True)
             (folder.logs / "flow.log").touch()

@@ -1,9 +1,11 @@
 from pathlib import Path
 from statistics import fmean, median
 
+from checkpoints.history import evaluations_of
 from checkpoints.lines import Line
-from checkpoints.run_folder import RunFolder, RunRecord, evaluation_rewards
+from checkpoints.run_folder import RunFolder, RunRecord
 from flows.terminal import columns, say, table
+from grpo.evaluations import Evaluation, best_of, comparable, mean_in_words, training_reward_in_words
 from grpo.recipe_files import leaves
 from grpo.units import duration
 
@@ -12,7 +14,7 @@ _LOG_BYTES = 8000
 _RECENT_STEPS = 10
 _WORKERS = 12
 _CELL = 40
-_AVERAGED = {"Reward": "reward/mean", "Length": "length/mean", "Entropy": "entropy", "No spread": "no_spread"}
+_AVERAGED = {"Length": "length/mean", "Entropy": "entropy", "No spread": "no_spread"}
 
 
 def main(runs: list[Path]) -> None:
@@ -25,17 +27,17 @@ def _describe(folder: RunFolder) -> list[str]:
     has_vanished = _has_vanished(folder, record)
     state = "stopped: its process is gone, and the same command resumes it" if has_vanished else record.state
     rewards = [line for line in metrics if line.get("reward/mean") is not None]
-    evaluations = list(evaluation_rewards(metrics).items())
+    evaluations = comparable(everything := evaluations_of(folder, metrics))
+    shown = ", ".join(map(_at_step, evaluations[:1] + evaluations[1:][-3:]))
+    others = len(everything) - len(evaluations)
     faults, warnings = ([event for event in events if event["event"] == kind] for kind in ("fault", "warning"))
     workers = [] if has_vanished else record.workers
     rows = [
         ("State", state),
         ("Step", f"{record.step} of {record.recipe.steps}"),
-        *(("Reward", f"{line['reward/mean']:.3f} at step {line['step']}") for line in rewards[-1:]),
-        (
-            "Held out",
-            ", ".join(f"{reward:.3f} at step {step}" for step, reward in evaluations[:1] + evaluations[1:][-3:]),
-        ),
+        *(("Reward", f"{training_reward_in_words(line)} at step {line['step']}") for line in rewards[-1:]),
+        *((last.title, shown) for last in evaluations[-1:]),
+        ("Not compared", f"{others} evaluation(s) with other rewards, data or settings" * bool(others)),
         ("Checkpoints", ", ".join(map(str, folder.checkpoints.steps())) or "none"),
         *(("Faults", f"{len(faults)}, the last in `{last['stage']}`: {last['message']}") for last in faults[-1:]),
         *(("Warning", (f"Step {w['step']}: " if w["step"] else "") + w["message"]) for w in warnings[-3:]),
@@ -54,7 +56,10 @@ def _describe(folder: RunFolder) -> list[str]:
 def _compare(folders: list[RunFolder]) -> list[str]:
     """A column a run, with their results and then the settings in which they differ."""
     records = [folder.require_record() for folder in folders]
-    results = [_results(folder, record) for folder, record in zip(folders, records, strict=True)]
+    series = [comparable(evaluations_of(folder)) for folder in folders]
+    titles = {own[-1].title for own in series if own}
+    title = titles.pop() if len(titles) == 1 else "Evaluation"
+    results = [_results(*run, title) for run in zip(folders, records, series, strict=True)]
     settings = [_settings(record) for record in records]
     differing = [key for key in {k: None for s in settings for k in s} if len({s.get(key) for s in settings}) > 1]
     return columns(
@@ -66,16 +71,16 @@ def _compare(folders: list[RunFolder]) -> list[str]:
     )
 
 
-def _results(folder: RunFolder, record: RunRecord) -> dict[str, str]:
+def _results(folder: RunFolder, record: RunRecord, evaluations: list[Evaluation], title: str) -> dict[str, str]:
     metrics = folder.metrics.read()
-    evaluations = [f"{reward:.3f} at step {step}" for step, reward in evaluation_rewards(metrics).items()]
-    best = max(evaluation_rewards(metrics).items(), key=lambda pair: pair[::-1], default=None)
+    best, rewards, unscored = best_of(evaluations), _recent(metrics, "reward/mean"), _recent(metrics, "unscored")
     seconds = _recent(metrics, "time/step")
     return {
         "State": "stopped" if _has_vanished(folder, record) else record.state,
         "Step": f"{record.step} of {record.recipe.steps}",
-        "Held out, last": evaluations[-1] if evaluations else "-",
-        "Held out, best": f"{best[1]:.3f} at step {best[0]}" if best else "-",
+        f"{title}, last": _at_step(evaluations[-1]) if evaluations else "-",
+        f"{title}, best": _at_step(best) if best else "-",
+        f"Reward, last {_RECENT_STEPS} steps": mean_in_words(fmean(rewards), fmean(unscored), {}) if rewards else "-",
         **{
             f"{name}, last {_RECENT_STEPS} steps": f"{fmean(values):.3f}" if (values := _recent(metrics, key)) else "-"
             for name, key in _AVERAGED.items()
@@ -87,11 +92,15 @@ def _results(folder: RunFolder, record: RunRecord) -> dict[str, str]:
 
 def _settings(record: RunRecord) -> dict[str, str]:
     recipe = record.recipe
-    found = dict(leaves(recipe.model_dump(exclude={"output": True, "rewards": True, "cluster": {"env"}})))
+    found = dict(leaves(recipe.model_dump(exclude={"output", "rewards"})))
     found |= {f"algorithm.{key}": value for key, value in vars(recipe.algorithm.method).items()}
     found |= {f"rewards.{reward.label}": f"x {reward.weight:g}" for reward in recipe.rewards}
     found["rewards, fingerprint"] = record.fingerprints["rewards"]
     return {key: " ".join(str(value).split()) for key, value in found.items() if value is not None}
+
+
+def _at_step(evaluation: Evaluation) -> str:
+    return f"{evaluation.result} at step {evaluation.step}"
 
 
 def _recent(metrics: list[Line], key: str) -> list[float]:

@@ -1,20 +1,17 @@
 import os
-import subprocess
+import shlex
 import tempfile
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.client.schemas.actions import DeploymentUpdate, WorkPoolCreate
-from prefect.events.schemas.automations import AutomationCore
-from prefect.exceptions import ObjectAlreadyExists
+from prefect.client.schemas.responses import DeploymentResponse
 from prefect.settings import get_current_settings
-from prefect.workers.process import ProcessWorker
-from ruamel.yaml import YAML
 
-import flows
+from flows.deploying import POOL, deploy
 from flows.deployment_context import WORKDIR_VARIABLE
+from flows.password import lasting_password, lent_to_the_profile
 from flows.prefect_server import PrefectServer, without_proxy
 from flows.terminal import say
 from gpu.environment import child_environment, python_module
@@ -22,8 +19,6 @@ from gpu.tether import Tethered
 from grpo.errors import LastingFault
 from grpo.suite import SuiteFile
 
-_POOL = "grpoflow"
-_PACKAGE = Path(flows.__file__).parent
 _GRACE_SECONDS = 15
 
 
@@ -31,39 +26,39 @@ def main(port: int, suite: str | None = None) -> None:
     if suite:
         SuiteFile(suite, Path.cwd())
     home = Path(get_current_settings().home).resolve()
-    home.mkdir(parents=True, exist_ok=True)
-    log = home / "grpoflow-up.log"
+    # Its database holds what runs were started with, and what they have logged.
+    home.mkdir(mode=0o700, parents=True, exist_ok=True)
+    log, (password, password_file) = home / "grpoflow-up.log", lasting_password(home)
     env = child_environment() | {"PREFECT_HOME": str(home), WORKDIR_VARIABLE: str(Path.cwd())}
     os.environ.update(without_proxy(env))
     env |= without_proxy(env)
     with ExitStack() as stack, suppress(KeyboardInterrupt):
         # Prefect would unpack its UI into its own installation, which may be read-only.
         static = {"PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "grpoflow-ui")}
-        server = PrefectServer(static | env, log, port=port, grace_seconds=_GRACE_SECONDS)
+        server = PrefectServer(static | env, log, password, port=port, grace_seconds=_GRACE_SECONDS)
         stack.callback(server.process.close)
         say(f"Starting Prefect. Its output goes to {log}.")
         server.wait_until_ready()
-        env |= {"PREFECT_API_URL": server.api_url}
-        _prepare(server.api_url)
-        _deploy(env)
-        if suite:
-            _choose_suite(server.api_url, suite)
-        command = [*python_module("prefect"), "worker", "start", "--pool", _POOL]
-        scratch = Path(tempfile.mkdtemp(prefix="grpoflow-worker-"))
+        env |= {"PREFECT_API_URL": server.api_url, "PREFECT_API_AUTH_STRING": password}
+        with SyncPrefectClient(server.api_url, auth_string=password) as client:
+            nightly = deploy(client, env, home, suite)
         worker = Tethered(
-            command,
+            [*python_module("prefect"), "worker", "start", "--pool", POOL],
             env={"PREFECT_WORKER_QUERY_SECONDS": "2"} | env,
             log=log,
-            scratch=scratch,
+            scratch=Path(tempfile.mkdtemp(prefix="grpoflow-worker-")),
             grace_seconds=_GRACE_SECONDS,
         )
         stack.callback(worker.close)
+        is_lent = stack.enter_context(lent_to_the_profile(password, server.api_url))
+        reading = f"$(cat {shlex.quote(str(password_file))})" if password_file else "$PREFECT_SERVER_API_AUTH_STRING"
         say(
-            f"The UI is at {server.url}. Paths in recipes and parameters start at {Path.cwd()}.",
-            "In another shell:",
+            f"The UI is at {server.url}. Its password is in {password_file or 'PREFECT_SERVER_API_AUTH_STRING'}.",
+            f"Paths in recipes and parameters start at {Path.cwd()}. In another shell:",
             f"  export PREFECT_API_URL={server.api_url}",
+            *([] if is_lent else [f'  export PREFECT_API_AUTH_STRING="{reading}"']),
             "  prefect deployment run grpo/train -p recipe=quickstart",
-            f"The suite {suite or 'cpu'} runs each night at 02:00 UTC, unless you pause nightly/repro in the UI.",
+            _nights(nightly, is_asked_for=bool(suite)),
             "Ctrl-C stops the server, the worker and their runs.",
         )
         while server.process.is_running() and worker.is_running():
@@ -71,27 +66,10 @@ def main(port: int, suite: str | None = None) -> None:
         raise LastingFault(f"The Prefect {'server' if worker.is_running() else 'worker'} has stopped. See {log}.")
 
 
-def _deploy(env: dict[str, str]) -> None:
-    # A wheel has its copy inside the package, and a checkout has the original at its top.
-    file = next(file for file in (_PACKAGE / "prefect.yaml", _PACKAGE.parent / "prefect.yaml") if file.exists())
-    with tempfile.TemporaryDirectory() as empty:
-        command = [*python_module("prefect"), "--no-prompt", "deploy", "--all", "--prefect-file", str(file)]
-        done = subprocess.run(command, env=env, cwd=empty, capture_output=True, text=True, timeout=300)
-    if done.returncode:
-        raise LastingFault(f"`prefect deploy` failed:\n{done.stdout}{done.stderr}")
-
-
-def _choose_suite(api_url: str, suite: str) -> None:
-    with SyncPrefectClient(api_url) as client:
-        deployment = client.read_deployment_by_name("nightly/repro")
-        client.update_deployment(deployment.id, DeploymentUpdate(parameters={"suite": suite}))
-
-
-def _prepare(api_url: str) -> None:
-    template = ProcessWorker.get_default_base_job_template()
-    automation = AutomationCore.model_validate(YAML(typ="safe").load(_PACKAGE / "vanished_runs.yaml"))
-    with SyncPrefectClient(api_url) as client:
-        with suppress(ObjectAlreadyExists):
-            client.create_work_pool(WorkPoolCreate(name=_POOL, type="process", base_job_template=template))
-        if not client.read_automations_by_name(automation.name):
-            client.create_automation(automation)
+def _nights(nightly: DeploymentResponse, *, is_asked_for: bool) -> str:
+    if not nightly.paused and any(schedule.active for schedule in nightly.schedules):
+        return (
+            f"The suite {nightly.parameters.get('suite')} runs on the schedule of nightly/repro. The UI can pause it."
+        )
+    how = "It was paused, and only the UI switches it on again" if is_asked_for else "--suite or the UI switches it on"
+    return f"The schedule of nightly/repro is off. {how}."

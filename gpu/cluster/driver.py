@@ -50,7 +50,7 @@ class _Driver:
             else:
                 assert setup.address
                 head = start_head(setup.address, setup.ports)
-                self._launcher = Srun([*setup.launcher, head])
+                self._launcher = Srun([*setup.launcher, head], os.environ | setup.launcher_env)
                 ray.init(address=head, _node_ip_address=setup.address, **quiet)
         except Exception as error:
             traceback.print_exc()

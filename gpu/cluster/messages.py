@@ -16,6 +16,7 @@ class Setup:
     ports: list[int] | None = None
     launcher: list[str] = field(default_factory=list)
     """The command that has the allocation's nodes join. The head's address is added to it."""
+    launcher_env: dict[str, str] = field(default_factory=dict, repr=False)
     runtime_env: dict[str, Any] = field(default_factory=dict)
     defaults: dict[str, str] = field(default_factory=dict)
     """Variables for all processes of a Ray cluster that is started for the run."""

@@ -23,6 +23,7 @@ from grpo.errors import BadInput, LastingFault, NeverScheduled, TimeLimit, Unava
 _RAY_WAIT_SECONDS = 600.0
 _JOIN_SECONDS = 1800.0  # A container image can take this long to arrive.
 _STRIKES = 2
+_READ_AT_START = ("PATH", "PYTHON", "LD_", "MALLOC_", "GLIBC_", "OMP_", "MKL_", "OPENBLAS_", "LANG", "LC_")
 
 
 @dataclass(frozen=True)
@@ -147,10 +148,13 @@ class Reservation:
             self._run.folder.note("allocation", f"Using the Slurm job {allocation.job}.", job=allocation.job)
         self._allocation.wait_until_granted()
         address, launcher = self._allocation.head_address(), self._allocation.launcher(self._code / "packages")
-        return Setup("slurm", silence, address, settings.ports, launcher, defaults=defaults)
+        carried = slurm.carried(settings.variables)
+        return Setup("slurm", silence, address, settings.ports, launcher, carried, defaults=defaults)
 
     def _ship(self) -> dict[str, object]:
-        settings, variables = self._settings, self._settings.variables
+        # Ray logs these, and puts them on command lines. Each worker sets the others itself, once it has started.
+        settings = self._settings
+        variables = {name: value for name, value in settings.variables.items() if name.startswith(_READ_AT_START)}
         if not settings.is_local:
             inputs = self._run.inputs
             self.rewards, self.world = ship_user_code(inputs.rewards, inputs.world, self._code / "user")

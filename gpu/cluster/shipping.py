@@ -34,7 +34,7 @@ def ship_user_code(rewards: RewardCode, world: WorldCode, target: Path) -> tuple
             for file in files[:_MOST_USER_FILES]:
                 copy = scratch / name / file.relative_to(folder)
                 copy.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(file, copy)
+                shutil.copy(file, copy)  # With its mode, as it may hold a key.
 
     def shipped(own: Definition) -> Definition:
         return replace(own, copy_of_folder=str(copies[Path(own.folder)])) if own.folder else own

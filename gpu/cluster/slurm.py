@@ -10,7 +10,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +29,7 @@ _WAITING = ("PENDING", "CONFIGURING", "REQUEUED")
 _PASSING_REFUSALS = ("Unable to contact slurm controller", "Socket timed out", "temporarily")
 _REFUSED = "Slurm refuses the allocation: "
 _UNSEEN = "That happens, for one, when its nodes cannot see the run folder."
+_CARRIED = "GRPOFLOW_FOR_NODES_"
 _IF_SEEN = 'test -r "$0" && exec "$@"; echo "job $SLURM_JOB_ID is blind on $SLURMD_NODENAME"; exit 1'
 # It only holds the nodes, and lets them go if the flow's machine has stopped renewing the lease in $1.
 _BATCH_SCRIPT = """#!/bin/sh
@@ -90,6 +91,11 @@ def require_accepted(plan: Plan, excluded: frozenset[str] = frozenset()) -> None
 
 def is_installed() -> bool:
     return shutil.which("sbatch") is not None
+
+
+def carried(variables: Mapping[str, str]) -> dict[str, str]:
+    """For the environment of the launcher. Under other names, they have no effect on srun itself."""
+    return {_CARRIED + name: value for name, value in variables.items()}
 
 
 class Allocation:
@@ -194,15 +200,18 @@ class Allocation:
             [f"num-gpus={cluster.gpus_per_node}"] if on_gpus else [f"num-cpus={cluster.gpus_per_node}", "num-gpus=0"]
         )
         # The driver has a home and a folder of its own, which the nodes lack.
-        variables = {"HOME": str(Path.home()), "RAY_TMPDIR": "/tmp"} | cluster.variables
-        theirs = variables.get("PYTHONPATH") or os.environ.get("PYTHONPATH")
+        variables = {"HOME": str(Path.home()), "RAY_TMPDIR": "/tmp"}
+        variables = {name: value for name, value in variables.items() if name not in cluster.env}
+        # Every account can read a command line, so the user's values travel in srun's environment.
+        taking_over = "".join(f'export {name}="${{{_CARRIED}{name}?}}"; ' for name in cluster.env)
+        theirs = cluster.variables.get("PYTHONPATH") or os.environ.get("PYTHONPATH")
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(code), theirs]))
         return [
             *("srun", f"--jobid={self.job}", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"),
             *("--overlap", "--whole", "--kill-on-bad-exit=1", "--export=ALL", "--mpi=none", f"--chdir={self._logs}"),
             *([f"--gres=gpu:{cluster.gpus_per_node}"] if on_gpus and self._step_must_ask_for_gpus() else []),
             *cluster.slurm.srun,
-            *("sh", "-c", _IF_SEEN, str(code)),
+            *("sh", "-c", taking_over + _IF_SEEN, str(code)),
             *("env", *(f"{name}={value}" for name, value in variables.items())),
             *python_module("gpu.cluster.ray_start", cluster.py_executable or sys.executable),
             *(f"--resource={resource}" for resource in resources),

@@ -7,6 +7,7 @@ import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
+from checkpoints.rounding import compute_copy
 from checkpoints.tensor_files import TensorSource
 from gpu.megatron.network import Network
 from gpu.ranks import Ranks
@@ -32,6 +33,7 @@ class ShardedOptimizer:
     def __init__(self, network: Network, recipe: Recipe, ranks: Ranks) -> None:
         self._network, self._settings, self._ranks = network, recipe.optimizer, ranks
         self._freezes_router, config = recipe.trainer.megatron.freeze_router, network.config
+        self._rounding = recipe.model.rounding_in_force
         for name, parameter in network.parameters.items():
             # Tensor-parallel ranks each hold whole experts, so these have copies of their own even without EP.
             parameter.allreduce = not network.weights.is_expert(name)
@@ -80,8 +82,11 @@ class ShardedOptimizer:
 
     @torch.no_grad()
     def copy_to_model(self) -> None:
-        for part in self._parts:
-            part._copy_main_params_to_model_params()
+        """Megatron's own copy would round to the nearest."""
+        for name, shard in self._shards.items():
+            own = self._network.parameters[name].detach().view(-1)[shard.span]
+            if own.data_ptr() != shard.master.data_ptr():
+                own.copy_(compute_copy(shard.of("master"), own.dtype, self._rounding))
         self._model.start_param_sync(force_sync=True)
 
     def prepare(self) -> None:
@@ -106,7 +111,8 @@ class ShardedOptimizer:
         for part in self._parts:
             for group in part.optimizer.param_groups:
                 group["lr"] = lr
-        self._optimizer.step_with_ready_grads()
+            part.optimizer.step()
+        self.copy_to_model()
         self._forget_gradients()
         return norm
 

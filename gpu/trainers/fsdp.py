@@ -36,12 +36,12 @@ class FsdpTrainer:
 
     def __init__(self, model_folder: Path, plan: Plan, ranks: Ranks = _ALONE) -> None:
         self._recipe, self._device, self.ranks = plan.recipe, torch.device(plan.device), ranks
-        self.microbatch_tokens = plan.fit.microbatch_tokens
+        self._algorithm, self.microbatch_tokens = plan.algorithm, plan.fit.microbatch_tokens
         self._sharded = ShardedModel(model_folder, plan, ranks)
         self.model, self.described = self._sharded.model, self._sharded.described
         self._policy = _network(self._sharded, model_folder, plan)
         offload = plan.fit.optimizer_offload
-        self.optimizer = MasterWeights(self._sharded.trained(), plan.recipe.optimizer, offload, ranks)
+        self.optimizer = MasterWeights(self._sharded.trained(), plan.recipe, offload, ranks)
         if plan.dtype != "float32":  # The files may be more exact than the model in memory.
             self._sharded.load_first_values(self.optimizer.masters)
         # Always from the base model's files, whatever checkpoint the policy is restored from.
@@ -131,7 +131,7 @@ class FsdpTrainer:
         with backbone.hidden_states(rows) as hidden:
             chunks = head.chunks(len(ids), self.microbatch_tokens)
             gradient, logprobs, sums = backward_through_head(
-                head.logprobs, chunks, hidden, ids, targets, self._recipe.algorithm_in_force
+                head.logprobs, chunks, hidden, ids, targets, self._algorithm
             )
             hidden.backward(gradient)
         self.tally.sums += sums

@@ -8,7 +8,8 @@ import torch
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from checkpoints.adapters import change_of_weight, factor_names, is_transposed, peft_config, rounded_without_bias
+from checkpoints.adapters import change_of_weight, factor_names, is_transposed, peft_config
+from checkpoints.rounding import rounded_without_bias
 from gpu.models import decoder_layers
 from grpo.errors import BadInput, some_of
 from grpo.recipe import Lora

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 import torch
 from torch.distributed.tensor import DTensor
 
+from checkpoints.rounding import compute_copy
 from gpu.ranks import Ranks
 from gpu.trainers.adamw import new_adamw, normalise
 from gpu.trainers.host_copies import copy_across, host_copy
-from grpo.recipe import Optimizer
+from grpo.recipe import Recipe
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -18,9 +19,9 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class MasterWeights:
-    def __init__(self, trained: Mapping[str, torch.Tensor], settings: Optimizer, offload: bool, ranks: Ranks) -> None:
-        self._settings, self._ranks, self._offload = settings, ranks, offload
-        self._parameters = trained
+    def __init__(self, trained: Mapping[str, torch.Tensor], recipe: Recipe, offload: bool, ranks: Ranks) -> None:
+        self._settings, self._ranks, self._offload = recipe.optimizer, ranks, offload
+        self._parameters, self._rounding = trained, recipe.model.rounding_in_force
         # An fp32 parameter that stays on its device is its own master.
         self.masters = {
             name: host_copy(local(parameter), torch.float32)
@@ -34,7 +35,7 @@ class MasterWeights:
                 parameter.register_post_accumulate_grad_hook(self._collect)
         decays = {name: p.ndim > 1 and p.requires_grad for name, p in self._parameters.items()}
         groups = [([m for name, m in self.masters.items() if decays[name] == kind], kind) for kind in (True, False)]
-        self._adamw = new_adamw(groups, settings)
+        self._adamw = new_adamw(groups, recipe.optimizer)
 
     def moment(self, kind: str) -> dict[str, torch.Tensor]:
         return {name: self._adamw.state[master][kind] for name, master in self.masters.items()}
@@ -84,7 +85,7 @@ class MasterWeights:
     def copy_to_model(self) -> None:
         for name, parameter in self._parameters.items():
             if local(parameter).data_ptr() != self.masters[name].data_ptr():
-                copy_across(local(parameter), self.masters[name])
+                copy_across(local(parameter), compute_copy(self.masters[name], parameter.dtype, self._rounding))
 
     def _collect(self, parameter: torch.Tensor) -> None:
         """Sums in fp32, and frees each bfloat16 gradient as soon as it is there."""

@@ -51,7 +51,7 @@ class MegatronTrainer:
     def __init__(self, model_folder: Path, plan: Plan, ranks: Ranks) -> None:
         self._recipe, self._device, self.ranks = plan.recipe, torch.device(plan.device), ranks
         self._split = split = plan.recipe.trainer.megatron
-        self.microbatch_tokens = plan.fit.microbatch_tokens
+        self._algorithm, self.microbatch_tokens = plan.algorithm, plan.fit.microbatch_tokens
         self.network = Network(model_folder, plan, split, ranks)
         self.described, self.settings = self.network.weights.described, in_force(self.network.config, split)
         self.optimizer = ShardedOptimizer(self.network, plan.recipe, ranks)
@@ -159,9 +159,7 @@ class MegatronTrainer:
         head, ids = self._heads[self.network], completion_ids(completions, self._device)
         targets = token_targets(completions, objective, old, reference, self._device)
         chunks = head.chunks(len(ids), self.microbatch_tokens)
-        gradient, logprobs, sums = backward_through_head(
-            head.logprobs, chunks, hidden, ids, targets, self._recipe.algorithm_in_force
-        )
+        gradient, logprobs, sums = backward_through_head(head.logprobs, chunks, hidden, ids, targets, self._algorithm)
         if self._reports:
             self.tally.sums += sums
         return (hidden * gradient).sum(), logprobs

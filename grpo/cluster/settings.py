@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from grpo.redaction import resolved
 from grpo.settings import Count, NonNegative, Settings, Text, refuse_clashes
 
 Port = Annotated[int, Field(ge=1024, le=65535)]
@@ -45,8 +46,8 @@ class Cluster(Settings):
     """How long to wait for nodes. Unset: ten minutes for Ray, and as long as Slurm's queue takes."""
     py_executable: Text | None = None
     """The Python that runs the workers, if it is not the flow's. It needs nothing of Prefect."""
-    env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], str | int] = {}
-    """Environment variables of every worker. They are stored with the run."""
+    env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], str | int] = {}
+    """Environment variables of every worker. Give a [secret](secrets.md) as `${env:NAME}`."""
     ports: Annotated[list[Port], Field(min_length=2, max_length=2)] | None = None
     """First and last of 200 or more ports for Ray and the workers' rendezvous. Unset: any that are free."""
     scorers: Annotated[int, Field(ge=1, le=1024)] | None = None
@@ -59,7 +60,7 @@ class Cluster(Settings):
 
     @property
     def variables(self) -> dict[str, str]:
-        return {name: str(value) for name, value in self.env.items()}
+        return {name: resolved(str(value)) for name, value in self.env.items()}
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

@@ -6,6 +6,17 @@ from pydantic import Field, model_validator
 
 from grpo.settings import Count, NonNegative, Settings, Text, TopP, refuse_clashes
 
+PROMPT_SETTINGS = {
+    "prompt_column",
+    "answer_column",
+    "template",
+    "system_prompt",
+    "chat_template",
+    "chat_template_args",
+    "image_column",
+    "processor_args",
+}
+
 
 class Data(Settings):
     train: Text
@@ -24,6 +35,8 @@ class Data(Settings):
     """A branch, tag or commit of `data.train` on the Hub. A run stays on the commit that it started with."""
     holdout: Annotated[float, Field(gt=0, lt=1)] | None = None
     """The share of `data.train` that is kept back for evaluation."""
+    exclude_eval: bool | None = None
+    """Leave prompts that are also in `eval` out of training. Unset: yes, unless that is the training set itself."""
     prompt_column: Text | None = None
     """The column with the prompt, if it has none of the usual names. A dot reaches into a column."""
     answer_column: Text | None = None

@@ -92,7 +92,7 @@ class Shape:
 
     @functools.cached_property
     def _variables(self) -> tuple[str, ...]:
-        return _parsed(self.template)[1] if self.template else ()
+        return template_variables(self.template) if self.template else ()
 
     @functools.cached_property
     def _needs_prompt(self) -> bool:
@@ -151,6 +151,10 @@ class Shape:
         if not text.strip():
             raise BadInput(f"{origin}: `data.template` gives an empty prompt.")
         return text if isinstance(prompt, str) else [*prompt[:-1], prompt[-1] | {"content": text}]
+
+
+def template_variables(template: str) -> tuple[str, ...]:
+    return _parsed(template)[1]
 
 
 @functools.lru_cache(maxsize=4)

@@ -23,17 +23,17 @@ class Splits:
     eval: DataSet | None
     commits: dict[str, str]
     """Of the sources that are on the Hub."""
+    left_out: DataSet | None = None
+    """The training rows whose prompts are evaluated."""
 
     @property
     def has_images(self) -> bool:
         return self.train.has_images or bool(self.eval and self.eval.has_images)
 
-    def leaked(self) -> list[int]:
-        """The indices of the evaluation prompts that also stand in the training set."""
-        if self.eval is None:
-            return []
-        shared = self.train.prompt_hashes[np.isin(self.train.prompt_hashes, self.eval.prompt_hashes)]
-        return np.flatnonzero(np.isin(self.eval.prompt_hashes, shared)).tolist()
+    @property
+    def trained_on(self) -> float:
+        """The share of the evaluation prompts that also stand in the training set."""
+        return float(np.isin(self.eval.prompt_hashes, self.train.prompt_hashes).mean()) if self.eval else 0.0
 
 
 def load_splits(
@@ -67,9 +67,16 @@ def load_splits(
     held_out = read_data_set(sources["eval"].files, shape) if "eval" in sources else None
     if settings.holdout:
         train, held_out = _hold_out(train, settings.holdout)
+    left_out = None
+    if held_out and settings.exclude_eval is not False:
+        is_shared = np.isin(train.prompt_hashes, held_out.prompt_hashes)
+        if is_shared.all() and settings.exclude_eval:
+            raise BadInput("`data.exclude_eval` leaves nothing to train on, as every prompt is also in `data.eval`.")
+        if is_shared.any() and not is_shared.all():
+            train, left_out = train.only(~is_shared), train.only(is_shared)
     if held_out and most_evaluated:
         held_out = held_out.only(np.sort(np.argsort(held_out.prompt_hashes, kind="stable")[:most_evaluated]))
-    return Splits(train, held_out, revisions)
+    return Splits(train, held_out, revisions, left_out)
 
 
 def _source(name: str, role: str, subset: str | None, split: str | None, revision: str | None) -> Source:

@@ -4,8 +4,6 @@ data: {train: "builtin:ages/train", eval: "builtin:ages/eval"}
 rewards: [{name: number, args: {pick: first}}]
 steps: 32
 rollout: {prompts: 8, group: 8, max_new_tokens: 10}
-# By completion, a lucky bare number outweighs "Nick is 75", and the model can get stuck on guessing.
-algorithm: {aggregation: token}
 optimizer: {lr: 3.0e-5}
 checkpoint: {every: 16, keep: 1}
 evaluate: {every: 32}

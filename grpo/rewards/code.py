@@ -1,12 +1,13 @@
 """A recipe's rewards, with their code."""
 
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from grpo.errors import BadInput, suggestion
+from grpo.redaction import resolved
 from grpo.rewards.built_in import BUILT_IN
 from grpo.rewards.settings import Reward
-from grpo.user_code import Definition, digest, read_definition
+from grpo.user_code import CodeReader, Definition, digest
 
 
 @dataclass(frozen=True)
@@ -15,26 +16,30 @@ class RewardCode:
     definitions: list[Definition]
 
     @classmethod
-    def read(cls, rewards: list[Reward], workdir: Path) -> "RewardCode":
-        return cls(rewards, [_definition(reward, workdir) for reward in rewards])
+    def read(cls, rewards: list[Reward], reader: CodeReader) -> "RewardCode":
+        return cls(rewards, [_definition(reward, reader) for reward in rewards])
 
     @property
     def fingerprints(self) -> list[str]:
         """Of what decides each function's scores."""
-        return [
-            digest((definition.function, definition.args, definition.code, reward.completions))
-            for reward, definition in zip(self.rewards, self.definitions, strict=True)
-        ]
+        pairs = zip(self.rewards, self.definitions, strict=True)
+        return [digest((*definition.identity, reward.completions)) for reward, definition in pairs]
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:
         return digest([self.fingerprints, [(reward.label, reward.weight) for reward in self.rewards]])
 
+    def without_imports(self) -> "RewardCode":
+        return replace(self, definitions=[replace(definition, imports={}) for definition in self.definitions])
 
-def _definition(reward: Reward, workdir: Path) -> Definition:
+
+def _definition(reward: Reward, reader: CodeReader) -> Definition:
     if reward.name in BUILT_IN:
-        return Definition(reward.label, "grpo.rewards.built_in", BUILT_IN[reward.name].__name__, reward.args)
-    if found := read_definition("reward", reward.label, reward.name, reward.args, workdir):
+        function, arguments = BUILT_IN[reward.name].__name__, resolved(reward.args)
+        return Definition(
+            reward.label, "grpo.rewards.built_in", function, reward.args, arguments=arguments, secrets=reader.secrets
+        )
+    if found := reader.read("reward", reward.label, reward.name, reward.args):
         return found
     raise BadInput(
         f"`{reward.name}` is no reward. Use {', '.join(BUILT_IN)}, file.py:function or package.module:function."

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from grpo.errors import BadInput, suggestion
-from grpo.user_code import Definition, find
+from grpo.user_code import Definition, find, without_secrets
 
 Style = Literal["own", "verl", "trl", "verl batch"]
 
@@ -40,7 +40,7 @@ class Signature:
 
 def load(definition: Definition) -> tuple[Callable[..., Any], Signature]:
     """The function, with its `args` bound."""
-    function, args, label = find(definition), definition.args, definition.label
+    function, args, label = find(definition), definition.arguments, definition.label
     signature = _signature(function, label)
     for name in args:
         if name not in signature.names and not signature.takes_all:
@@ -59,9 +59,9 @@ def _made_by(factory: Callable[..., Any], signature: Signature, definition: Defi
     if missing := signature.required - definition.args.keys():
         raise _cannot_see(definition.label, f" If it makes the reward function, give `{min(missing)}` in `args`.")
     try:
-        made: Callable[..., Any] = factory(**definition.args)
+        made: Callable[..., Any] = factory(**definition.arguments)
     except Exception as error:
-        cause = str(error).partition("\n")[0]
+        cause = without_secrets(str(error)).partition("\n")[0]
         raise BadInput(f"The reward `{definition.label}` refuses its `args`: {type(error).__name__}: {cause}") from None
     if not callable(made):
         raise _cannot_see(definition.label)

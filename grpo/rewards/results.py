@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, SupportsFloat
 
+from grpo.user_code import without_secrets
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -50,7 +52,7 @@ def outcome_of(returned: Any, count: int | None, logged: Mapping[str, float]) ->
 def failure_of(error: BaseException) -> Failure:
     own_frames = error.__traceback__ and error.__traceback__.tb_next
     trace = "".join(traceback.format_exception(type(error), error, own_frames))
-    return Failure("error", f"raised {type(error).__name__}: {error}", trace)
+    return Failure("error", without_secrets(f"raised {type(error).__name__}: {error}"), without_secrets(trace))
 
 
 def _number(value: Any) -> float | None:

@@ -1,12 +1,12 @@
 """A recipe's tools and environment, with their code."""
 
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from grpo.errors import BadInput
 from grpo.recipe import Recipe
-from grpo.user_code import Definition, digest, read_definition
+from grpo.user_code import CodeReader, Definition, digest
 
 
 @dataclass(frozen=True)
@@ -15,22 +15,26 @@ class WorldCode:
     environment: Definition | None = None
 
     @classmethod
-    def read(cls, recipe: Recipe, workdir: Path) -> "WorldCode":
+    def read(cls, recipe: Recipe, reader: CodeReader) -> "WorldCode":
         game = recipe.environment
-        tools = tuple(_definition("tool", name, {}, workdir) for name in recipe.tools)
-        return cls(tools, _definition("environment", game.name, game.args, workdir) if game else None)
+        tools = tuple(_definition("tool", name, {}, reader) for name in recipe.tools)
+        return cls(tools, _definition("environment", game.name, game.args, reader) if game else None)
 
     @property
     def definitions(self) -> list[Definition]:
         return [*self.tools, *filter(None, [self.environment])]
 
-    @property
+    @cached_property
     def fingerprint(self) -> str | None:
-        return digest([(d.function, d.args, d.code) for d in self.definitions]) if self.definitions else None
+        return digest([definition.identity for definition in self.definitions]) if self.definitions else None
+
+    def without_imports(self) -> "WorldCode":
+        tools, game = tuple(replace(tool, imports={}) for tool in self.tools), self.environment
+        return WorldCode(tools, game and replace(game, imports={}))
 
 
-def _definition(kind: str, name: str, args: dict[str, Any], workdir: Path) -> Definition:
-    if found := read_definition(kind, name.rpartition(":")[2], name, args, workdir):
+def _definition(kind: str, name: str, args: dict[str, Any], reader: CodeReader) -> Definition:
+    if found := reader.read(kind, name.rpartition(":")[2], name, args):
         return found
     what = "function" if kind == "tool" else "Class"
     raise BadInput(f"`{name}` is no {kind}. Write it as file.py:{what} or package.module:{what}.")

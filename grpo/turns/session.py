@@ -14,7 +14,7 @@ from grpo.errors import BadInput, EnvironmentFailed, some_of
 from grpo.problems import Row
 from grpo.turns.exchange import CUT, MAX_OBSERVATION_CHARACTERS, Answer, Question, Reset, Step, ToolCall, UseTools
 from grpo.turns.tools import Tool, as_observation, error_text
-from grpo.user_code import Definition, find
+from grpo.user_code import Definition, find, without_secrets
 
 _RESET, _STEP = "the environment's `reset`", "the environment's `step`"
 
@@ -28,7 +28,7 @@ class Session:
         """It makes no environment yet, so that each episode's process can start as a copy of this one."""
         self.tools = {tool.function: Tool(tool.function, find(tool)) for tool in tools}
         self._class, self._seconds = environment and _environment_class(environment), seconds
-        self._args = environment.args if environment else {}
+        self._args = environment.arguments if environment else {}
         self._environment: Any = None
         self._loop: Any = None
 
@@ -55,7 +55,7 @@ class Session:
                 [f for f in traceback.extract_tb(error.__traceback__) if f.filename != __file__]
             )
             raise EnvironmentFailed(
-                f"{method} raised {type(error).__name__}: {error}\n{''.join(own)}".rstrip()
+                without_secrets(f"{method} raised {type(error).__name__}: {error}\n{''.join(own)}".rstrip())
             ) from None
 
     def _use(self, call: ToolCall) -> tuple[str, bool]:
@@ -72,7 +72,7 @@ class Session:
         except _TimeIsUp:
             return f"Error: the tool {overran(self._seconds)}.", True
         except BaseException as error:
-            return f"Error: {error_text(error)}", True
+            return without_secrets(f"Error: {error_text(error)}"), True
 
     def _play(self, question: Question, seed: int) -> Answer:
         if isinstance(question, Reset):

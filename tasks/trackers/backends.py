@@ -11,8 +11,8 @@ from typing import Any, Protocol
 from checkpoints.run_folder import RunFolder
 from grpo.recipe import Recipe
 from grpo.recipe_files import leaves, mlflow_path
+from grpo.redaction import resolved
 
-# Not the rewards' `args`, which may hold a key.
 _SHARED_SETTINGS = {"model", "data", "steps", "seed", "rollout", "algorithm", "optimizer", "trainer", "evaluate"}
 _LONGEST_PARAMETER = 500
 
@@ -95,12 +95,13 @@ class Mlflow:
 
         settings = recipe.track.mlflow
         assert settings
-        self._client = client = MlflowClient(settings.uri)
+        uri = resolved(settings.uri)
+        self._client = client = MlflowClient(uri)
         if run_id is None:
             known = client.get_experiment_by_name(settings.experiment)
-            # A database would keep the experiment's artifacts in the working folder, which is a scratch folder here.
-            database = mlflow_path(settings.uri) if settings.uri.startswith("sqlite") else None
-            artifacts = str(Path(database).with_name("mlruns")) if database else None
+            # A database would keep the experiment's artifacts in whichever folder the first run was started in.
+            database = mlflow_path(uri) if uri.startswith("sqlite") else None
+            artifacts = str(Path(database).absolute().with_name("mlruns")) if database else None
             experiment = known.experiment_id if known else client.create_experiment(settings.experiment, artifacts)
             run_id = str(client.create_run(experiment, run_name=folder.path.name).info.run_id)
             parameters = [Param(key, str(value)[:_LONGEST_PARAMETER]) for key, value in _settings(recipe).items()]

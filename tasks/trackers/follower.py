@@ -1,8 +1,9 @@
 """A process that copies metrics.jsonl to one tracker. However that hangs or fails, the run does not wait for it.
 
-It talks with the flow through files in its working folder.
+It talks with the flow through files in the folder that it is started in.
 """
 
+import os
 import sys
 import time
 import traceback
@@ -14,6 +15,7 @@ from pydantic import BaseModel
 from checkpoints.files import write_whole
 from checkpoints.run_folder import RunFolder
 from grpo.recipe import Recipe
+from grpo.redaction import scrubbed
 from tasks.trackers.backends import TRACKERS, Tracker
 
 RECIPE, SUCCEEDED, FAILED, TROUBLE = "recipe.json", "succeeded", "failed", "trouble"
@@ -22,6 +24,8 @@ _POLL_SECONDS, _RETRY_SECONDS = 3, 30
 
 class Bookmark(BaseModel):
     destination: str
+    owner: str | None = None
+    """The id of the run. A copy of its folder gets a run of its own in the tracker."""
     run_id: str | None = None
     arrived: list[int] = []
     """A checksum of each line that is known to have arrived."""
@@ -31,10 +35,13 @@ class Follower:
     def __init__(self, name: str, folder: RunFolder, recipe: Recipe) -> None:
         self._name, self._folder, self._recipe = name, folder, recipe
         self._file = folder.path / "trackers" / f"{name}.json"
-        self._bookmark = Bookmark(destination=f"{zlib.crc32(repr(getattr(self._recipe.track, name)).encode()):x}")
+        record, destination = folder.require_record(), f"{zlib.crc32(repr(getattr(recipe.track, name)).encode()):x}"
+        self._bookmark = Bookmark(destination=destination, owner=record.id)
         if self._file.exists():
             earlier = Bookmark.model_validate_json(self._file.read_bytes())
-            self._bookmark = earlier if earlier.destination == self._bookmark.destination else self._bookmark
+            is_ours = earlier.owner == record.id if earlier.owner else not record.copied_from
+            if is_ours and earlier.destination == destination:
+                self._bookmark = earlier.model_copy(update={"owner": record.id})
         self._tracker: Tracker | None = None
         self._sent = self._bookmark.arrived
 
@@ -71,29 +78,32 @@ class Follower:
         write_whole(self._file, self._bookmark.model_dump_json())
 
 
-def _ending() -> str | None:
-    return next((name for name in (SUCCEEDED, FAILED) if Path(name).exists()), None)
+def main(name: str, folder: RunFolder, done: Path, workdir: Path) -> None:
+    mailbox = Path.cwd()
+    recipe = Recipe.model_validate_json((mailbox / RECIPE).read_bytes())
+    os.chdir(workdir)  # Where a script would run, and `wandb offline` leaves its setting.
 
+    def ending() -> str | None:
+        return next((name for name in (SUCCEEDED, FAILED) if (mailbox / name).exists()), None)
 
-def main(name: str, folder: RunFolder, done: Path) -> None:
-    follower = Follower(name, folder, Recipe.model_validate_json(Path(RECIPE).read_bytes()))
+    follower = Follower(name, folder, recipe)
     while True:
-        ending, pause = _ending(), _POLL_SECONDS
+        end, pause = ending(), _POLL_SECONDS
         try:
             follower.catch_up()
-            if ending:
-                follower.close(ending == SUCCEEDED)
+            if end:
+                follower.close(end == SUCCEEDED)
                 done.touch()
         except Exception as error:
-            traceback.print_exc()
-            write_whole(Path(TROUBLE), f"{type(error).__name__}: {error}")
+            print(scrubbed(traceback.format_exc(), recipe.secrets), file=sys.stderr)
+            write_whole(mailbox / TROUBLE, scrubbed(f"{type(error).__name__}: {error}", recipe.secrets))
             pause = _RETRY_SECONDS
-        if ending:
+        if end:
             return
         deadline = time.monotonic() + pause
-        while time.monotonic() < deadline and not _ending():
+        while time.monotonic() < deadline and not ending():
             time.sleep(0.1)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], RunFolder(Path(sys.argv[2])), Path(sys.argv[3]))
+    main(sys.argv[1], RunFolder(Path(sys.argv[2])), Path(sys.argv[3]), Path(sys.argv[4]))

@@ -5,6 +5,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from checkpoints.files import write_whole
 from checkpoints.run import Run
 from gpu.environment import child_environment, python_module
 from gpu.tether import Tethered
@@ -22,8 +23,10 @@ class Followers:
         for name in run.recipe.track.chosen:
             scratch = Path(tempfile.mkdtemp(prefix=f"grpoflow-{name}-"))
             # The one in force. That in the record of a finished run may name a tracker by a relative path.
-            (scratch / RECIPE).write_text(run.recipe.model_dump_json(), encoding="utf-8")
-            command = [*python_module("tasks.trackers.follower"), name, str(run.folder.path), str(self._receipt(name))]
+            recipe = run.recipe.redacted().model_copy(update={"track": run.recipe.track})
+            write_whole(scratch / RECIPE, recipe.model_dump_json(), private=True)
+            places = run.folder.path, self._receipt(name), run.inputs.workdir
+            command = [*python_module("tasks.trackers.follower"), name, *map(str, places)]
             process = Tethered(command, env=child_environment(), log=self._log(name), scratch=scratch)
             self._processes[name] = process, scratch
 

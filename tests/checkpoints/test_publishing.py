@@ -12,6 +12,7 @@ from checkpoints import files
 from checkpoints.publishing.delivery import publish_path
 from checkpoints.publishing.destinations import destination
 from checkpoints.publishing.gate import require_loadable
+from checkpoints.publishing.ownership import Claim
 from checkpoints.run_folder import RunFolder
 from checkpoints.safetensors_index import INDEX, stored_tensors
 from checkpoints.space import require_space
@@ -268,7 +269,7 @@ def test_credentials_are_checked_and_never_shown(hub, monkeypatch, to, token, ac
     monkeypatch.setenv("HF_TOKEN", token)
     hub.access = access
     with pytest.raises(BadInput, match=message) as refusal:
-        destination(to, private=True).require_ready()
+        destination(to, Claim(owner=""), private=True).require_ready()
     assert TOKEN not in str(refusal.value)
 
 

@@ -10,9 +10,11 @@ from hypothesis import strategies as st
 
 from checkpoints.journal import Entry, Journal, Stamp
 from checkpoints.lines import JsonLines
-from checkpoints.store import _seal, steps_to_keep, verify_checkpoint
+from checkpoints.retention import steps_to_keep
+from checkpoints.store import _seal, verify_checkpoint
 from gpu.trainers.fsdp import FsdpTrainer
 from grpo.errors import BadInput, Damaged
+from grpo.evaluations import Evaluation
 from grpo.recipe import Checkpoint
 from grpo.rollouts import Score
 from tests.support.needs import DEVICES
@@ -59,7 +61,11 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(tiny, tmp_path):
 def test_pruning_after_each_save_keeps_the_last_the_best_and_the_milestones(rewards, keep, keep_every):
     evaluations, kept = dict(enumerate(rewards, 1)), set()
     for step in evaluations:
-        kept = steps_to_keep([*kept, step], Checkpoint(every=1, keep=keep, keep_every=keep_every), evaluations)
+        kept = steps_to_keep(
+            [*kept, step],
+            Checkpoint(every=1, keep=keep, keep_every=keep_every),
+            [Evaluation(step=at, reward=reward) for at, reward in evaluations.items()],
+        )
     best = max(step for step, reward in evaluations.items() if reward == max(rewards))
     assert kept == {*list(evaluations)[-keep:], best, *(step for step in evaluations if keep_every and step % 4 == 0)}
 

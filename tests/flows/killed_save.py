@@ -5,7 +5,7 @@ import signal
 import sys
 
 import pytest
-from prefect.settings import PREFECT_API_URL, temporary_settings
+from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary_settings
 
 from tests.support.inline_cluster import install
 
@@ -25,7 +25,7 @@ def run_until(project, server, overrides, last_change):
 
     install(pytest.MonkeyPatch())
     sys.addaudithook(watch)
-    with temporary_settings({PREFECT_API_URL: server}):
+    with temporary_settings({setting: server[setting.name] for setting in (PREFECT_API_URL, PREFECT_API_AUTH_STRING)}):
         project.flow(*overrides)
     (project.path / "changes.txt").write_text("\n".join(changes))
     os._exit(0)

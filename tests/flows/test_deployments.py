@@ -3,7 +3,9 @@
 import os
 import re
 import time
+from datetime import UTC, datetime, timedelta
 
+import httpx
 import pytest
 from playwright.sync_api import expect
 
@@ -45,6 +47,10 @@ def deployed(tmp_path_factory, tiny):
 @pytest.fixture
 def page(deployed):
     with browser_page() as opened:
+        opened.goto(deployed.url)
+        opened.locator("input[type=password]").fill(deployed.password)
+        opened.get_by_role("button", name="Login").click()
+        expect(opened.locator("input[type=password]")).to_have_count(0)
         yield opened
 
 
@@ -167,3 +173,43 @@ def test_cancel_releases_everything_and_a_vanished_run_turns_crashed(deployed):
     finally:
         worker.resume()
     assert (state["type"], "No heartbeat" in state["message"]) == ("CRASHED", True)
+
+
+def test_the_server_has_a_password_that_only_its_owner_can_read(deployed):
+    assert httpx.post(f"{deployed.url}/api/deployments/filter", trust_env=False).status_code == 401
+    files = [file for file in (deployed.project.path / ".prefect").glob("*") if file.is_file()]
+    holding = {
+        file.name: file.stat().st_mode & 0o777 for file in files if deployed.password.encode() in file.read_bytes()
+    }
+    assert holding == {"grpoflow-password": 0o600, "profiles.toml": 0o600}
+    assert deployed.password not in deployed.project.output
+
+
+@pytest.mark.long
+def test_starting_again_starts_no_night_that_was_paused_or_missed(project):
+    def nightly():
+        return deployed.api.get("/deployments/name/nightly/repro").json()
+
+    (project.path / "suite.yaml").write_text("cases: [{name: one, recipe: recipe.yaml}]")
+    with up(project) as deployed:
+        assert not nightly()["schedules"][0]["active"]
+    assert deployed.password not in (project.path / ".prefect" / "profiles.toml").read_text()
+    with up(project, "--suite", "suite.yaml") as deployed:
+        assert nightly()["schedules"][0]["active"]
+        due = datetime.now(UTC) + timedelta(seconds=30)
+        deployed.schedule_nights(schedule={"cron": f"{due.minute} {due.hour} * * * {due.second}"})
+        wait_for(
+            lambda: any(f"{due:%H:%M:%S}" in r["expected_start_time"] for r in deployed.runs_of(nightly())), 20, 0.5
+        )
+    time.sleep(max((due - datetime.now(UTC)).total_seconds(), 0) + 1)
+    project.env["PREFECT_SERVER_API_AUTH_STRING"] = "me:chosen"
+    with up(project) as deployed:
+        assert deployed.password == "me:chosen"
+        time.sleep(6)  # The worker has asked for work by now.
+        assert not [run for run in deployed.runs_of(nightly()) if run["state_type"] not in ("SCHEDULED", "CANCELLED")]
+        (schedule,) = nightly()["schedules"]
+        assert (schedule["active"], nightly()["parameters"]) == (True, {"suite": "suite.yaml"})
+        deployed.schedule_nights(active=False)
+    with up(project, "--suite", "suite.yaml") as deployed:
+        assert [(s["active"], s["schedule"]) for s in nightly()["schedules"]] == [(False, schedule["schedule"])]
+    assert not (project.path / "nightly").exists()

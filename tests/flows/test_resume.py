@@ -45,7 +45,7 @@ def interrupt(project, inline, method, call, *overrides):
 def test_a_run_leaves_what_the_manual_says(project, inline):
     summary = project.flow()
     record, lines = json.loads(project.folder.record_file.read_text()), project.folder.metrics.read()
-    assert (record["format"], record["state"], record["step"], record["cause"]) == (1, "completed", 4, None)
+    assert (record["format"], record["state"], record["step"], record["cause"]) == (2, "completed", 4, None)
     assert [line["step"] for line in lines] == [0, 1, 2, 3, 4]
     assert list(summary.evaluations) == [line["step"] for line in lines if "eval/reward" in line] == [0, 2, 4]
     names = "reward/mean loss grad_norm lr kl logprob_error time/generate time/score time/train time/refit time/step"

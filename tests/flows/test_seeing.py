@@ -1,8 +1,11 @@
 """The report in a real browser, the terminal's views, and the real trackers' clients."""
 
 import json
+import shutil
 import socket
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 
 import pytest
@@ -108,3 +111,22 @@ def test_a_tracker_that_hangs_or_refuses_does_not_stop_the_run(project, inline, 
     assert project.folder.require_record().state == "completed"
     messages = " ".join(event["message"] for event in project.events("warning"))
     assert all(f"`track.{name}` has not got all the metrics" in messages for name in ("wandb", "mlflow"))
+
+
+def test_wandb_follows_the_setting_in_the_projects_folder_and_a_copy_is_another_run(project, inline, monkeypatch):
+    require_module("wandb")
+    monkeypatch.chdir(project.path)
+    monkeypatch.setenv("HOME", str(project.path))
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.delenv("WANDB_MODE", raising=False)
+    monkeypatch.setattr(following, "FINISH_SECONDS", 30)
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{refusing.getsockname()[1]}")
+        subprocess.run([sys.executable, "-m", "wandb", "offline"], check=True)
+        settings = "track.wandb.project=tests", "data.eval=null"
+        project.flow(*settings, "steps=1")
+        shutil.copytree(project.folder.path, project.path / "copy", symlinks=True)
+        project.flow(*settings, "steps=2", output="copy")
+    assert not project.events("warning")
+    assert len({file.name for file in project.path.glob("*/logs/wandb/offline-run-*/*.wandb")}) == 2

@@ -31,6 +31,7 @@ def like_gsm8k(project, model):
     project.write_rows("eval.jsonl", [row | {"question": row["question"] + "0"} for row in rows[64:]])
     project.write_reward(NOISE)
     recipe = {"extends": "gsm8k", "model": {"name": str(model)}, "data": {"train": "train.jsonl", "eval": "eval.jsonl"}}
+    recipe["algorithm"] = {"max_logprob_gap": 1e9}  # No publication can match what that trainer computes.
     recipe |= {"rewards": ["math", "rewards.py:noise"], "output": "run", "generator": {"backend": "torch"}}
     project.recipe.write_text(json.dumps(recipe | {"cluster": {"scorers": 1}}))
 
@@ -41,12 +42,13 @@ def with_null_gpu(env, null_gpu, folder):
     return env | null_gpu | {"PYTHONPATH": os.pathsep.join([str(folder / "site"), str(REPOSITORY)])}
 
 
-def stop_and_resume(project, prefect_url):
-    from prefect.settings import PREFECT_API_URL, temporary_settings
+def stop_and_resume(project, server):
+    from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary_settings
 
     small = ("steps=3", "checkpoint.every=2", "rollout={prompts: 2, max_new_tokens: 4}")
     small += ("trainer={microbatch_tokens: 512, compile: false}", "data.max_prompt_tokens=100")
-    with pytest.MonkeyPatch.context() as patch, temporary_settings({PREFECT_API_URL: prefect_url}):
+    settings = {setting: server[setting.name] for setting in (PREFECT_API_URL, PREFECT_API_AUTH_STRING)}
+    with pytest.MonkeyPatch.context() as patch, temporary_settings(settings):
         inline = install(patch)
         patch.setattr(probe, "find_hardware", find_hardware)
         patch.setattr(FsdpTrainer, "_compile_every_length", lambda _: None)

@@ -12,6 +12,7 @@ from gpu.model_worker import ModelWorker
 from grpo.errors import RefitFailed
 from grpo.rollouts import Sampling
 from grpo.turns.code import WorldCode
+from grpo.user_code import CodeReader
 from tests.support.models import STOPS
 from tests.support.parts import assignments, plain_logprobs, plain_model, plan_for, refit, scored
 from tests.support.vision_models import IMAGE_ID, noise, saved
@@ -43,7 +44,7 @@ def _started(folder, device, *overrides):
     trainer = ModelWorker(folder, plan)
     generator = trainer if plan.shares_weights else ModelWorker(folder, plan)
     trainer.start_trainer(None, 0)
-    generator.start_generator(code=WorldCode.read(plan.recipe, Path()))
+    generator.start_generator(code=WorldCode.read(plan.recipe, CodeReader(Path())))
     return trainer, generator, plan
 
 

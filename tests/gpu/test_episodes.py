@@ -20,6 +20,7 @@ from grpo.rollouts import Sampling
 from grpo.tokenizer import Tokenizer
 from grpo.turns.code import WorldCode
 from grpo.turns.exchange import ToolCall, UseTools
+from grpo.user_code import CodeReader
 from tests.gpu.generator_checks import check_episodes
 from tests.gpu.test_trainer import gradient_of, relative_gap
 from tests.support.models import EOS
@@ -64,7 +65,7 @@ def play(tiny, monkeypatch):
 
     def play(scripts, *settings, groups=1, tokens=1500):
         recipe = plan_for(tiny(), *settings).recipe
-        with closing(World(WorldCode.read(recipe, Path()), recipe.turns)) as world:
+        with closing(World(WorldCode.read(recipe, CodeReader(Path())), recipe.turns)) as world:
             play.tokenizer = Tokenizer(tiny(), recipe.data, world.schemas)
             play.generator = Scripted(play.tokenizer, scripts)
             sampling = Sampling(len(scripts), tokens, 1.0)
@@ -137,7 +138,7 @@ def _wait_on_a_stubborn_tool(code, pid_file):
 
 
 def test_a_killed_worker_takes_its_episodes_along_with_what_they_started(tiny, tmp_path):
-    code, pid_file = WorldCode.read(plan_for(tiny(), TOOLS).recipe, Path()), tmp_path / "pid"
+    code, pid_file = WorldCode.read(plan_for(tiny(), TOOLS).recipe, CodeReader(Path())), tmp_path / "pid"
     worker = multiprocessing.get_context("spawn").Process(target=_wait_on_a_stubborn_tool, args=(code, str(pid_file)))
     worker.start()
     try:
@@ -280,7 +281,7 @@ def test_the_gradient_of_episodes_equals_the_plain_one(tiny, aggregation):
     plan = plan_for(folder, "tools=tests.support.worlds:add", f"algorithm.aggregation={aggregation}")
     worker, model = ModelWorker(folder, plan), plain_model(folder)
     worker.start_trainer(None, 0)
-    worker.start_generator(code=WorldCode.read(plan.recipe, Path()))
+    worker.start_generator(code=WorldCode.read(plan.recipe, CodeReader(Path())))
     with closing(worker._world):
         groups = scored(worker.generate(0, assignments(), Sampling(6, 200, 1.0)))
     assert sum(not c.loss_mask.all() for group in groups for c in group.completions) > 3

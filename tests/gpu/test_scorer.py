@@ -16,6 +16,7 @@ from grpo.rewards.arguments import Occasion, Reply
 from grpo.rewards.code import RewardCode
 from grpo.rewards.settings import Reward
 from grpo.rollouts import Score
+from grpo.user_code import CodeReader
 from tests.support.project import wait_for
 
 ROW = {"question": "?", "answer": "2 + 2\n#### 4", "level": 3}
@@ -31,7 +32,7 @@ def scorer(tmp_path):
     def scorer(code, *others, processes=1, **settings):
         (tmp_path / "math.py").write_text(IMPORTS + code)
         mine = [Reward(name=f"{tmp_path}/math.py:mine", **settings)] if code else []
-        made.append(Scorer(RewardCode.read([*mine, *others], tmp_path), processes))
+        made.append(Scorer(RewardCode.read([*mine, *others], CodeReader(tmp_path)), processes))
         return made[-1]
 
     yield scorer
@@ -120,9 +121,9 @@ def test_modules_classes_and_factories(scorer, tmp_path):
     )
     rewards = [Reward(name="team.judges:Judge", args={"bonus": 5})]
     assert totals(scorer("", *rewards), "ab") == [7]
-    before = RewardCode.read(rewards, tmp_path).fingerprint
+    before = RewardCode.read(rewards, CodeReader(tmp_path)).fingerprint
     (tmp_path / "team" / "judges.py").write_text("mended = True")
-    assert RewardCode.read(rewards, tmp_path).fingerprint != before
+    assert RewardCode.read(rewards, CodeReader(tmp_path)).fingerprint != before
 
 
 def test_none_is_no_score_rather_than_zero(scorer):

@@ -1,5 +1,6 @@
 """What a run asks of real Slurm sites that are set up in different ways. Nothing here starts Ray."""
 
+import os
 import pickle
 import re
 import subprocess
@@ -63,6 +64,17 @@ def gpus_of_each_node(allocation, folder):
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert done.returncode == 0, done.stderr
     return re.findall(r"gpus=(\S*)", done.stdout)
+
+
+def test_the_nodes_get_the_users_variables_and_no_command_line_shows_them(tiny, tmp_path):
+    plan = plan_for(tiny(), "cluster={kind: slurm, gpus_per_node: 1, env: {KEY: 'it''s $a  secret', HOME: /home/x}}")
+    allocation = Allocation(plan, tmp_path)
+    allocation._step_must_ask_for_gpus = bool
+    launcher = allocation.launcher(tmp_path)
+    assert "secret" not in " ".join(launcher)
+    on_a_node = [*launcher[launcher.index("sh") : launcher.index(sys.executable)], "printenv", "KEY", "HOME"]
+    env = os.environ | carried(plan.recipe.cluster.variables)
+    assert subprocess.check_output(on_a_node, env=env, text=True) == "it's $a  secret\n/home/x\n"
 
 
 def megabytes_a_node(slurm, allocation):

@@ -216,14 +216,16 @@ def prompts(data):
 
 def test_a_held_out_share_keeps_copies_together_and_does_not_depend_on_the_order(load):
     data = load(numbered([*range(100), *range(100)]), holdout=0.1)
-    assert (len(data.train), len(data.eval), data.leaked()) == (180, 20, [])
+    assert (len(data.train), len(data.eval), data.trained_on) == (180, 20, 0)
     assert set(prompts(load(numbered(reversed(range(100))), holdout=0.1).eval)) == set(prompts(data.eval))
 
 
-def test_evaluation_is_capped_and_leaks_are_found(load, tmp_path):
+def test_evaluation_is_capped_and_its_prompts_are_left_out_of_training(load, tmp_path):
     load([*numbered(range(90, 110)), {"prompt": " QUESTION 5\n"}], "eval.jsonl")
     data = load(numbered(range(100)), eval=str(tmp_path / "eval.jsonl"))
-    assert data.leaked() == [*range(10), 20]
+    assert (prompts(data.left_out), len(data.train), data.trained_on) == ([5, *range(90, 100)], 89, 0)
+    kept = load(numbered(range(100)), eval=str(tmp_path / "eval.jsonl"), exclude_eval=False)
+    assert (len(kept.train), kept.trained_on) == (100, 11 / 21)
     capped = load_splits(Data(train=str(tmp_path / "data.jsonl"), eval=str(tmp_path / "data.jsonl")), 7).eval
     assert len(capped) == 7 < max(prompts(capped))
 
@@ -291,4 +293,4 @@ def test_folders_and_patterns_are_read_by_their_files_names(load, tmp_path):
 
 def test_the_built_in_data_holds_out_other_prompts():
     data = load_splits(load_recipe("quickstart").data)
-    assert (len(data.train), len(data.eval), data.leaked()) == (2000, 100, [])
+    assert (len(data.train), len(data.eval), data.trained_on) == (2000, 100, 0)

@@ -7,7 +7,7 @@ import hashlib
 import html
 import json
 import re
-import signal
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -16,7 +16,6 @@ import pyarrow.parquet as pq
 import pytest
 from safetensors.numpy import load_file
 
-from flows.cli import main
 from tests.released.make_archive import MADE_IN
 
 pytestmark = pytest.mark.slow
@@ -40,20 +39,6 @@ def released(request, tmp_path):
         digest = hashlib.sha256(seal.with_name("manifest.json").read_bytes()).hexdigest()
         seal.write_text(digest + seal.read_text()[len(digest) :])
     return tmp_path
-
-
-@pytest.fixture
-def grpoflow(inline, capfd):
-    """Runs a command in this process, and returns what it printed."""
-
-    def command(*arguments):
-        status, output = main(arguments), "".join(capfd.readouterr())
-        assert status == 0, output
-        return output
-
-    handler = signal.getsignal(signal.SIGTERM)
-    yield command
-    signal.signal(signal.SIGTERM, handler)
 
 
 def read_lines(path):
@@ -139,6 +124,18 @@ def test_a_released_run_goes_on_to_the_same_end_and_pays_for_nothing_twice(relea
         assert [line.get(key) for key in keys] == pytest.approx([expected[key] for key in keys], abs=TOLERANCE), keys
     best = max(pq.read_table("run/rollouts/step-000004.parquet").to_pylist(), key=lambda row: row["reward"])
     assert best["prompt"] in html.unescape(Path("run/report.html").read_text())
+
+
+def test_a_copy_of_a_released_run_resumes_with_the_defaults_that_it_started_with(released, grpoflow, monkeypatch):
+    monkeypatch.chdir(released / "stopped")
+    before = Path("run/run.json").read_bytes()
+    shutil.copytree("run", "copy")
+    grpoflow("resume", "copy")
+    assert Path("run/run.json").read_bytes() == before
+    assert_same_weights("copy/model/model.safetensors", "undisturbed/model.safetensors", TOLERANCE)
+    recipe = json.loads(Path("copy/run.json").read_text())["recipe"]
+    assert (recipe["algorithm"]["aggregation"], recipe["algorithm"]["importance_cap"]) == ("sequence", None)
+    assert (recipe["model"]["rounding"], recipe["publish"]["dtype"]) == ("nearest", "auto")
 
 
 def test_another_night_is_compared_with_the_released_nights(released, grpoflow, monkeypatch):

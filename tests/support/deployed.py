@@ -17,8 +17,11 @@ from tests.support.project import wait_for
 class Deployed:
     def __init__(self, project, url):
         self.project, self.url = project, url
+        chosen = project.env.get("PREFECT_SERVER_API_AUTH_STRING")
+        self.password = chosen or (project.path / ".prefect" / "grpoflow-password").read_text().strip()
+        login = tuple(self.password.split(":"))
         # On SQLite, a change that meets another writer gets a 503 at once. Prefect's client then asks again.
-        self.api = PrefectHttpxSyncClient(base_url=f"{url}/api", trust_env=False, timeout=60)
+        self.api = PrefectHttpxSyncClient(base_url=f"{url}/api", auth=login, trust_env=False, timeout=60)
 
     def prefect(self, *arguments):
         installed = self.project.program
@@ -74,9 +77,7 @@ def up(project, *options):
     try:
         wait_for(lambda: "Ctrl-C" in project.output or process.poll() is not None)
         assert process.poll() is None, project.output
-        deployed = Deployed(project, re.search(r"The UI is at (\S+)\.", project.output)[1])
-        deployed.schedule_nights(active=False)  # Or a test at two in the morning would have company.
-        yield deployed
+        yield Deployed(project, re.search(r"The UI is at (\S+)\.", project.output)[1])
     finally:
         process.send_signal(signal.SIGINT)
         process.wait(90)

@@ -17,6 +17,7 @@ from gpu.probe import read_architecture
 from gpu.refit.relay import relay_refit
 from gpu.trainers.fsdp import FsdpTrainer
 from grpo.cluster.placement import Need, Request
+from grpo.evaluations import Evaluation
 from grpo.plan import Hardware, make_plan
 from grpo.problems import Problem
 from grpo.recipe_files import load_recipe
@@ -28,7 +29,7 @@ CPU = Hardware(cores=1, gpu=None, has_bfloat16=False, has_vllm=True)
 
 def plan_for(folder, *overrides, device="cpu", longest_prompt=256):
     defaults = [f"model.name={folder}", "model.dtype=float32", "generator.backend=torch", "rollout.max_new_tokens=24"]
-    defaults.append("algorithm.aggregation=null")
+    defaults.append("algorithm.aggregation=sequence")
     recipe = load_recipe("quickstart", [*defaults, *overrides])
     return make_plan(
         recipe, CPU if device == "cpu" else find_hardware(), read_architecture(folder, recipe.model), longest_prompt
@@ -152,7 +153,8 @@ def trained_checkpoint(folder, parent, *overrides):
 
 def committed_checkpoint(trainer, folder, plan, parent):
     model, store = fetch_model(str(folder)), CheckpointStore(parent / "checkpoints")
-    draft = Manifest(step=1, metrics={}, evaluations={0: 0.25, 1: 0.75}, versions={}, model=model, recipe=plan.recipe)
+    results = {"metrics": {}, "evaluations": {1: 0.75}, "history": [Evaluation(step=1, reward=0.75)]}
+    draft = Manifest(step=1, versions={}, model=model, recipe=plan.recipe, dtype=plan.dtype, **results)
     write_share(trainer.snapshot(), store.folder / "new", 0)
     store.commit(store.folder / "new", join_shares(store.folder / "new", draft))
     return store.path(1)

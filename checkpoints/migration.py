@@ -1,0 +1,28 @@
+"""Reads what earlier releases have stored as today's code would have stored it."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, WrapSerializer
+
+from checkpoints.versions import require_known_format
+from grpo.former_defaults import FORMAT_1_DEFAULTS, with_former_defaults
+from grpo.recipe import Recipe
+from grpo.user_code import digest
+
+StoredRecipe = Annotated[
+    Recipe, AfterValidator(Recipe.redacted), WrapSerializer(lambda recipe, write: write(recipe.redacted()))
+]
+"""Without secrets, whether it is written or read from a file of format 1, which holds them."""
+
+
+def migrated(fields: dict[str, Any], path: Path) -> dict[str, Any]:
+    """The content of a run.json or a manifest. Its `format` stays, until the run goes on."""
+    require_known_format(fields["format"], path)
+    if fields["format"] > 1:
+        return fields
+    recipe = with_former_defaults(Recipe.model_validate(fields["recipe"]), FORMAT_1_DEFAULTS)
+    if recipe.publish.dtype == "source":  # The default then. It lost most of what a run in fp32 had learned.
+        recipe = recipe.model_copy(update={"publish": recipe.publish.model_copy(update={"dtype": "auto"})})
+    added = {"id": digest((recipe.output, fields["model"]["fingerprint"])), "former_defaults": FORMAT_1_DEFAULTS}
+    return added | fields | {"recipe": recipe}

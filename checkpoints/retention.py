@@ -1,0 +1,25 @@
+"""Which of a run's checkpoints are kept."""
+
+from collections.abc import Collection, Sequence
+
+from grpo.evaluations import Evaluation, best_of
+from grpo.recipe import Checkpoint
+
+
+def steps_to_keep(
+    steps: Collection[int], settings: Checkpoint, evaluations: Sequence[Evaluation], milestones: Collection[int] = ()
+) -> set[int]:
+    """Each series of evaluations has a best of its own, as none can be compared with another."""
+    series = [[one for one in evaluations if one.series == number] for number in {one.series for one in evaluations}]
+    best = {found.step for one in series if (found := best_of(one, steps))}
+    return {*sorted(steps)[-settings.keep :], *_multiples(steps, settings), *best, *milestones} & set(steps)
+
+
+def milestones_after(steps: Collection[int], earlier: Checkpoint, now: Checkpoint) -> set[int]:
+    """What the earlier settings kept and the new ones would delete. The user may only have left an override out."""
+    newest = sorted(steps)[-earlier.keep :]
+    return {*newest[: -now.keep], *_multiples(steps, earlier)} - _multiples(steps, now)
+
+
+def _multiples(steps: Collection[int], settings: Checkpoint) -> set[int]:
+    return {step for step in steps if settings.keep_every and step % settings.keep_every == 0}
