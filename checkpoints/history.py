@@ -20,9 +20,17 @@ _SHAPES_TRAINING = ("rollout.", "algorithm.", "optimizer.", "data.", "turns.", "
 
 
 def evaluations_of(folder: RunFolder, metrics: list[Line] | None = None) -> list[Evaluation]:
-    lines = [line for line in (folder.metrics.read() if metrics is None else metrics) if "eval/reward" in line]
-    events = folder.events.read() if any("eval/series" not in line for line in lines) else []
-    return [Evaluation.of_line(line if "eval/series" in line else _completed(line, folder, events)) for line in lines]
+    lines = completed_lines(folder, folder.metrics.read() if metrics is None else metrics)
+    return [Evaluation.of_line(line) for line in lines if "eval/reward" in line]
+
+
+def completed_lines(folder: RunFolder, lines: list[Line], shift: int = 0) -> list[Line]:
+    """An evaluation of format 1 has only its means. The rest is found in the folder, and its series is shifted."""
+    lacking = ["eval/reward" in line and "eval/series" not in line for line in lines]
+    events = folder.events.read() if any(lacking) else []
+    return [
+        _completed(line, folder, events, shift) if lacks else line for line, lacks in zip(lines, lacking, strict=True)
+    ]
 
 
 def breaks_in(folder: RunFolder, evaluations: list[Evaluation]) -> list[int]:
@@ -40,10 +48,10 @@ def changed_settings(folder: RunFolder) -> list[str]:
     return sorted({e["key"] for e in events if e.get("step") and e.get("key", "").startswith(_SHAPES_TRAINING)})
 
 
-def _completed(line: Line, folder: RunFolder, events: list[Line]) -> Line:
-    """A line of format 1 has only the means. Its series counts back from 0, that of the run's last settings."""
+def _completed(line: Line, folder: RunFolder, events: list[Line], shift: int) -> Line:
+    """Its series counts back from 0, that of the run's last settings."""
     later = [event for event in events if (event.get("step") or 0) >= line["step"]]
-    series = -sum(e["event"] == "branched" or e.get("key", "").startswith(_DECIDES_EVALUATIONS) for e in later)
+    series = shift - sum(e["event"] == "branched" or e.get("key", "").startswith(_DECIDES_EVALUATIONS) for e in later)
     warnings = (event["message"] for event in events if "also stand in the training set" in event["message"])
     counts = [[int(word.replace(",", "")) for word in text.split()[:4:3]] for text in warnings]
     trained_on = next((shared / total for shared, total in counts), 0.0)

@@ -17,6 +17,7 @@ from grpo.former_defaults import with_former_defaults
 from grpo.images.families import TAKING_IMAGES, family_of
 from grpo.plan import Plan, prompt_limit
 from grpo.recipe import Recipe
+from grpo.redaction import secrets_in
 from grpo.rewards.code import RewardCode
 from grpo.rollouts import Score
 from grpo.turns.code import WorldCode
@@ -80,14 +81,16 @@ class Survey:
 def read_inputs(recipe: Recipe, workdir: Path, earlier: RunRecord | None, *, is_rehearsal: bool = False) -> Inputs:
     recipe = with_former_defaults(recipe, earlier.former_defaults) if earlier else recipe
     python_path = tuple(filter(None, recipe.cluster.variables.get("PYTHONPATH", "").split(os.pathsep)))
-    reader = CodeReader(workdir, python_path, recipe.secrets)
+    reader = CodeReader(workdir, python_path, recipe.secrets, secrets_in(recipe.model_dump(), only_keys=True))
     rewards, world = RewardCode.read(recipe.rewards, reader), WorldCode.read(recipe, reader)
     commits = earlier.data_commits if earlier and earlier.recipe.data.revision == recipe.data.revision else {}
     name, revision = recipe.model.name, recipe.model.revision
     if earlier and (earlier.recipe.model.name, earlier.recipe.model.revision) == (name, revision):
         revision = earlier.model.commit
     # The weights come last, so that a fault in the data shows before a long download.
-    model = _pinned_base(recipe) or fetch_model(name, revision, weights=False)
+    if model := _pinned_base(recipe, workdir):
+        recipe = recipe.model_copy(update={"model": recipe.model.model_copy(update={"name": model.name})})
+    model = model or fetch_model(name, revision, weights=False)
     sees, plays = family_of(model.folder) is not None, recipe.environment is not None
     data = load_splits(recipe.data, recipe.evaluate.prompts, commits, sees=sees, plays=plays)
     if not (sees or earlier) and recipe.data.image_column is None:
@@ -100,12 +103,14 @@ def read_inputs(recipe: Recipe, workdir: Path, earlier: RunRecord | None, *, is_
     return Inputs(recipe, workdir, model, data, rewards, world, is_rehearsal)
 
 
-def _pinned_base(recipe: Recipe) -> SourceModel | None:
+def _pinned_base(recipe: Recipe, workdir: Path) -> SourceModel | None:
     """The copy that the run, or the run that it branches from, has kept of the model by that name."""
     for path in (Path(recipe.output), *Path(recipe.branch_from or "").parents[1:2]):
         record = (folder := RunFolder(path)).read_record()
-        if record and folder.has_begun(record) and record.model.name == recipe.model.name:
-            return pinned(record.model, path)
+        # A relative name is made absolute only while its folder is there.
+        names = recipe.model.name, os.path.realpath(workdir / recipe.model.name)
+        if record and folder.has_begun(record) and record.recipe.model.name in names:
+            return pinned(record.model.model_copy(update={"name": record.recipe.model.name}), path)
     return None
 
 

@@ -1,12 +1,13 @@
 """Opens a run folder for a recipe: as a new run, a branch of another, or the same run again."""
 
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from checkpoints.files import whole_folder, write_whole
+from checkpoints.history import completed_lines
 from checkpoints.inputs import Inputs
 from checkpoints.lines import Line
 from checkpoints.pinned_model import pin
@@ -19,8 +20,8 @@ from grpo.errors import BadInput, Damaged, some_of
 from grpo.evaluations import conditions
 from grpo.former_defaults import without_former_defaults
 from grpo.recipe import Recipe
-from grpo.recipe_files import differences, dump_recipe
-from grpo.redaction import redacted
+from grpo.recipe_files import differences, dump_recipe, read_yaml
+from grpo.redaction import HIDDEN, redacted
 
 # These say where something is, and fingerprints tell whether it is still the same thing.
 _LOCATIONS = (
@@ -95,10 +96,14 @@ def reconcile(run: Run) -> None:
     current["milestones"] = sorted({*earlier.milestones, *spared} & set(steps))
     known = earlier.evaluation_series or [conditions(earlier.recipe, _fingerprints(earlier, inputs))]
     current["evaluation_series"] = _with_current_series(known, inputs)
+    if inputs.recipe.publish.replace:
+        current["may_replace"] = inputs.recipe.publish.to
+    changed |= _changed_variables(folder, inputs.recipe, changed)
     if any(key.startswith(("trainer.", "generator.")) for key in changed):  # More may fit now.
         current["microbatch_limits"] = {}
     run.update(state="running", cause=None, failed_worker=None, workers=[], versions=library_versions(), **current)
-    stored = without_former_defaults(inputs.recipe, earlier.former_defaults).model_dump()
+    stored = without_former_defaults(inputs.recipe, earlier.former_defaults)
+    stored["publish"]["replace"] = False  # It is the user's word on one model, and not on all that may come there.
     write_whole(folder.recipe_file, dump_recipe(stored), private=stored != redacted(stored))
     _protect_secrets(run)
     if (base := pin(inputs.model, folder.path)) != inputs.model:
@@ -114,6 +119,15 @@ def reconcile(run: Run) -> None:
     if inputs.recipe.branch_from and not run.record.step:
         _branch(run)
     run.prune_checkpoints()
+
+
+def _changed_variables(folder: RunFolder, recipe: Recipe, known: Collection[str]) -> dict[str, tuple[object, object]]:
+    """Their values are only in recipe.yaml."""
+    with suppress(BadInput, KeyError, TypeError, AttributeError):  # A new run, or a file that was edited.
+        before = read_yaml(folder.recipe_file)["cluster"]["env"]
+        keys = {f"cluster.env.{name}" for name, value in recipe.cluster.env.items() if before.get(name) != value}
+        return dict.fromkeys(sorted(keys - set(known)), (HIDDEN, HIDDEN))
+    return {}
 
 
 def _note_changes(run: Run, changed: dict[str, tuple[object, object]]) -> None:
@@ -219,8 +233,10 @@ def _branch(run: Run) -> None:
     origin, manifest = Path(run.recipe.branch_from or ""), _branch_point(run.inputs, verify_checkpoint)
     with whole_folder(run.folder.checkpoints.path(manifest.step)) as scratch:
         shutil.copytree(origin, scratch, dirs_exist_ok=True)
-    history = [line for line in RunFolder(origin.parent.parent).metrics.read() if line["step"] < manifest.step]
-    run.metrics = [*history, manifest.metrics]
+    parent = RunFolder(origin.parent.parent)
+    history = [line for line in parent.metrics.read() if line["step"] < manifest.step]
+    # What a checkpoint of format 1 was evaluated with is not known, so that is a series apart.
+    run.metrics = completed_lines(parent, [*history, manifest.metrics], shift=-1 if manifest.format == 1 else 0)
     run.folder.metrics.replace(run.metrics)
     run.folder.checkpoints.protect_secrets()
     run.update(step=manifest.step, evaluation_series=_with_current_series(manifest.evaluation_series, run.inputs))

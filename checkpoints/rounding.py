@@ -6,7 +6,6 @@ Only integer arithmetic is used, so every device gets the same result.
 """
 
 import functools
-import zlib
 
 import numpy as np
 import torch
@@ -38,13 +37,12 @@ def compute_copy(master: torch.Tensor, dtype: torch.dtype, rounding: Rounding) -
     return copy
 
 
-def rounded_without_bias(name: str, exact: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """For a whole fp32 tensor. Each position has its own threshold, which is the same at each call with this name."""
+def rounded_without_bias(exact: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """For a whole fp32 tensor. Each position has a fixed threshold of its own, so tied tensors stay equal."""
     step = int(torch.finfo(dtype).eps / torch.finfo(torch.float32).eps)
     if step <= 1:
         return exact.to(dtype)
-    start = zlib.crc32(name.encode()) % _NOISE_LENGTH
-    noise = _noise(exact.device)[start : start + _NOISE_LENGTH]
+    noise = _noise(exact.device)
     rounded, pieces = torch.empty(exact.shape, dtype=dtype, device=exact.device), exact.reshape(-1).view(torch.int32)
     for target, bits in zip(rounded.view(-1).split(_NOISE_LENGTH), pieces.split(_NOISE_LENGTH), strict=True):
         target.copy_((noise[: len(bits)] & (step - 1)).add_(bits).bitwise_and_(-step).view(torch.float32))
@@ -53,6 +51,6 @@ def rounded_without_bias(name: str, exact: torch.Tensor, dtype: torch.dtype) -> 
 
 @functools.cache
 def _noise(device: torch.device) -> torch.Tensor:
-    """Twice in a row, so that a slice can start anywhere. NumPy keeps this stream the same across releases."""
-    draws = (np.random.PCG64(0).random_raw(_NOISE_LENGTH) % _BFLOAT16_STEP).astype(np.int32)
-    return torch.from_numpy(np.tile(draws, 2)).to(device)
+    """NumPy keeps this stream the same across releases."""
+    draws = np.random.PCG64(0).random_raw(_NOISE_LENGTH) % _BFLOAT16_STEP
+    return torch.from_numpy(draws.astype(np.int32)).to(device)

@@ -211,7 +211,7 @@ class Run:
     def complete(self) -> None:
         self.update(state="completed", workers=[])
         if self.recipe.checkpoint.drop_after_publish:
-            self.folder.checkpoints.keep_only(set())
+            self.folder.checkpoints.keep_only(set(self.record.milestones))
 
     def last_checkpoint(self) -> int:
         """The step of the newest whole checkpoint, or 0."""

@@ -22,8 +22,9 @@ from checkpoints.versions import FORMAT
 from grpo.errors import BadInput
 from grpo.former_defaults import FormerDefaults
 from grpo.memory import Fit
+from grpo.recipe import Recipe
 from grpo.recipe_files import find_recipe
-from grpo.stored_recipe import followed, run_around
+from grpo.stored_recipe import Move, run_around
 from grpo.user_code import digest
 
 Role = Literal["trainer", "generator", "scorer"]
@@ -66,6 +67,8 @@ class RunRecord(BaseModel):
     id: str = Field(default_factory=lambda: uuid.uuid4().hex[:16])
     """It stays when the folder is moved. A copy of the folder is another run."""
     copied_from: str | None = None
+    inode: int | None = None
+    """The folder's. It stays when that is renamed."""
     former_folders: list[str] = []
     """Where it was before it was moved or copied."""
     workdir: str | None = None
@@ -89,6 +92,8 @@ class RunRecord(BaseModel):
     microbatch_limits: dict[str, int] = {}
     """By `hardware`: the tokens in a pass that the run came down to there, after it ran out of memory."""
     publications: list[Publication] = []
+    may_replace: str | None = None
+    """A destination that the user has let this run replace once."""
     versions: dict[str, str] = {}
     model: SourceModel
     fingerprints: dict[str, str | None]
@@ -130,20 +135,26 @@ class RunFolder:
         record = self._stored_record()
         if record is None or (old := record.recipe.output) == (here := str(self.path.resolve())):
             return record
-        own_model = {"to": str(Path(here, self.model.name)), "url": Path(here, self.model.name).as_uri()}
-        inside = [p.model_copy(update=own_model) for p in record.publications if Path(p.to).parent == Path(old)]
-        outside = [p for p in record.publications if Path(p.to).parent != Path(old)]
-        changes: dict[str, Any] = {"recipe": record.recipe.model_copy(update={"output": here})}
-        changes |= {"publications": inside + outside, "former_folders": [*record.former_folders, old]}
-        changes["workdir"] = record.workdir and followed(record.workdir, old, Path(here))
-        if self._is_copy_of(RunFolder(Path(old)), record):
-            changes |= {"id": digest((record.id, here)), "copied_from": old, "publications": inside}
-        return record.model_copy(update=changes)
+        move, is_copy = Move(old, Path(here)), self._is_copy_of(RunFolder(Path(old)), record)
+        publications = [
+            known.model_copy(update={"to": to, "url": Path(to).as_uri()} if to != known.to else {})
+            for known in record.publications
+            if not is_copy or Path(known.to).parent == Path(old)
+            for to in [move.output(known.to)]
+        ]
+        changes = {
+            "recipe": Recipe.model_validate(move.recipe(record.recipe.model_dump())),
+            "publications": publications,
+            "former_folders": [*record.former_folders, old],
+            "workdir": record.workdir and move.workdir(record.workdir),
+        }
+        of_a_copy = {"id": digest((record.id, here)), "copied_from": old, "may_replace": None}
+        return record.model_copy(update=changes | (of_a_copy if is_copy else {}))
 
     def require_not_the_originals(self, record: RunRecord, to: str, *, replaces: bool) -> None:
         """A copy inherits `publish.to`, where the run that it was copied from may be yet to publish."""
         original = RunFolder(Path(record.copied_from))._stored_record() if record.copied_from else None
-        if original and original.recipe.publish.to == to and not replaces:
+        if original and original.recipe.publish.to == to and not (replaces or record.may_replace == to):
             raise BadInput(
                 f"{self.path} is a copy of the run in {record.copied_from}, which publishes to {to}. "
                 "Give the copy another destination, or none with `publish.to=null`."
@@ -154,7 +165,9 @@ class RunFolder:
             theirs = other._stored_record()
         except (BadInput, OSError):  # Such as someone else's folder.
             return True
-        return theirs is not None and theirs.id == record.id and not other.path.samefile(self.path)
+        if theirs and theirs.id == record.id:
+            return not other.path.samefile(self.path)
+        return record.inode not in (None, self.path.stat().st_ino)  # The original may have been moved too.
 
     def _stored_record(self) -> RunRecord | None:
         if not self.record_file.exists():
@@ -174,6 +187,7 @@ class RunFolder:
         return record
 
     def write_record(self, record: RunRecord) -> None:
+        record = record.model_copy(update={"inode": self.path.stat().st_ino})
         write_whole(self.record_file, record.model_dump_json(indent=1) + "\n")
 
     def note(self, event: str, message: str, **details: Any) -> None:

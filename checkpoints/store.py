@@ -29,6 +29,15 @@ class Sample(BaseModel):
     """The trainer's, with the checkpoint's weights."""
 
 
+class Witness(BaseModel):
+    """What the trainer says of the weights that it computes with. A publication of them is held to it."""
+
+    kept_in_float32: list[str] = []
+    """The tensors that the passes have in fp32, although they compute in bfloat16."""
+    checksums: dict[str, int] = {}
+    samples: list[Sample] = []
+
+
 class Manifest(BaseModel):
     format: int = FORMAT
     step: int
@@ -49,10 +58,8 @@ class Manifest(BaseModel):
     uses_chat_template: bool = True
     stop_ids: list[int] = []
     dtype: ComputeDtype | None = None
-    """What the passes computed in, apart from the tensors `kept_in_float32`."""
-    kept_in_float32: list[str] = []
-    samples: list[Sample] = []
-    """By these, a publication shows that it is this model."""
+    """What the passes computed in."""
+    witness: Witness = Witness()
     source_dtypes: dict[str, str] = {}
     """Every tensor in the base model's files, trained or not."""
     files: dict[str, FileRecord] = {}
@@ -71,7 +78,6 @@ def read_manifest(folder: Path) -> Manifest:
         raise Damaged(f"{folder} is damaged: {MANIFEST} does not match {_SEAL}.")
     manifest = Manifest.model_validate(migrated(json.loads(content), folder))
     if manifest.format == 1:
-        manifest.history = [Evaluation(step=step, reward=reward) for step, reward in manifest.evaluations.items()]
         manifest.uses_chat_template = manifest.recipe.data.chat_template
     return manifest
 

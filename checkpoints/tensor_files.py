@@ -100,6 +100,12 @@ class DcpFolder:
             raise Damaged(f"{self._folder} cannot be read: {str(cause).partition(chr(10))[0]}") from cause
 
 
+def checksum(tensor: torch.Tensor) -> int:
+    """The exact sum of the values' bits. An engine may transpose a tensor, widen it or pad it with zeros."""
+    pieces = tensor.flatten().split(2**22)
+    return int(sum(piece.float().view(torch.int32).sum(dtype=torch.int64) for piece in pieces))
+
+
 def write_dcp_share(tensors: Mapping[str, torch.Tensor], folder: Path, rank: int) -> list[Path]:
     """Writes whole tensors without a word to the other ranks. Returns the files, which `join_dcp` joins."""
     own = folder / f"rank-{rank}"

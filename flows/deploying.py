@@ -10,7 +10,7 @@ from typing import Any
 
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import WorkPoolCreate
-from prefect.client.schemas.filters import DeploymentFilter, FlowRunFilter
+from prefect.client.schemas.filters import FlowRunFilter, WorkPoolFilter
 from prefect.client.schemas.responses import DeploymentResponse
 from prefect.events.schemas.automations import AutomationCore
 from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
@@ -49,8 +49,8 @@ def deploy(client: SyncPrefectClient, env: Mapping[str, str], home: Path, suite:
     _apply(shipped, env)
     if suite or not is_unasked:
         never_on.unlink(missing_ok=True)
-    _cancel_missed_nights(client, deployment := client.read_deployment_by_name(_NIGHTLY))
-    return deployment
+    _cancel_missed_runs(client)
+    return client.read_deployment_by_name(_NIGHTLY)
 
 
 def _prepare(client: SyncPrefectClient) -> None:
@@ -86,11 +86,11 @@ def _apply(deployments: dict[str, Any], env: Mapping[str, str]) -> None:
         raise LastingFault(f"`prefect deploy` failed:\n{done.stdout}{done.stderr}")
 
 
-def _cancel_missed_nights(client: SyncPrefectClient, deployment: DeploymentResponse) -> None:
-    """The worker would start them at once, when the user may need the GPUs."""
+def _cancel_missed_runs(client: SyncPrefectClient) -> None:
+    """Those of a schedule. The worker would start them at once, when the user may need the GPUs."""
     overdue = {"state": {"type": {"any_": ["SCHEDULED"]}}, "next_scheduled_start_time": {"before_": datetime.now(UTC)}}
-    ours = DeploymentFilter.model_validate({"id": {"any_": [deployment.id]}})
-    for run in client.read_flow_runs(flow_run_filter=FlowRunFilter.model_validate(overdue), deployment_filter=ours):
+    ours = WorkPoolFilter.model_validate({"name": {"any_": [POOL]}})
+    for run in client.read_flow_runs(flow_run_filter=FlowRunFilter.model_validate(overdue), work_pool_filter=ours):
         if run.auto_scheduled and not run.run_count:  # A Retry was asked for.
             client.set_flow_run_state(
                 run.id, Cancelled(message="Missed, as `grpoflow up` was not running."), force=True

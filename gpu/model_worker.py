@@ -9,11 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from checkpoints.saving import join_shares, write_share
-from checkpoints.store import Manifest, Sample
+from checkpoints.store import Manifest, Witness
 from checkpoints.tensor_files import SafetensorsFolder
 from checkpoints.tensor_names import TensorNames, empty_model
 from gpu import ranks
@@ -26,6 +25,7 @@ from gpu.refit.link import Link
 from gpu.refit.relay import Offer, Slot
 from gpu.refit.transfer import Receiver, Sender
 from gpu.trainers.step import train_step
+from gpu.trainers.witness import witness_of
 from gpu.world.world import World
 from grpo.errors import RefitFailed
 from grpo.memory import Fit
@@ -111,18 +111,8 @@ class ModelWorker:
         self._trained = step
         return metrics
 
-    def witness(self, samples: Sequence[Group]) -> tuple[list[Sample], list[str]]:
-        """What a publication of these weights is held to: their log-probabilities, and which tensors are fp32."""
-        found = self._trainer.logprobs(samples) if samples else {}
-        self._trainer.discard()
-        witnessed = [
-            Sample(prompt_ids=group.prompt_ids.tolist(), ids=completion.ids.tolist(), logprobs=logprobs.tolist())
-            for group in samples
-            for completion in group.completions
-            if (logprobs := found.get(completion)) is not None and np.isfinite(logprobs).all()
-        ]
-        wide = [name for name, tensor in self._trainer.described.items() if tensor.dtype == torch.float32]
-        return witnessed, [] if self._plan.dtype == "float32" else wide
+    def witness(self, samples: Sequence[Group]) -> Witness:
+        return witness_of(self._trainer, samples, self._plan)
 
     def begin_save(self, scratch: Path, step: int) -> None:
         _require_version("trainer", self._trained, step)

@@ -142,5 +142,5 @@ def _require_destinations(recipe: Recipe, folder: RunFolder, earlier: RunRecord 
     if to and earlier:
         folder.require_not_the_originals(earlier, to, replaces=replaces)
     if to:
-        claim = Claim.of_run(earlier, replaces=replaces) if earlier else Claim(owner="", replaces=replaces)
+        claim = Claim.of_run(earlier, to, replaces=replaces) if earlier else Claim(owner="", replaces=replaces)
         destination(to, claim, private=private).require_ready()

@@ -5,6 +5,8 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from checkpoints.files import scratch_beside
 from checkpoints.run import Run
 from checkpoints.store import Manifest
@@ -40,8 +42,8 @@ class Saves:
         self.commit(wait=True)
         scratch, began = scratch_beside(self._run.folder.checkpoints.path(step)), time.monotonic()
         # With a pipeline, only its last stage knows the log-probabilities.
-        samples, wide = self._crew.call("checkpoint", self._crew.trainer.all("witness", self._samples(step)))[-1]
-        draft = self._run.draft_manifest(step).model_copy(update={"samples": samples, "kept_in_float32": wide})
+        witness = self._crew.call("checkpoint", self._crew.trainer.all("witness", self._samples(step)))[-1]
+        draft = self._run.draft_manifest(step).model_copy(update={"witness": witness})
         self._save = save = _Save(draft, scratch, self._crew.trainer, began)
         self._crew.call("checkpoint", save.writers.all("begin_save", scratch, step))
         save.seconds = time.monotonic() - save.began
@@ -71,11 +73,11 @@ class Saves:
         latest = max((at for at in self._run.folder.rollouts.steps() if at <= step), default=0)
         entry, samples = self._run.folder.rollouts.read(latest), []
         for group in entry.groups[:_SAMPLES] if entry else ():
+            # From both ends, as a model leans on its first tokens, whatever follows.
+            prompt = np.delete(group.prompt_ids, slice(_PROMPT_TOKENS // 2, -_PROMPT_TOKENS // 2))
             first, cut = group.completions[0], slice(_COMPLETION_TOKENS)
             short = Completion(first.ids[cut], first.logprobs[cut], first.loss_mask[cut], "", truncated=False)
-            samples.append(
-                replace(group, prompt_ids=group.prompt_ids[-_PROMPT_TOKENS:], completions=(short,), images=())
-            )
+            samples.append(replace(group, prompt_ids=prompt, completions=(short,), images=()))
         return samples
 
     @property

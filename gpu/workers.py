@@ -21,6 +21,9 @@ from grpo.errors import Damaged, MicrobatchTooLarge, UnsoundStep
 from grpo.rewards.arguments import Occasion
 from grpo.rollouts import Assignment, Group, Sampling
 
+# A generator that has rounded the files its own way is awake, and needs a refit even for version 0.
+_NO_STEPS_WEIGHTS = -1
+
 
 @dataclass(frozen=True)
 class _Generation:
@@ -60,7 +63,7 @@ class Workers:
             crew.call("start", generator.calls("start_generator", starts))
             generator.is_generating = True
             if generator is not trainer:
-                generator.version = 0
+                generator.version = _NO_STEPS_WEIGHTS if run.plan.narrows_files else 0
 
     def begin_generating(self, version: int, assignments: Sequence[Assignment], sampling: Sampling) -> _Generation:
         """Returns at once. `generate` with the same arguments waits for it."""

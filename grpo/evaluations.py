@@ -91,10 +91,11 @@ def best_of(series: Sequence[Evaluation], steps: Collection[int] | None = None) 
     lowest = min(scores, default=0.0)
     spread = max(scores, default=0.0) - lowest or 1.0
 
-    def merit(one: Evaluation) -> tuple[float, int]:
+    def merit(one: Evaluation) -> tuple[float, float, int]:
         assert one.reward is not None
         partly = sum(max(share - one.unscored, 0) for share in one.unscored_by_reward.values())
-        return (1 - one.unscored) * one.reward + one.unscored * (lowest - spread) - partly * spread, one.step
+        value = (1 - one.unscored) * one.reward + one.unscored * (lowest - spread) - partly * spread
+        return value, -one.unscored - partly, one.step
 
     candidates = [one for one in series if one.reward is not None and (steps is None or one.step in steps)]
     return max(candidates, key=merit, default=None)

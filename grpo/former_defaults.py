@@ -1,6 +1,6 @@
 """A run that an earlier release started goes on with the defaults of that release."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from grpo.recipe import Recipe
@@ -18,23 +18,24 @@ FORMAT_1_DEFAULTS: FormerDefaults = {
 
 def with_former_defaults(recipe: Recipe, defaults: Mapping[str, Any]) -> Recipe:
     """They take the place of today's only where the recipe makes no choice."""
-    return _exchanged(recipe, {key: (_default(recipe, key), former) for key, former in defaults.items()})
-
-
-def without_former_defaults(recipe: Recipe, defaults: Mapping[str, Any]) -> Recipe:
-    return _exchanged(recipe, {key: (former, _default(recipe, key)) for key, former in defaults.items()})
-
-
-def _default(recipe: Recipe, dotted: str) -> Any:
-    section, key = dotted.split(".")
-    return type(getattr(recipe, section)).model_fields[key].default
-
-
-def _exchanged(recipe: Recipe, changes: Mapping[str, tuple[Any, Any]]) -> Recipe:
-    for dotted, (old, new) in changes.items():
-        name, key = dotted.split(".")
+    for name, key, former in _applying(recipe, defaults):
         section = getattr(recipe, name)
-        is_the_presets = key == "aggregation" and recipe.algorithm.name != "grpo"
-        if getattr(section, key) == old and not is_the_presets:
-            recipe = recipe.model_copy(update={name: section.model_copy(update={key: new})})
+        if getattr(section, key) is None or key not in section.model_fields_set:
+            recipe = recipe.model_copy(update={name: section.model_copy(update={key: former})})
     return recipe
+
+
+def without_former_defaults(recipe: Recipe, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """For recipe.yaml, where they would look like the user's choice and outlast a change of algorithm."""
+    tree = recipe.model_dump()
+    for name, key, former in _applying(recipe, defaults):
+        if tree[name][key] == former:
+            tree[name][key] = None
+    return tree
+
+
+def _applying(recipe: Recipe, defaults: Mapping[str, Any]) -> Iterator[tuple[str, str, Any]]:
+    for dotted, former in defaults.items():
+        name, key = dotted.split(".")
+        if key != "aggregation" or recipe.algorithm.name == "grpo":  # The other presets are as they were.
+            yield name, key, former

@@ -12,10 +12,12 @@ _OUTLIER_SHARE = 0.02
 
 
 def gap_limit(recipe: Recipe, dtype: ComputeDtype, is_stale: bool = False) -> float:
+    return recipe.algorithm.max_logprob_gap or rounding_limit(recipe, dtype, _ONE_STEP * is_stale)
+
+
+def rounding_limit(recipe: Recipe, dtype: ComputeDtype, more: float = 0.0) -> float:
     # A low temperature magnifies the rounding in the logits.
-    return recipe.algorithm.max_logprob_gap or (_LIMITS[dtype] + _ONE_STEP * is_stale) / min(
-        recipe.rollout.temperature, 1.0
-    )
+    return (_LIMITS[dtype] + more) / min(recipe.rollout.temperature, 1.0)
 
 
 def typical_gap(gaps: np.ndarray) -> float:

@@ -97,6 +97,12 @@ class Plan:
         return Workload(self.recipe, self.architecture, self.dtype, self.longest_sequence)
 
     @property
+    def narrows_files(self) -> bool:
+        """Such files may hold an earlier run's training, which loading them to the nearest bfloat16 would lose."""
+        is_wider = self.architecture.stored_as_float32 and self.dtype == "bfloat16"
+        return is_wider and self.recipe.model.rounding != "nearest"
+
+    @property
     def shares_weights(self) -> bool:
         return self.refit == "shared weights"
 

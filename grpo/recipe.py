@@ -187,7 +187,7 @@ class Publish(Settings):
     private: bool = True
     """A new Hub repository is private, and a public one is refused."""
     replace: bool = False
-    """Let `to` lose a model that this run did not publish."""
+    """Let `to` lose a model that this run did not publish. It is not stored with the run."""
     adapter: bool = False
     """With `model.lora`, publish the PEFT adapter instead of the merged model."""
 

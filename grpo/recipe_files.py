@@ -158,7 +158,8 @@ def _parse(text: bytes | str, origin: str) -> Any:
         mark = getattr(error, "problem_mark", None)
         place = f", line {mark.line + 1}" if mark else ""
         cause = getattr(error, "problem", None) or str(error).partition("\n")[0]
-        raise BadInput(f"{origin}{place} is not valid YAML: {cause}") from None
+        advice = " Within braces or brackets, put quotes around ${env:NAME}." * ("${env:" in repr(text))
+        raise BadInput(f"{origin}{place} is not valid YAML: {cause}{'.' * bool(advice)}{advice}") from None
 
 
 def _plain_copy(value: Any, origin: str, allowance: Iterator[int], depth: int) -> Any:
@@ -176,7 +177,7 @@ def _parse_override(override: str) -> Tree:
     key, equals, text = override.partition("=")
     if not equals or not re.fullmatch(rf"[\w-]+(\.[\w-]+){{0,{MAX_DEPTH}}}", key) or not text.strip():
         raise BadInput(f"`{override}` is no override. Write dotted.key=value, such as optimizer.lr=1e-6.")
-    value = text if key in _TEXT_KEYS and text != "null" else _parse(text, f"The value in `{override}`")
+    value = text if key in _TEXT_KEYS and text != "null" else _parse(text, f"The value of `{key}`")
     for part in reversed(key.split(".")):
         value = {part: value}
     assert isinstance(value, dict)

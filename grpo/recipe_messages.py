@@ -64,7 +64,11 @@ def _which(problem: ErrorDetails) -> str:
 def _sentence(problem: ErrorDetails, root: type[BaseModel]) -> str:
     key = ".".join(part for part in problem["loc"] if isinstance(part, str))
     place = tuple(key.split("."))
-    given = "what it is" if may_hold_secrets(place) else reprlib.repr(redacted(problem["input"], place))
+    given = (
+        "what it is"
+        if may_hold_secrets(place) or "args" in repr(problem["input"])
+        else reprlib.repr(redacted(problem["input"], place))
+    )
     match problem["type"]:
         case "extra_forbidden":
             return f"`{key}` is not a setting.{_nearest(key, root)}"

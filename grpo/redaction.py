@@ -20,9 +20,10 @@ _EVERYTHING = re.compile(r".+", re.DOTALL)
 _LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")
 _LOGIN_AND_QUERY = re.compile(r"(?<=://)(?!/).+(?=@)|(?<=\?).+")
 _LOGIN_AND_EXPORTS = re.compile(rf"{_LOGIN.pattern}|(?<=^--export=).+=.+|(?<=^--container-env=).+=.+")
-_NAME_OF_A_KEY = re.compile(r"(^|_)(token|key|secret|password)$")
+_NAME_OF_A_KEY = re.compile(r"(^|[_-])(token|(api)?key|secret|password|authorization)$", re.IGNORECASE)
 # Hiding a shorter text wherever it stands would garble messages, and no key is that short.
 _SHORTEST_SECRET = 8
+_LEAST_NUMERIC_KEY = 10**9
 
 
 def redacted(tree: Value, place: Place = ()) -> Value:
@@ -34,12 +35,16 @@ def redacted(tree: Value, place: Place = ()) -> Value:
     return _mapped(tree, hide, place)
 
 
-def secrets_in(tree: object) -> tuple[str, ...]:
-    """What `scrubbed` must look for in messages: the settings' secrets, and the values of the variables they name."""
+def secrets_in(tree: object, *, only_keys: bool = False) -> tuple[str, ...]:
+    """What `scrubbed` must look for in messages: the settings' secrets, and the values of the variables they name.
+
+    With `only_keys`, a text counts only if its name says that it is one, and not just because it could be.
+    """
     found: set[str] = set()
 
     def collect(place: Place, text: str) -> str:
-        parts = [*_secret_parts(place).findall(text), *(os.environ.get(name, "") for name in _REFERENCE.findall(text))]
+        pattern = _LOGIN if only_keys and not _NAME_OF_A_KEY.search(place[-1]) else _secret_parts(place)
+        parts = [*pattern.findall(text), *(os.environ.get(name, "") for name in _REFERENCE.findall(text))]
         logins = [login for part in parts for login in _LOGIN_AND_QUERY.findall(part)]
         # A library may quote the password of a login, or the token after `Bearer`, by itself.
         found.update(parts, logins, (re.split(r":|^Bearer ", part, maxsplit=1)[-1] for part in (*parts, *logins)))
@@ -111,4 +116,6 @@ def _mapped(value: Value, change: Callable[[Place, str], str], place: Place = ()
         result = [_mapped(item, change, place) for item in value]
     elif isinstance(value, str):
         result = change(place, value)
+    elif type(value) is int and value >= _LEAST_NUMERIC_KEY and change(place, str(value)) == HIDDEN:
+        result = HIDDEN
     return result

@@ -1,11 +1,15 @@
 """Reads the recipe.yaml in a run folder as the settings of that folder, wherever the folder now is."""
 
+# ruff: noqa: PTH110, PTH120, PTH208 (the paths are a recipe's texts, and Path raises on some of those)
+
 import json
 import os
+import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-_PATHS = ("model.name", "data.train", "data.eval", "branch_from", "environment.name", "cluster.py_executable")
+_INPUTS = ("model.name", "data.train", "data.eval", "branch_from", "cluster.py_executable")
 
 
 def run_around(file: Path) -> dict[str, Any] | None:
@@ -25,32 +29,56 @@ def at_its_place(tree: dict[str, Any], file: Path) -> dict[str, Any]:
     publish = tree["publish"] if isinstance(tree.get("publish"), dict) else {}
     if record.get("format") == 1 and publish.get("dtype") == "source":  # The default then, and no choice.
         del publish["dtype"]
-    if old == str(file.parent):
-        return tree
-    publish.pop("replace", None)  # That word was given for the original.
+    return Move(old, file.parent).recipe(tree)
 
-    def code(entry: Any) -> Any:
+
+@dataclass(frozen=True)
+class Move:
+    """Of a run folder. What lies around it may have been moved or copied along."""
+
+    old: str
+    new: Path
+
+    def recipe(self, tree: dict[str, Any]) -> dict[str, Any]:
+        """Values of the wrong type are left for validation to name."""
+        changes = dict.fromkeys(_INPUTS, self.input) | dict.fromkeys(("rewards", "tools", "environment"), self._code)
+        for dotted, change in (changes | {"publish.to": self.output, "track.mlflow.uri": self._uri}).items():
+            *sections, key = dotted.split(".")
+            holder: Any = tree
+            for section in sections:
+                holder = holder.get(section) if isinstance(holder, dict) else None
+            if isinstance(holder, dict) and holder.get(key) and (isinstance(holder[key], str) or change == self._code):
+                holder[key] = change(holder[key])
+        return tree | {"output": str(self.new)}
+
+    def input(self, path: str) -> str:
+        moved = self._moved(path)
+        return moved if os.path.exists(moved.partition("*")[0].rpartition("/")[0] if "*" in moved else moved) else path
+
+    def output(self, path: str) -> str:
+        """It need not exist yet."""
+        moved = self._moved(path)
+        has_left = not os.path.exists(os.path.dirname(path)) and os.path.exists(os.path.dirname(moved))
+        return moved if has_left or os.path.exists(moved) else path
+
+    def workdir(self, path: str) -> str:
+        """Some folder nearly always lies at the new place, so it must also look like the old one."""
+        before, now = (
+            {name for name in os.listdir(folder) if name[0] not in "._"} if os.access(folder, os.R_OK) else set()
+            for folder in (path, self._moved(path))
+        )
+        return self._moved(path) if now and now >= before else path
+
+    def _moved(self, path: str) -> str:
+        return os.path.normpath(self.new / os.path.relpath(path, self.old)) if path.startswith("/") else path
+
+    def _code(self, entry: Any) -> Any:
+        if isinstance(entry, list):
+            return [*map(self._code, entry)]
         if isinstance(entry, dict):
-            return entry | {"name": code(entry.get("name"))}
+            return entry | {"name": self._code(entry.get("name"))}
         path, _, function = entry.rpartition(":") if isinstance(entry, str) else ("", "", "")
-        return f"{followed(path, old, file.parent)}:{function}" if path.endswith(".py") else entry
+        return f"{self.input(path)}:{function}" if path.endswith(".py") else entry
 
-    for dotted in _PATHS:
-        section, _, key = dotted.rpartition(".")
-        holder = tree.get(section) if section else tree
-        if isinstance(holder, dict) and isinstance(value := holder.get(key), str):
-            holder[key] = code(value) if section == "environment" else followed(value, old, file.parent)
-    lists = {key: [*map(code, tree[key])] for key in ("rewards", "tools") if isinstance(tree.get(key), list)}
-    return tree | lists | {"output": str(file.parent)}
-
-
-def followed(path: str, old_folder: str, new_folder: Path) -> str:
-    """A path that is gone is looked for where it would be if it had moved along with the run folder."""
-
-    def exists(place: str) -> bool:
-        return os.path.exists(place.partition("*")[0].rpartition("/")[0] if "*" in place else place)  # noqa: PTH110
-
-    if not path.startswith("/") or exists(path):
-        return path
-    moved = os.path.normpath(new_folder / os.path.relpath(path, old_folder))
-    return moved if exists(moved) else path
+    def _uri(self, uri: str) -> str:
+        return re.sub(r"^(sqlite:///|file://)(/[^?%]*)(?=\?|$)", lambda found: found[1] + self.output(found[2]), uri)

@@ -16,10 +16,10 @@ from typing import Any
 
 from grpo.errors import BadInput, suggestion
 from grpo.redaction import resolved, scrubbed
-from grpo.user_imports import ImportsAsRead, files_of, own_code
+from grpo.user_imports import ImportsAsRead, files_of, installed_in, own_code
 
 _IMPORTS = ImportsAsRead()
-_SECRETS: list[str] = []
+_LOADED: list["Definition"] = []
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,8 @@ class Definition:
     """`args` with the values that those variables have in the flow's process."""
     secrets: tuple[str, ...] = field(default=(), repr=False)
     """All of the run's, as the code can also find them in its environment."""
+    keys: tuple[str, ...] = field(default=(), repr=False)
+    """Those of them that are surely secret."""
 
     @property
     def identity(self) -> tuple[object, ...]:
@@ -55,6 +57,7 @@ class CodeReader:
     python_path: tuple[str, ...] = ()
     """The workers' own, from `cluster.env`."""
     secrets: tuple[str, ...] = ()
+    keys: tuple[str, ...] = ()
 
     def read(self, kind: str, label: str, name: str, args: dict[str, Any]) -> Definition | None:
         """None unless `name` has the form `file.py:function` or `package.module:function`."""
@@ -64,7 +67,7 @@ class CodeReader:
             folder, files = Path(place).parent, [Path(place)]
         elif re.fullmatch(r"\w+(\.\w+)*", place) and function:
             folder, file = self.workdir, _module_file(place, self.workdir)
-            files = [*files_of(place, [str(folder), *self.python_path, *sys.path])] or ([file] if file else [])
+            files = [*files_of(place, [str(folder), *self.python_path, *installed_in(place.partition(".")[0])])]
         else:
             return None
         try:
@@ -73,12 +76,19 @@ class CodeReader:
         except OSError as error:
             raise BadInput(f"The {kind} file {error.filename} cannot be read: {error.strerror}.") from None
         imports.pop(str(file), None)
-        return Definition(label, place, function, args, code, str(folder), None, imports, resolved(args), self.secrets)
+        return Definition(
+            label, place, function, args, code, str(folder), None, imports, resolved(args), self.secrets, self.keys
+        )
 
 
 def without_secrets(text: str) -> str:
     """For what the code that this process has loaded raises."""
-    return scrubbed(text, _SECRETS)
+    return scrubbed(text, _LOADED[0].secrets if _LOADED else ())
+
+
+def without_keys(text: str) -> str:
+    """For what the model reads, where hiding an ordinary argument would change the task."""
+    return scrubbed(text, _LOADED[0].keys if _LOADED else ())
 
 
 def digest(described: object) -> str:
@@ -87,7 +97,7 @@ def digest(described: object) -> str:
 
 def find(definition: Definition) -> Callable[..., Any]:
     place = definition.place
-    _SECRETS[:] = definition.secrets
+    _LOADED[:] = [definition]
     _IMPORTS.code |= definition.imports
     if definition.imports and _IMPORTS not in sys.meta_path:
         sys.meta_path.insert(0, _IMPORTS)

@@ -1,10 +1,12 @@
 """Finds the user's own modules that a reward, a tool or an environment imports, without running any of them."""
 
 import ast
+import importlib.util
 import os
 import sys
 import sysconfig
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -13,6 +15,8 @@ from grpo.errors import BadInput
 
 MOST_MODULES = 5000
 _OUR_PACKAGES = tuple(Path(__file__).parents[1] / name for name in ("flows", "tasks", "gpu", "checkpoints", "grpo"))
+# Not the user's own, even when they are installed from a checkout.
+_LIBRARIES = ("torch", "transformers", "peft", "vllm", "megatron", "ray", "prefect")
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 
 
@@ -86,8 +90,16 @@ def _imported_by(file: Path, code: bytes, roots: list[str]) -> Iterator[Path]:
             elif node.level <= len(file.parents):
                 yield from (own for name in names for own in files_of(name, [str(file.parents[node.level - 1])]))
     for module in modules:
-        if module.partition(".")[0] not in sys.stdlib_module_names:
-            yield from files_of(module, roots)
+        if (top := module.partition(".")[0]) not in sys.stdlib_module_names and top not in _LIBRARIES:
+            yield from files_of(module, [*roots, *installed_in(top)])
+
+
+def installed_in(package: str) -> list[str]:
+    """The folder that holds it. `pip install -e` need not put that on the path."""
+    with suppress(ImportError, ValueError):
+        if (spec := importlib.util.find_spec(package)) and spec.has_location and spec.origin:
+            return [str(Path(spec.origin).parents[bool(spec.submodule_search_locations)])]
+    return []
 
 
 def _is_own(path: Path) -> bool:

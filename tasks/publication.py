@@ -24,9 +24,10 @@ def publish(run: Run) -> None:
         folder, str(run.recipe.steps) if settings.checkpoint == "last" else "best", adapter=settings.adapter
     )
     for to, replaces in [(str(folder.model), True), *([(settings.to, settings.replace)] if settings.to else [])]:
-        publication = deliver(model, to, settings, Claim.of_run(run.record, replaces=replaces))
+        publication = deliver(model, to, settings, Claim.of_run(run.record, to, replaces=replaces))
         run.update(publications=run.record.publications_with(publication))
         get_run_logger().info("Published step %s to %s. %s", publication.step, to, publication.proof)
+    run.update(may_replace=None)
     for remark in model.remarks:
         run.warn(remark)
 

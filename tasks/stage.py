@@ -42,12 +42,13 @@ def stage(function: Callable[Concatenate[Run, Arguments], Result]) -> Callable[C
         run.clock.require_time()
         try:
             return function(run, *args, **kwargs)
-        except LastingFault:
-            raise
         except Exception as fault:
+            _hide_secrets(fault, run.recipe.secrets)
+            if isinstance(fault, LastingFault):
+                raise
             run.folder.note(
                 "time limit" if isinstance(fault, TimeLimit) else "fault",
-                scrubbed(str(fault), run.recipe.secrets).partition("\n")[0],
+                str(fault).partition("\n")[0],
                 stage=run.stage,
                 step=run.step,
             )
@@ -61,6 +62,13 @@ def stage(function: Callable[Concatenate[Run, Arguments], Result]) -> Callable[C
         return result
 
     return run_as_task
+
+
+def _hide_secrets(fault: BaseException | None, secrets: tuple[str, ...]) -> None:
+    """In place, as Prefect stores the exception with its causes."""
+    while fault is not None:
+        fault.args = tuple(scrubbed(part, secrets) if isinstance(part, str) else part for part in fault.args)
+        fault = fault.__context__
 
 
 def _is_passing(_task: Task[..., Any], _run: TaskRun, state: State[Any]) -> bool:

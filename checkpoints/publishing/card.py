@@ -38,7 +38,10 @@ def trained_card(manifest: Manifest, *, adapter: bool = False, sees_images: bool
     example = _fenced(usage_example(manifest, adapter=adapter, sees_images=sees_images), "python")
     sections = {"Usage": [*_prompting(manifest), example, *_serving(manifest, adapter)]}
     if evaluations := [one for one in manifest.history if one.reward is not None]:
-        sections["Evaluation"] = [*_evaluation(evaluations)]
+        sections["Evaluation"] = [*_evaluation(evaluations, is_a_later_stage=len(ancestors) > 0)]
+    elif manifest.evaluations:  # Of format 1, which does not say on what prompts, or how many were scored.
+        rows = [f"| {step} | {reward:.4g} |" for step, reward in sorted(manifest.evaluations.items())]
+        sections["Evaluation"] = ["\n".join(["| Step | Mean reward |", "|---|---|", *rows])]
     sections["Recipe"] = [*_recipe(manifest)]
     return text + "".join(f"\n## {title}\n\n" + "\n\n".join(parts) + "\n" for title, parts in sections.items())
 
@@ -80,8 +83,13 @@ def _serving(manifest: Manifest, adapter: bool) -> Iterator[str]:
         )
 
 
-def _evaluation(evaluations: list[Evaluation]) -> Iterator[str]:
-    for at, (_, members) in enumerate(groupby(evaluations, lambda one: one.series)):
+def _evaluation(evaluations: list[Evaluation], *, is_a_later_stage: bool) -> Iterator[str]:
+    held_out = (
+        "On prompts held out of this run. Its parent may have seen them."
+        if is_a_later_stage
+        else "On held-out prompts."
+    )
+    for at, (_, members) in enumerate(groupby(evaluations, lambda one: (one.series, one.trained_on))):
         series = list(members)
         if at:
             yield "Here the rewards, the data or the settings changed. What follows cannot be compared with the above."
@@ -89,7 +97,7 @@ def _evaluation(evaluations: list[Evaluation]) -> Iterator[str]:
         if share == 1:
             yield "On prompts that the model was trained on."
         else:
-            yield f"On prompts of which {percent(share)} were also trained on." if share else "On held-out prompts."
+            yield f"On prompts of which {percent(share)} were also trained on." if share else held_out
         rows = [f"| {one.step} | {one.reward:.4g} | {_scored(one)} |" for one in series]
         yield "\n".join(["| Step | Mean reward | Completions scored |", "|---|---|---|", *rows])
 

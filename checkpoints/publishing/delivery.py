@@ -54,5 +54,5 @@ def publish_path(path: Path, to: str, checkpoint: str | None, settings: Publish)
 
 def _claim(run: RunFolder, to: str, settings: Publish) -> Claim:
     run.require_not_the_originals(record := run.require_record(), to, replaces=settings.replace)
-    claim = Claim.of_run(record, replaces=settings.replace)
+    claim = Claim.of_run(record, to, replaces=settings.replace)
     return replace(claim, replaces=True) if Path(to).resolve() == run.model.resolve() else claim

@@ -27,7 +27,8 @@ def find_model(path: Path, checkpoint: str | None = None, *, adapter: bool = Fal
         raise BadInput(f"There is no folder {path}.")
     run = RunFolder(path)
     if record := run.read_record():
-        if not run.checkpoints.steps() and run.model.is_dir() and checkpoint is None:
+        is_dropped = record.state == "completed" and record.step not in run.checkpoints.steps()
+        if (is_dropped or not run.checkpoints.steps()) and run.model.is_dir() and checkpoint is None:
             return from_tree(run.model)
         return from_run(run, checkpoint or record.recipe.publish.checkpoint, adapter=adapter)
     if checkpoint is not None:

@@ -57,7 +57,7 @@ def from_checkpoint(folder: Path, manifest: Manifest, *, adapter: bool = False) 
     # Format 1 does not say what `auto` came to. fp32 loses nothing either way.
     usual = torch.bfloat16 if (manifest.dtype or recipe.model.dtype) == "bfloat16" else torch.float32
     computed = dict.fromkeys(sources[0].described, usual)
-    computed |= {name: torch.float32 for name in manifest.kept_in_float32 if name in computed}
+    computed |= {name: torch.float32 for name in manifest.witness.kept_in_float32 if name in computed}
     return replace(model, sources=sources, computed=computed, base=base)
 
 

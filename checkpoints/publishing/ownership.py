@@ -21,8 +21,8 @@ class Claim:
     """A receipt of format 1 names no owner, so there the run's own record decides."""
 
     @classmethod
-    def of_run(cls, record: RunRecord, *, replaces: bool) -> "Claim":
-        return cls(record.id, replaces, tuple(record.publications))
+    def of_run(cls, record: RunRecord, to: str, *, replaces: bool) -> "Claim":
+        return cls(record.id, replaces or record.may_replace == to, tuple(record.publications))
 
     @classmethod
     def of_folder(cls, folder: Path, *, replaces: bool) -> "Claim":

@@ -13,9 +13,9 @@ from checkpoints.model_config import auto_class, read_config
 from checkpoints.publishing.publishable import Publishable
 from checkpoints.safetensors_index import SINGLE_FILE
 from checkpoints.store import Manifest
-from checkpoints.tensor_files import SafetensorsFolder
+from checkpoints.tensor_files import SafetensorsFolder, checksum
 from grpo.errors import Damaged
-from grpo.parity import gap_limit, typical_gap
+from grpo.parity import rounding_limit, typical_gap
 from grpo.truncation import kept_tokens
 
 MOST_LOADED = 4 * 10**9
@@ -29,9 +29,10 @@ _VALUES_AT_ONCE = 2**20
 
 def prove(model: Publishable, folder: Path, *, may_load: bool = True) -> str:
     """Raises `Damaged`, or says in a sentence what was compared."""
+    _require_the_trainers_values(model)
     by_tensors = _compare_tensors(model, folder)
     manifest, whole = model.manifest, model.base if model.is_adapter else folder
-    if not (may_load and manifest and manifest.samples and whole):
+    if not (may_load and manifest and manifest.witness.samples and whole):
         return by_tensors
     parameters = sum(tensor.numel() for tensor in SafetensorsFolder(whole).described.values())
     if parameters > min(MOST_LOADED, min(psutil.virtual_memory().available, memory_limit()) / _BYTES_TO_LOAD):
@@ -45,10 +46,19 @@ def prove(model: Publishable, folder: Path, *, may_load: bool = True) -> str:
     found += "." if of_base is None else f", and the base model's are {of_base:.2g}."
     # A run that has moved the model less than rounding does cannot tell the two apart this way.
     is_exact = manifest.dtype == "float32" and _is_exact(model, folder)
-    rounding = gap_limit(manifest.recipe, "float32" if is_exact else "bfloat16")
-    if not own <= max((of_base or 0) / _FAR_BETTER, rounding):
+    rounding = rounding_limit(manifest.recipe, "float32" if is_exact else "bfloat16")
+    if own <= (of_base or 0) / _FAR_BETTER:
+        return f"{by_tensors} {found}"
+    if not own <= max(rounding, manifest.recipe.algorithm.max_logprob_gap or 0):
         raise Damaged(f"The model from {model.origin} is not the one that was trained. {found}")
-    return f"{by_tensors} {found}"
+    return f"{by_tensors} {found}" + " That is within rounding, so only the tensors tell." * (of_base is not None)
+
+
+def _require_the_trainers_values(model: Publishable) -> None:
+    checksums = model.manifest.witness.checksums if model.manifest else {}
+    for name in sorted(checksums.keys() & model.computed.keys()):
+        if checksum(model.exact(name, model.computed[name])) != checksums[name]:
+            raise Damaged(f"The model from {model.origin} is not the one that was trained: its {name} is another.")
 
 
 def _weights_in(model: Publishable, folder: Path) -> SafetensorsFolder:
@@ -98,7 +108,7 @@ def _gap(manifest: Manifest, folder: Path, adapter: Path | None = None) -> float
 
         model = PeftModel.from_pretrained(model, str(adapter), torch_device="cpu")
     sampling, gaps = manifest.recipe.rollout, []
-    for sample in manifest.samples:
+    for sample in manifest.witness.samples:
         ids = torch.tensor(sample.ids)[:, None]
         logits = model(input_ids=torch.tensor([sample.prompt_ids + sample.ids]), use_cache=False).logits
         logits = logits[0, len(sample.prompt_ids) - 1 : -1] / sampling.temperature

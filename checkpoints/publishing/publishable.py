@@ -59,7 +59,7 @@ class Publishable:
 
     def stored(self, name: str, dtype: torch.dtype) -> torch.Tensor:
         values = self.exact(name, dtype)
-        return values if values.dtype == dtype else rounded_without_bias(name, values.float(), dtype)
+        return values if values.dtype == dtype else rounded_without_bias(values.float(), dtype)
 
     def _source_of(self, name: str) -> TensorSource:
         return next(source for source in self.sources if name in source.described)

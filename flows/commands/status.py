@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 from statistics import fmean, median
 
@@ -6,7 +7,8 @@ from checkpoints.lines import Line
 from checkpoints.run_folder import RunFolder, RunRecord
 from flows.terminal import columns, say, table
 from grpo.evaluations import Evaluation, best_of, comparable, mean_in_words, training_reward_in_words
-from grpo.recipe_files import leaves
+from grpo.recipe_files import leaves, read_yaml
+from grpo.redaction import scrubbed, secrets_in
 from grpo.units import duration
 
 _LOG_LINES = 20
@@ -121,9 +123,10 @@ def failed_worker_lines(folder: RunFolder) -> list[str]:
         return []
     log = folder.path / worker.log
     heading = f"The first worker to fail was {worker.role} {worker.rank} on {worker.host}, pid {worker.pid}."
-    if not log.exists():
+    if not os.access(log, os.R_OK):
         return [heading]
+    secrets = secrets_in(read_yaml(folder.recipe_file)) if os.access(folder.recipe_file, os.R_OK) else ()
     with log.open("rb") as stream:
         stream.seek(max(log.stat().st_size - _LOG_BYTES, 0))
-        lines = stream.read().decode(errors="replace").splitlines()[-_LOG_LINES:]
+        lines = scrubbed(stream.read().decode(errors="replace"), secrets).splitlines()[-_LOG_LINES:]
     return [f"{heading} {f'The end of {log}:' if lines else f'{log} is empty.'}", *(f"  {line}" for line in lines)]

@@ -1,6 +1,7 @@
 """The nodes that a run holds, on any kind of cluster: gets them, places the ranks, and gives them back."""
 
 import os
+import re
 import time
 import uuid
 from collections import Counter
@@ -23,7 +24,9 @@ from grpo.errors import BadInput, LastingFault, NeverScheduled, TimeLimit, Unava
 _RAY_WAIT_SECONDS = 600.0
 _JOIN_SECONDS = 1800.0  # A container image can take this long to arrive.
 _STRIKES = 2
-_READ_AT_START = ("PATH", "PYTHON", "LD_", "MALLOC_", "GLIBC_", "OMP_", "MKL_", "OPENBLAS_", "LANG", "LC_")
+_READ_AT_START = re.compile(
+    r"PATH|LANG|PYTHON[A-Z0-9]+|LD_(LIBRARY_PATH|PRELOAD)|(LC|MALLOC|GLIBC|OMP|MKL|OPENBLAS)_\w+"
+)
 
 
 @dataclass(frozen=True)
@@ -154,7 +157,7 @@ class Reservation:
     def _ship(self) -> dict[str, object]:
         # Ray logs these, and puts them on command lines. Each worker sets the others itself, once it has started.
         settings = self._settings
-        variables = {name: value for name, value in settings.variables.items() if name.startswith(_READ_AT_START)}
+        variables = {name: value for name, value in settings.variables.items() if _READ_AT_START.fullmatch(name)}
         if not settings.is_local:
             inputs = self._run.inputs
             self.rewards, self.world = ship_user_code(inputs.rewards, inputs.world, self._code / "user")

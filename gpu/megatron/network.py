@@ -13,6 +13,7 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.tensor_parallel import CheckpointWithoutOutput
 from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 
+from checkpoints.rounding import compute_copy
 from checkpoints.tensor_files import SafetensorsFolder
 from checkpoints.tensor_names import TensorNames, empty_model
 from gpu.megatron.acceptance import require_accepted
@@ -50,7 +51,10 @@ class Network:
         self.parameters = {self._name_in_whole(name): p for name, p in self.module.named_parameters()}
         self.weights = Weights(blueprint, trained, self.parameters, ranks)
         for name, parameter in self.parameters.items():
-            self.weights.read(files, name, parameter)
+            values = torch.empty_like(parameter, dtype=torch.float32) if plan.narrows_files else parameter
+            self.weights.read(files, name, values)
+            if plan.narrows_files:
+                parameter.detach().copy_(compute_copy(values, parameter.dtype, "unbiased"))
 
     def hidden_states(self, ids: torch.Tensor, positions: torch.Tensor, **arguments: Any) -> torch.Tensor:
         """This stage's output for rows x tokens of `ids`, as tokens x rows x width. The rows share `positions`."""

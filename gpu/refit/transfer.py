@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
+from checkpoints.tensor_files import checksum
 from gpu.generators.protocol import Generator
 from gpu.refit import shared_buffer
 from gpu.refit.link import Link
@@ -59,7 +60,7 @@ class Sender:
 
     def finish(self, read_back: set[str]) -> dict[str, int]:
         """Returns checksums of the trainer's own tensors, and not of what it put in the bucket."""
-        checksums = {name: _checksum(tensor) for name, tensor in self._trainer.weights(read_back) if name in read_back}
+        checksums = {name: checksum(tensor) for name, tensor in self._trainer.weights(read_back) if name in read_back}
         self.release()
         return checksums
 
@@ -107,7 +108,7 @@ class Receiver:
             if name in self._expected and tensor.ndim > 1 and tensor.numel() <= _LARGEST_READ_BACK
         ]
         stride = max(len(held) // _READ_BACK, 1)
-        return {name: _checksum(tensor) for name, tensor in held[::-stride]}
+        return {name: checksum(tensor) for name, tensor in held[::-stride]}
 
 
 def _aligned(size: int) -> int:
@@ -116,9 +117,3 @@ def _aligned(size: int) -> int:
 
 def _view(buffer: torch.Tensor, slot: Slot) -> torch.Tensor:
     return buffer[slot.start : slot.end].view(getattr(torch, slot.dtype)).view(slot.shape)
-
-
-def _checksum(tensor: torch.Tensor) -> int:
-    """The exact sum of the values' bits. An engine may transpose a tensor, widen it or pad it with zeros."""
-    pieces = tensor.flatten().split(2**22)
-    return int(sum(piece.float().view(torch.int32).sum(dtype=torch.int64) for piece in pieces))

@@ -71,7 +71,7 @@ class Adapter:
     def merged(self, parameter: str, weight: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         base = self._layers[parameter.removesuffix(".weight")].get_submodule("base_layer")
         change = change_of_weight(a, b, self._settings, is_transposed(base))
-        return rounded_without_bias(parameter, weight.float() + change, weight.dtype)
+        return rounded_without_bias(weight.float() + change, weight.dtype)
 
     @contextmanager
     def turned_off(self) -> Iterator[None]:

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
+from checkpoints.rounding import compute_copy
 from checkpoints.tensor_files import SafetensorsFolder, TensorsInMemory, TensorSource
 from checkpoints.tensor_names import TensorNames
 from gpu.cpu_linear import use_cpu_kernels
@@ -57,6 +58,8 @@ class ShardedModel:
         if ranks.size > 1:
             self._shard()
             self.load(files, {name: local(p) for name, p in self._parameters().items() if not self._is_added(name)})
+        if plan.narrows_files:
+            self._load_without_bias()
         if self.adapter:
             self.load_first_values({name: local(parameter) for name, parameter in self.trained().items()})
 
@@ -121,6 +124,14 @@ class ShardedModel:
                     dist.broadcast(whole, reader)
                     rows = -(-len(whole) // size)
                     tensors[name].copy_(whole[rank * rows : (rank + 1) * rows])
+
+    def _load_without_bias(self) -> None:
+        parameters = {name: local(parameter) for name, parameter in self._parameters().items()}
+        for unit in self._own_units:
+            exact = {name: torch.empty_like(parameters[name], dtype=torch.float32) for name in unit}
+            self.load(self._files, exact)
+            for name, values in exact.items():
+                parameters[name].copy_(compute_copy(values, parameters[name].dtype, "unbiased"))
 
     def _parameters(self) -> dict[str, torch.Tensor]:
         renamed = self.adapter.renamed if self.adapter else {}

@@ -14,7 +14,7 @@ from grpo.errors import BadInput, EnvironmentFailed, some_of
 from grpo.problems import Row
 from grpo.turns.exchange import CUT, MAX_OBSERVATION_CHARACTERS, Answer, Question, Reset, Step, ToolCall, UseTools
 from grpo.turns.tools import Tool, as_observation, error_text
-from grpo.user_code import Definition, find, without_secrets
+from grpo.user_code import Definition, find, without_keys, without_secrets
 
 _RESET, _STEP = "the environment's `reset`", "the environment's `step`"
 
@@ -72,7 +72,7 @@ class Session:
         except _TimeIsUp:
             return f"Error: the tool {overran(self._seconds)}.", True
         except BaseException as error:
-            return without_secrets(f"Error: {error_text(error)}"), True
+            return without_keys(f"Error: {error_text(error)}"), True
 
     def _play(self, question: Question, seed: int) -> Answer:
         if isinstance(question, Reset):

@@ -7,7 +7,7 @@ from checkpoints.rounding import compute_copy, rounded_without_bias
 
 ROUNDINGS = {
     "for the passes": lambda exact, dtype: compute_copy(exact, dtype, "unbiased"),
-    "for publication": lambda exact, dtype: rounded_without_bias("a.weight", exact, dtype),
+    "for publication": rounded_without_bias,
 }
 
 
@@ -26,7 +26,7 @@ def test_an_update_far_below_one_step_is_kept(rounding):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_publication_is_also_without_bias_where_all_values_are_equal(dtype):
-    rounded = rounded_without_bias("norm", torch.full((5_000_000,), 1 + 1e-5), dtype)
+    rounded = rounded_without_bias(torch.full((5_000_000,), 1 + 1e-5), dtype)
     assert float(rounded.double().mean()) - 1 == pytest.approx(1e-5, rel=0.05)
 
 

@@ -50,21 +50,24 @@ def test_a_project_that_has_moved_resumes_and_still_owns_its_publication(
 ):
     outside = tmp_path_factory.mktemp("outside")
     monkeypatch.chdir(project.path)
-    project.flow(*QUICK, f"publish.to={outside / 'out'}", "rewards=[rewards:letters]")
+    project.flow(*QUICK, "publish.to=out", "rewards=[rewards:letters]")
     monkeypatch.chdir(outside)
     moved = shutil.move(project.path, outside / "moved")
+    shutil.copytree(moved / "run", moved / "copy")
+    assert "which came from elsewhere" in grpoflow("resume", "moved/copy", "steps=2", status=2)
     grpoflow("resume", "moved/run", "steps=2")
-    assert read_receipt(outside / "out").step == 2
+    assert read_receipt(moved / "out").step == 2
     assert [p.to for p in RunFolder(moved / "run").require_record().publications] == [
         str(moved / "run" / "model"),
-        str(outside / "out"),
+        str(moved / "out"),
     ]
     assert not project.path.exists()
 
 
-def test_a_second_stage_goes_on_from_the_weights_that_it_started_with(project, inline):
+def test_a_second_stage_goes_on_from_the_weights_that_it_started_with(project, inline, monkeypatch):
+    monkeypatch.chdir(project.path)
     project.flow("steps=2", "data.eval=null", output="first")
-    second = f"model.name={project.path / 'first' / 'model'}", "model.lora.rank=2", "algorithm.kl=0.1", "data.eval=null"
+    second = "model.name=first/model", "model.lora.rank=2", "algorithm.kl=0.1", "data.eval=null"
     project.flow(*second, output="undisturbed")
     interrupt(project, inline, "train", 4, *second)
     project.flow("steps=3", "data.eval=null", output="first")
@@ -96,6 +99,8 @@ def test_only_the_run_that_published_to_a_destination_replaces_it(project, inlin
         publish("run")
     assert published() == project.weights("other")
     publish("run", replace=True)
+    with pytest.raises(BadInput, match="holds step 2 of the run `run`"):
+        grpo("other/recipe.yaml", ["steps=4"])
     assert published() == project.weights()
 
 

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from checkpoints.publishing import proof, publishable
 from checkpoints.publishing.receipt import read_receipt
 from flows.publication import publish
+from gpu.generators.torch_generator import TorchGenerator
 from gpu.trainers.fsdp import FsdpTrainer
 from grpo.errors import Damaged
 from tests.support.models import save_tiny_model
@@ -29,11 +30,11 @@ def tensors(folder):
     return load_file(folder / "model.safetensors")
 
 
-def kept_share(folder, exact, base):
+def kept_share(rounded, exact, base):
     def update(weights):
         return torch.cat([(weights[name].double() - base[name].double()).flatten() for name in base])
 
-    return float(update(tensors(folder)) @ update(exact) / update(exact).square().sum())
+    return float(update(rounded) @ update(exact) / update(exact).square().sum())
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -47,7 +48,7 @@ def test_the_values_that_the_run_computed_with_are_published(project, inline, sm
 
     for wanted in ("float32", "bfloat16"):
         publish(str(project.folder.path), str(project.path / wanted), dtype=wanted)
-    share = kept_share(project.path / "bfloat16", tensors(project.path / "float32"), tensors(project.path / "base"))
+    share = kept_share(*(tensors(project.path / name) for name in ("bfloat16", "float32", "base")))
     assert share == pytest.approx(1, abs=0.15)
 
 
@@ -56,14 +57,21 @@ def test_a_model_too_large_to_load_is_proved_by_its_tensors(project, inline, sma
     monkeypatch.setattr(proof, "memory_limit", lambda: 1000)
     arguments = str(project.folder.path), str(project.path / "out")
     assert re.search(r"kept (9|10)\d% of the update.*too large", publish(*arguments, dtype="bfloat16").proof)
-    monkeypatch.setattr(publishable, "rounded_without_bias", lambda name, exact, dtype: exact.to(dtype))
+    monkeypatch.setattr(publishable, "rounded_without_bias", lambda exact, dtype: exact.to(dtype))
     before = (project.path / "out" / "model.safetensors").read_bytes()
     with pytest.raises(Damaged, match=r"Rounding has left .* with \d\d?% of its update"):
         publish(*arguments, dtype="bfloat16")
     assert (project.path / "out" / "model.safetensors").read_bytes() == before
 
 
-@pytest.mark.parametrize("kind", [[], ["model.lora.rank=4"], ["model.lora.rank=4", "publish.adapter=true"]])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        ["model.dtype=bfloat16", "optimizer.lr=3e-6"],
+        ["model.lora.rank=4"],
+        ["model.lora.rank=4", "publish.adapter=true"],
+    ],
+)
 def test_a_checkpoint_that_does_not_hold_what_the_trainer_computed_is_not_published(project, inline, monkeypatch, kind):
     first, snapshot, apply = [], FsdpTrainer.snapshot, FsdpTrainer.apply
     monkeypatch.setattr(FsdpTrainer, "apply", lambda self, lr: first.append(snapshot(self)) or apply(self, lr))
@@ -71,6 +79,20 @@ def test_a_checkpoint_that_does_not_hold_what_the_trainer_computed_is_not_publis
     with pytest.raises(Damaged, match="is not the one that was trained"):
         project.flow("steps=2", "optimizer.lr=1e-2", "data.eval=null", "rollout.top_p=0.9", *kind)
     assert not project.folder.model.exists()
+
+
+def test_a_second_stage_in_bfloat16_starts_from_what_the_first_has_learned(project, inline, small_updates, monkeypatch):
+    project.flow(*small_updates, output="first")
+    first, loaded, stream = project.path / "first" / "model", {}, TorchGenerator.stream
+
+    def note_weights(self, *arguments):
+        loaded.update({} if loaded else {name: tensor.clone() for name, tensor in self.readable().items()})
+        return stream(self, *arguments)
+
+    monkeypatch.setattr(TorchGenerator, "stream", note_weights)
+    apart = "model.dtype=bfloat16", "generator.colocated=false", "model.lora.rank=2", "steps=1"
+    project.flow(*small_updates, f"model.name={first}", *apart)
+    assert kept_share(loaded, tensors(first), tensors(project.path / "base")) == pytest.approx(1, abs=0.15)
 
 
 SYSTEM, TEMPLATE = 'Say "so".\n```\nIt\'s {{ not }} a template.', "{{ n }}: {{ prompt }}\n"

@@ -18,13 +18,10 @@ from tests.support.project import wait_for
 
 pytestmark = pytest.mark.slow
 
-# The evaluation reward is 1 at the second evaluation, and else 0.
+# The evaluation reward is 1 at step 2, and else 0.
 BEST_EARLY = """
-evaluations = 0
-def letters(completion, n):
-    global evaluations
-    evaluations += n == 100
-    return float(evaluations == 2) if n >= 100 else len(completion)
+def letters(completions, n, trainer_state, **rest):
+    return [float(trainer_state.global_step == 1) if n[0] >= 100 else len(str(c)) for c in completions]
 """
 
 
@@ -84,7 +81,6 @@ def test_retention_holds_across_a_restart_and_the_best_can_be_published(project,
     inline.kill_flow("train", call=7)
     with pytest.raises(Killed):
         project.flow(*settings)
-    project.write_reward("def letters(completion, n): return 0 if n >= 100 else len(completion)")
     project.flow(*settings)
     assert project.folder.checkpoints.steps() == [2, 5, 8, 9]
     assert read_receipt(project.folder.model).step == 2

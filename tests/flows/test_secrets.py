@@ -7,7 +7,10 @@ import stat
 import httpx
 import pytest
 
-from grpo.errors import BadInput
+from flows.commands.status import failed_worker_lines
+from gpu.cluster import reservation
+from gpu.cluster.client import WorkerLost
+from grpo.errors import BadInput, RetriesSpent
 from grpo.recipe_files import load_recipe
 from tasks.trackers import following
 from tests.support.needs import require_module
@@ -94,6 +97,8 @@ def test_no_output_shows_a_secret(project, inline, grpoflow, prefect_server, mon
         ("cluster.env.KEY=${env:NOT_SET_ANYWHERE}", "NOT_SET_ANYWHERE, which is not set"),
         ("data.system_prompt=${env:HOME}", "`data.system_prompt` cannot name an environment variable"),
         ("cluster.env.KEY='[hidden]'", r"`cluster\.env\.KEY` is \[hidden\]"),
+        ("cluster.env={KEY: ${env:HOME}}", "put quotes around"),
+        (f"rewards.0.args.key={MARKER}", "`rewards` should be a valid list"),
         (f"cluster.env=KEY={MARKER}", "`cluster.env` should be a valid dictionary"),
     ],
 )
@@ -110,6 +115,21 @@ def test_keys_among_other_settings_are_hidden_too():
     stored = load_recipe("quickstart", [f"cluster={cluster}", vllm, f"track.mlflow.uri={uri}"]).redacted()
     assert MARKER not in stored.model_dump_json()
     assert stored.generator.vllm["tokenizer_mode"] == "slow"
+
+
+def test_neither_ray_nor_the_end_of_a_failed_workers_log_shows_a_key(project, inline, monkeypatch):
+    setups, cluster = [], reservation.Cluster
+    monkeypatch.setattr(reservation, "Cluster", lambda setup, log: setups.append(setup) or cluster(setup, log))
+
+    def print_and_die(name):
+        (project.folder.logs / f"{name}.log").write_text(f"the key is {MARKER}-printed")
+        raise WorkerLost(name, "has died.")
+
+    inline.before("train", print_and_die)
+    with pytest.raises(RetriesSpent):
+        project.flow(f"cluster.env={{LANGCHAIN_API_KEY: {MARKER}-printed, LD_PRELOAD: ''}}", "recovery.retries=0")
+    assert setups[0].runtime_env == {"env_vars": {"LD_PRELOAD": ""}}
+    assert failed_worker_lines(project.folder)[-1] == "  the key is [hidden]"
 
 
 def test_the_embedded_server_has_a_password(prefect_server):

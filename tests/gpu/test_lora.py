@@ -11,9 +11,9 @@ from peft import AutoPeftModelForCausalLM, PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from checkpoints.adapters import rounded_without_bias
 from checkpoints.publishing.delivery import publish_path
 from checkpoints.publishing.gate import require_loadable
+from checkpoints.rounding import rounded_without_bias
 from checkpoints.tensor_files import DcpFolder
 from gpu import ranks
 from gpu.cpu_linear import packed_weights, use_cpu_kernels
@@ -80,14 +80,14 @@ def test_a_checkpoint_holds_only_the_adapter_and_the_merged_model_gives_the_trai
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_rounding_keeps_small_changes_on_average_and_invents_none(dtype, device):
     weights = torch.randn(400, 500, generator=torch.Generator().manual_seed(0)).to(device, dtype)
-    assert torch.equal(rounded_without_bias("w", weights.float(), dtype), weights)
+    assert torch.equal(rounded_without_bias(weights.float(), dtype), weights)
     eps = torch.finfo(dtype).eps
     for change in (eps / 20, -eps / 20):
         exact = weights.float() + change
-        rounded = rounded_without_bias("w", exact, dtype)
+        rounded = rounded_without_bias(exact, dtype)
         assert float((rounded.float() - weights.float()).mean()) == pytest.approx(change, rel=0.05)
         torch.testing.assert_close(rounded.float(), exact, rtol=eps, atol=1e-7)
-        assert torch.equal(rounded, rounded_without_bias("w", exact, dtype))
+        assert torch.equal(rounded.cpu(), rounded_without_bias(exact.cpu(), dtype))
 
 
 @pytest.mark.parametrize("route", ["plain", "widened", "packed", pytest.param("cuda", marks=pytest.mark.gpu)])

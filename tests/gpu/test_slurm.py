@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from gpu.cluster.slurm import Allocation, require_accepted, sbatch_options
+from gpu.cluster.slurm import Allocation, carried, require_accepted, sbatch_options
 from gpu.cluster.srun import Srun
 from gpu.environment import python_module
 from grpo.errors import BadInput
