@@ -17,7 +17,7 @@ from gpu.probe import read_architecture
 from grpo.batch import training_batch, worker_shares
 from grpo.plan import make_plan
 from grpo.recipe_files import load_recipe
-from grpo.rewards.built_in import NEED_ANSWER
+from grpo.rewards.functions import load
 from grpo.rollouts import Assignment, Group, GroupId, Sampling, Score
 from grpo.seeding import Walk, evaluation_seed, sampling_seed
 
@@ -27,7 +27,8 @@ _LONGEST_PROMPT = 256
 def learn(name: str, overrides: list[str]) -> dict[str, object]:
     recipe = load_recipe(name, [*overrides, "generator.backend=torch"])
     inputs, rollout = read_inputs(recipe, Path.cwd(), None), recipe.rollout
-    train, held_out, reward = inputs.data.train, inputs.data.eval or (), recipe.rewards[0]
+    train, held_out = inputs.data.train, inputs.data.eval or ()
+    function, signature = load(inputs.rewards.definitions[0])
     architecture = read_architecture(inputs.model.folder, recipe.model)
     worker = ModelWorker(inputs.model.folder, make_plan(recipe, find_hardware(), architecture, _LONGEST_PROMPT))
     worker.start_trainer(None, 0)
@@ -35,7 +36,7 @@ def learn(name: str, overrides: list[str]) -> dict[str, object]:
 
     def scored(version: int, assignments: list[Assignment], sampling: Sampling) -> list[Group]:
         def judged(group: Group) -> Group:
-            totals = (NEED_ANSWER[reward.name](c.text, group.answer, **reward.args) for c in group.completions)
+            totals = (function(c.text, *[group.answer] * ("answer" in signature.names)) for c in group.completions)
             pairs = zip(group.completions, totals, strict=True)
             return replace(group, completions=tuple(replace(c, score=Score(total)) for c, total in pairs))
 

@@ -21,11 +21,8 @@ def migrated(fields: dict[str, Any], path: Path) -> dict[str, Any]:
     require_known_format(fields["format"], path)
     if fields["format"] > 1:
         return fields
-    recipe, defaults = Recipe.model_validate(fields["recipe"]), dict(FORMAT_1_DEFAULTS)
-    if recipe.algorithm.aggregation == "token":  # Built-in recipes that said so then now leave it unset.
-        defaults["algorithm.aggregation"] = "token"
-    recipe = with_former_defaults(recipe, defaults)
+    recipe = with_former_defaults(Recipe.model_validate(fields["recipe"]), FORMAT_1_DEFAULTS)
     if recipe.publish.dtype == "source":  # The default then. It lost most of what a run in fp32 had learned.
         recipe = recipe.model_copy(update={"publish": recipe.publish.model_copy(update={"dtype": "auto"})})
-    added = {"id": digest((recipe.output, fields["model"]["fingerprint"])), "former_defaults": defaults}
+    added = {"id": digest((recipe.output, fields["model"]["fingerprint"])), "former_defaults": FORMAT_1_DEFAULTS}
     return added | fields | {"recipe": recipe}

@@ -18,7 +18,6 @@ from checkpoints.store import Manifest, is_checkpoint, read_manifest, verify_che
 from checkpoints.versions import FORMAT, library_versions
 from grpo.errors import BadInput, Damaged, some_of
 from grpo.evaluations import conditions
-from grpo.former_defaults import without_former_defaults
 from grpo.recipe import Recipe
 from grpo.recipe_files import differences, dump_recipe, read_yaml
 from grpo.redaction import HIDDEN, redacted
@@ -102,7 +101,7 @@ def reconcile(run: Run) -> None:
     if any(key.startswith(("trainer.", "generator.")) for key in changed):  # More may fit now.
         current["microbatch_limits"] = {}
     run.update(state="running", cause=None, failed_worker=None, workers=[], versions=library_versions(), **current)
-    stored = without_former_defaults(inputs.recipe, earlier.former_defaults)
+    stored = inputs.recipe.model_dump()
     stored["publish"]["replace"] = False  # It is the user's word on one model, and not on all that may come there.
     write_whole(folder.recipe_file, dump_recipe(stored), private=stored != redacted(stored))
     _protect_secrets(run)

@@ -26,17 +26,17 @@ class Method:
     clipping: Clipping = "objective"
     clip: float = 0.2
     clip_high: float = 0.2
-    aggregation: Aggregation = "token"
+    aggregation: Aggregation = "sequence"
     rounds: int = 1
 
 
 PRESETS: dict[str, dict[str, Any]] = {
     "grpo": {},
     "dr_grpo": {"scale": "none", "aggregation": "constant"},
-    "dapo": {"clip_high": 0.28, "rounds": 8},
-    "gspo": {"ratio": "sequence", "clip": 3e-4, "clip_high": 4e-4, "aggregation": "sequence"},
-    "cispo": {"clipping": "weight", "clip_high": 4.0},
-    "rloo": {"baseline": "leave_one_out", "scale": "none", "ratio": "product", "aggregation": "sequence"},
+    "dapo": {"clip_high": 0.28, "aggregation": "token", "rounds": 8},
+    "gspo": {"ratio": "sequence", "clip": 3e-4, "clip_high": 4e-4},
+    "cispo": {"clipping": "weight", "clip_high": 4.0, "aggregation": "token"},
+    "rloo": {"baseline": "leave_one_out", "scale": "none", "ratio": "product"},
 }
 
 

@@ -113,7 +113,6 @@ def _recipe(manifest: Manifest) -> Iterator[str]:
     settings: dict[str, Any] = {"model": trained} if trained else {}
     settings |= {"rewards": [{"name": reward.label, "weight": reward.weight} for reward in recipe.rewards]}
     settings |= recipe.model_dump(include=_SHOWN)
-    settings["algorithm"]["aggregation"] = recipe.algorithm.method.aggregation
     if manifest.changed:
         yield f"These are the latest settings. Earlier steps had other {', '.join(map(as_code, manifest.changed))}."
     yield _fenced(dump_recipe(settings).rstrip(), "yaml")

@@ -4,6 +4,7 @@ data: {train: "builtin:ages/train", eval: "builtin:ages/eval"}
 rewards: [{name: number, args: {pick: first}}]
 steps: 32
 rollout: {prompts: 8, group: 8, max_new_tokens: 10}
+algorithm: {aggregation: token}
 optimizer: {lr: 3.0e-5}
 checkpoint: {every: 16, keep: 1}
 evaluate: {every: 32}

@@ -220,8 +220,9 @@ THROUGH_XET = """
 import sys
 from checkpoints.base_model import fetch_model
 from checkpoints.publishing.destinations import destination
+from checkpoints.publishing.ownership import Claim
 
-place = destination("hf://team/model", private=True)
+place = destination("hf://team/model", Claim("", replaces=True), private=True)
 export = lambda folder: (folder / "model.safetensors").write_bytes(b"new weights")
 for line in sys.stdin:
     for transfer in (lambda: fetch_model("team/model"), lambda: place.deliver(export, 1)):

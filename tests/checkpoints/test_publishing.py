@@ -67,7 +67,7 @@ def test_untrained_tensors_are_copied_through_and_a_stored_tied_head_follows_tra
     tensors |= {"lm_head.weight": tensors["model.embed_tokens.weight"].clone(), "mtp.extra": torch.arange(5)}
     save_file(tensors, source / "model.safetensors", {"format": "pt"})
     _, checkpoint = trained_checkpoint(source, tmp_path)
-    publish(checkpoint, tmp_path / "model", Publish())
+    publish(checkpoint, tmp_path / "model", Publish(dtype="source"))
     published = load_file(tmp_path / "model" / "model.safetensors")
     assert layout(tmp_path / "model") == layout(source)
     assert torch.equal(published["mtp.extra"], tensors["mtp.extra"])
@@ -174,7 +174,7 @@ def test_a_broken_model_is_refused_by_name_and_no_destination_is_touched(checkpo
     harm(broken)
     for to in (tmp_path / "destination", tmp_path / "new", "hf://team/model"):
         with pytest.raises(Damaged, match=reason):
-            publish(broken, to)
+            publish(broken, to, Publish(replace=True))
     assert contents(tmp_path / "destination") == before
     assert not hub.files
     assert {path.name for path in tmp_path.iterdir()} <= {"destination", "broken", "outside.safetensors"}

@@ -50,7 +50,7 @@ def test_one_flipped_byte_or_missing_file_is_found_and_named(tiny, tmp_path):
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(tiny, tmp_path):
     _, checkpoint = trained_checkpoint(tiny(), tmp_path)
-    content = json.dumps({"format": 2}).encode()
+    content = json.dumps({"format": 99}).encode()
     (checkpoint / "manifest.json").write_bytes(content)
     (checkpoint / "manifest.sha256").write_bytes(_seal(content))
     with pytest.raises(BadInput, match="Upgrade grpoflow"):

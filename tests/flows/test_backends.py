@@ -9,6 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load
 
+from checkpoints.store import read_manifest
+from checkpoints.tensor_files import checksum
 from flows.cli import main
 from gpu.megatron import acceptance
 from grpo.recipe import Generator, Trainer
@@ -75,6 +77,15 @@ def test_gated_delta_net_refits_its_generator(project, forked, tiny, monkeypatch
     assert [line["logprob_error"] < 1.001 for line in project.learning()] == [True] * 2
     in_force = project.folder.require_record().trainer_settings
     assert (in_force["gdn_kernel_backend"], in_force["expert_model_parallel_size"]) == ("torch", 2)
+
+
+def test_in_bfloat16_a_pipeline_computes_with_the_values_that_are_published(project, forked, tiny):
+    settings = f"model.name={tiny('moe')}", split("pipeline_parallel: 2"), "generator.backend=megatron"
+    project.flow(*settings, "model.dtype=bfloat16", "optimizer.lr=1e-5", "steps=2", "data.eval=null")
+    witness = read_manifest(project.folder.checkpoints.path(2)).witness
+    published = load(project.weights())
+    assert witness.checksums == {name: checksum(published[name]) for name in witness.checksums} != {}
+    assert len(witness.samples) == 3
 
 
 def test_the_ranks_of_megatron_play_episodes_together(project, forked, tiny):

@@ -13,7 +13,7 @@ from transformers import AutoConfig
 
 from checkpoints.publishing.delivery import publish_path
 from checkpoints.publishing.gate import require_loadable
-from checkpoints.rounding import rounded_without_bias
+from checkpoints.rounding import compute_copy, rounded_without_bias
 from checkpoints.tensor_files import DcpFolder
 from gpu import ranks
 from gpu.cpu_linear import packed_weights, use_cpu_kernels
@@ -88,6 +88,7 @@ def test_rounding_keeps_small_changes_on_average_and_invents_none(dtype, device)
         assert float((rounded.float() - weights.float()).mean()) == pytest.approx(change, rel=0.05)
         torch.testing.assert_close(rounded.float(), exact, rtol=eps, atol=1e-7)
         assert torch.equal(rounded.cpu(), rounded_without_bias(exact.cpu(), dtype))
+        assert torch.equal(compute_copy(exact, dtype, "unbiased").cpu(), compute_copy(exact.cpu(), dtype, "unbiased"))
 
 
 @pytest.mark.parametrize("route", ["plain", "widened", "packed", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -133,6 +133,20 @@ def test_a_plan_that_cannot_be_obeyed_is_refused(gigabytes, override, message):
         plan_on(gigabytes, override)
 
 
+@pytest.mark.parametrize(
+    ("overrides", "cap"),
+    [
+        ([], 2),
+        (["generator.backend=torch"], None),
+        (["algorithm.importance_cap=null"], None),
+        (["generator.backend=torch", "algorithm.importance_cap=3"], 3),
+    ],
+)
+def test_samples_from_vllm_are_corrected_by_default(overrides, cap):
+    found = plan_on(80, *overrides).algorithm.importance_cap
+    assert (found, isinstance(found, float)) == (cap, cap is not None)
+
+
 def test_the_fingerprint_covers_what_is_learned_and_not_how_fast():
     plan = plan_on(80)
     assert plan_on(80, "trainer.microbatch_tokens=7", "steps=999", "checkpoint.every=1").fingerprint == plan.fingerprint

@@ -134,7 +134,7 @@ def test_a_copy_of_a_released_run_resumes_with_the_defaults_that_it_started_with
     assert Path("run/run.json").read_bytes() == before
     assert_same_weights("copy/model/model.safetensors", "undisturbed/model.safetensors", TOLERANCE)
     recipe = json.loads(Path("copy/run.json").read_text())["recipe"]
-    assert (recipe["algorithm"]["aggregation"], recipe["algorithm"]["importance_cap"]) == ("sequence", None)
+    assert (recipe["data"]["exclude_eval"], recipe["algorithm"]["importance_cap"]) == (False, None)
     assert (recipe["model"]["rounding"], recipe["publish"]["dtype"]) == ("nearest", "auto")
 
 

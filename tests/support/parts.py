@@ -29,7 +29,7 @@ CPU = Hardware(cores=1, gpu=None, has_bfloat16=False, has_vllm=True)
 
 def plan_for(folder, *overrides, device="cpu", longest_prompt=256):
     defaults = [f"model.name={folder}", "model.dtype=float32", "generator.backend=torch", "rollout.max_new_tokens=24"]
-    defaults.append("algorithm.aggregation=sequence")
+    defaults.append("algorithm.aggregation=null")
     recipe = load_recipe("quickstart", [*defaults, *overrides])
     return make_plan(
         recipe, CPU if device == "cpu" else find_hardware(), read_architecture(folder, recipe.model), longest_prompt
