@@ -116,6 +116,6 @@ def _mapped(value: Value, change: Callable[[Place, str], str], place: Place = ()
         result = [_mapped(item, change, place) for item in value]
     elif isinstance(value, str):
         result = change(place, value)
-    elif type(value) is int and value >= _LEAST_NUMERIC_KEY and change(place, str(value)) == HIDDEN:
+    elif isinstance(value, int) and value >= _LEAST_NUMERIC_KEY and change(place, str(value)) == HIDDEN:
         result = HIDDEN
     return result
