@@ -108,6 +108,8 @@ def _to_table(groups: list[Group]) -> pa.Table:
         columns["episode"] = pa.array(
             [c.episode and json.dumps(vars(c.episode)) for c in completions], pa.large_string()
         )
+    if any(c.begins_in_reasoning for c in completions):
+        columns["begins_in_reasoning"] = pa.array([c.begins_in_reasoning for c in completions], pa.bool_())
     for label in part_labels(groups):
         columns[_PART + label] = pa.array([c.score.parts.get(label) for c in completions], pa.float64())
     return pa.table(columns)
@@ -128,6 +130,7 @@ def _to_groups(table: pa.Table) -> list[Group]:
             truncated=plain["truncated"],
             score=Score(plain["reward"], parts),
             episode=Episode(**json.loads(plain["episode"])) if plain.get("episode") else None,
+            begins_in_reasoning=plain.get("begins_in_reasoning", False),
         )
 
     rows = table.drop_columns(["prompt_ids", "completion_ids", "logprobs", "loss_mask"]).to_pylist()

@@ -93,7 +93,8 @@ def reconcile(run: Run) -> None:
     current |= {"data_commits": inputs.data.commits, "workdir": str(inputs.workdir), "format": FORMAT}
     spared = milestones_after(steps, earlier.recipe.checkpoint, inputs.recipe.checkpoint) - set(earlier.milestones)
     current["milestones"] = sorted({*earlier.milestones, *spared} & set(steps))
-    known = earlier.evaluation_series or [conditions(earlier.recipe, _fingerprints(earlier, inputs))]
+    of_format_1 = [conditions(earlier.recipe, _fingerprints(earlier, inputs), version=1)] * (earlier.format == 1)
+    known = earlier.evaluation_series or of_format_1
     current["evaluation_series"] = _with_current_series(known, inputs)
     if inputs.recipe.publish.replace:
         current["may_replace"] = inputs.recipe.publish.to

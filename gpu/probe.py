@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from checkpoints.inputs import Inputs, Survey, Trial
+from checkpoints.inputs import Inputs, Survey
 from checkpoints.safetensors_index import INDEX, SINGLE_FILE
 from checkpoints.tensor_files import SafetensorsFolder
 from checkpoints.tensor_names import TensorNames, empty_model
@@ -20,7 +20,8 @@ from gpu.machine.driver import require_usable_cards
 from gpu.megatron import acceptance
 from gpu.models import describe
 from gpu.scorers.pool import RunnerLost
-from gpu.scorers.scorer import Scorer, ToScore
+from gpu.scorers.scorer import Scorer
+from gpu.scorers.trials import WRONG_REPLY, prove_built_in_rewards, try_rewards
 from gpu.trainers.lora import Adapter
 from gpu.world.world import World
 from grpo.architecture import Architecture
@@ -29,15 +30,10 @@ from grpo.errors import BadInput, Damaged, EnvironmentFailed, LastingFault, Rewa
 from grpo.plan import make_plan, prompt_limit
 from grpo.problems import Problem
 from grpo.recipe import Model
-from grpo.rewards.arguments import Occasion, Reply
-from grpo.rollouts import Episode
 from grpo.seeding import problem_order
 from grpo.tokenizer import Tokenizer
 from grpo.turns.calls import Schemas
 from grpo.turns.exchange import Close, Reset, Step
-
-_TRIED_ROWS = 3
-_WRONG_REPLY = "I do not know."
 
 
 def survey(inputs: Inputs) -> Survey:
@@ -52,15 +48,16 @@ def survey(inputs: Inputs) -> Survey:
                 tokenizer.as_observation(_try_environment(world, first), recipe.turns.max_observation_tokens)
             )
     if recipe.environment:
-        tokenizer.encode_observations([{"role": "user", "content": _WRONG_REPLY}], after_stop=True)
+        tokenizer.encode_observations([{"role": "user", "content": WRONG_REPLY}], after_stop=True)
     if not len(tokenizer.encode(first)):
         raise BadInput(f"`model.name`: {inputs.model.name} has no tokenizer files.")
     try:
         with closing(Scorer(inputs.rewards, 1)) as scorer:
             examined = _examine_prompts(inputs, Gauge(tokenizer, prompt_limit(recipe, architecture)), scorer)
-            trials, failures = _try_rewards(inputs, scorer, tokenizer) if inputs.is_rehearsal else ([], [])
+            trials, failures = try_rewards(inputs, scorer, tokenizer) if inputs.is_rehearsal else ([], [])
     except (RunnerLost, RewardFailed) as error:
         raise BadInput(str(error)) from None
+    failures += prove_built_in_rewards(inputs) if inputs.is_rehearsal else []
     longest = max(found.longest for found in examined.values())
     plan = make_plan(recipe, find_hardware(), architecture, longest, len(inputs.data.eval or ()))
     if recipe.cluster.is_local and plan.device == "cuda":
@@ -80,11 +77,11 @@ def survey(inputs: Inputs) -> Survey:
 def _try_environment(world: World, problem: Problem) -> str:
     """Plays one step with a reply that makes no sense, as an untrained model will. Returns the first observation."""
     observations = []
-    for question in (Reset(problem.row), Step(_WRONG_REPLY), Close()):
+    for question in (Reset(problem.row), Step(WRONG_REPLY), Close()):
         world.ask((0, 0), question, 0)
         ((_, answer),) = world.answers(0, at_least_one=True)
         if isinstance(answer, EnvironmentFailed) or answer.loss:
-            action = f"\nAction: {_WRONG_REPLY!r}" if isinstance(question, Step) else ""
+            action = f"\nAction: {WRONG_REPLY!r}" if isinstance(question, Step) else ""
             raise BadInput(f"On {problem.origin}, {getattr(answer, 'loss', answer)}{action}")
         observations += answer.observations
     return observations[0]
@@ -115,25 +112,6 @@ def _examine_prompts(inputs: Inputs, gauge: Gauge, scorer: Scorer) -> dict[str, 
                 f"`data.{split}`: every prompt is longer than the {gauge.limit} tokens that there is room for."
             )
     return found
-
-
-def _try_rewards(inputs: Inputs, scorer: Scorer, tokenizer: Tokenizer) -> tuple[list[Trial], list[str]]:
-    """On the reference answer and on a wrong one, as there is no model yet to write a reply."""
-    recipe, groups = inputs.recipe, []
-    for index in range(min(_TRIED_ROWS, len(inputs.data.train))):
-        problem = inputs.data.train[index]
-        texts = [problem.answer if isinstance(problem.answer, str) and problem.answer else "42", _WRONG_REPLY]
-        episodes = [
-            Episode([{"role": "assistant", "content": t}], "done", 0.0) if recipe.environment else None for t in texts
-        ]
-        replies = [Reply(t, tokenizer.encode_reply(t), False, e) for t, e in zip(texts, episodes, strict=True)]
-        groups.append(ToScore(str(index), problem, replies))
-    scored = scorer.score(groups, Occasion(1, recipe.steps, recipe.rollout.max_new_tokens))
-    return [
-        Trial(group.problem.origin, reply.text, score)
-        for group, scores in zip(groups, scored.scores, strict=True)
-        for reply, score in zip(group.replies, scores, strict=True)
-    ], scored.warnings
 
 
 def _has_weights(folder: Path) -> bool:

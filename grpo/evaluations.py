@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from grpo.data.settings import PROMPT_SETTINGS
 from grpo.metrics import reward_means, unscored_shares
 from grpo.recipe import Recipe
+from grpo.rewards import built_in
 from grpo.rollouts import Group
 from grpo.user_code import digest
 
@@ -68,13 +69,18 @@ def percent(share: float) -> str:
     return f"{share:.0%}" if share == 1 else f"{min(share, 0.99):.0%}"
 
 
-def conditions(recipe: Recipe, fingerprints: Mapping[str, str | None]) -> str:
-    """A fingerprint of all that decides an evaluation's result, other than the weights and chance."""
+def conditions(recipe: Recipe, fingerprints: Mapping[str, str | None], version: int = built_in.VERSION) -> str:
+    """A fingerprint of all that decides an evaluation's result, other than the weights and chance.
+
+    `version` is that of the built-in rewards.
+    """
+    uses_built_in = any(reward.name in built_in.BUILT_IN for reward in recipe.rewards)
+    code = [*(fingerprints.get(key) for key in ("data.eval", "rewards", "tools")), version * uses_built_in]
     sampling = recipe.evaluate.model_dump(exclude={"every"})
     sampling["max_new_tokens"] = recipe.evaluate.max_new_tokens or recipe.rollout.max_new_tokens
     prompts = recipe.redacted().data.model_dump(include={*PROMPT_SETTINGS, "max_prompt_tokens"})
     turns = recipe.turns.model_dump(exclude={"timeout", "concurrency"})
-    return digest([[fingerprints.get(key) for key in ("data.eval", "rewards", "tools")], sampling, prompts, turns])
+    return digest([code, sampling, prompts, turns])
 
 
 def comparable(evaluations: Sequence[Evaluation]) -> list[Evaluation]:

@@ -77,6 +77,8 @@ class Completion:
     truncated: bool
     score: Score = Score(None)
     episode: Episode | None = None
+    begins_in_reasoning: bool = False
+    """The template has opened the reasoning before `text`."""
 
     @property
     def transcript(self) -> str:

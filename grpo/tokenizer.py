@@ -3,6 +3,7 @@
 import json
 import re
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,12 @@ from grpo.images.families import family_of
 from grpo.images.processor import Pixels, in_parts, processor_of, with_images_placed
 from grpo.images.references import MARK
 from grpo.problems import Messages, Problem
+from grpo.reasoning import MARKS, opens_reasoning
 from grpo.turns.calls import Schemas
 from grpo.turns.chat import Chat
 from grpo.turns.exchange import CUT, ToolCall
+
+_END_OF_A_PROMPT = 24
 
 
 class Tokenizer:
@@ -87,12 +91,42 @@ class Tokenizer:
         return text[: spans[half][0]] + CUT + text[spans[-half - 1][1] :]
 
     def decode(self, ids: np.ndarray, *, with_special: bool = False) -> str:
-        """Leaves out a final stop token, and ids that only pad the model's output layer."""
-        kept = ids[:-1] if ids[-1] in self.stop_ids else ids
-        return str(self._tokenizer.decode(kept[kept < self._size].tolist(), skip_special_tokens=not with_special))
+        """Leaves out a final stop token, and ids that only pad the model's output layer.
 
-    def calls_in(self, ids: np.ndarray) -> list[ToolCall]:
-        return self.chat.calls_in(self.decode(ids, with_special=True)) if self.chat.has_tools else []
+        Without `with_special`, it also leaves out the special tokens that are no tags or marks of reasoning.
+        """
+        kept = ids[:-1] if ids[-1] in self.stop_ids else ids
+        kept = kept[kept < self._size]
+        if with_special or not len(cuts := np.flatnonzero(np.isin(kept, self._unspoken_ids))):
+            return str(self._tokenizer.decode(kept.tolist()))
+        runs = (kept[start + 1 : end] for start, end in pairwise([-1, *cuts, len(kept)]))
+        text = ""
+        for piece in (self._tokenizer.decode(run.tolist()) for run in runs if len(run)):
+            # Two words, or two numbers, must not become one.
+            text += " " * (text[-1:].isalnum() and piece[:1].isalnum()) + piece
+        return text
+
+    def leaves_reasoning_open(self, ids: np.ndarray) -> bool:
+        """Whether a reply that follows these tokens begins inside its reasoning."""
+        return opens_reasoning(self._tokenizer.decode(ids[-_END_OF_A_PROMPT:].tolist()))
+
+    def calls_in(self, ids: np.ndarray, begins_in_reasoning: bool = False) -> list[ToolCall]:
+        if not self.chat.has_tools:
+            return []
+        return self.chat.calls_in(self.decode(ids, with_special=True), begins_in_reasoning)
+
+    @cached_property
+    def _unspoken_ids(self) -> list[int]:
+        added = self._tokenizer.added_tokens_decoder
+        texts, ends = (
+            {token.content for token in added.values()},
+            {self._tokenizer.bos_token, self._tokenizer.eos_token},
+        )
+        pairs = [{text, text.replace("/", "", 1)} for text in texts if re.fullmatch(r"</\w\w+>", text)]
+        spoken = MARKS.union(*(pair for pair in pairs if pair <= texts)) - ends
+        return [
+            at for at, token in added.items() if token.special and (token.content not in spoken or at in self.stop_ids)
+        ]
 
     @cached_property
     def _control_tokens(self) -> re.Pattern[str]:

@@ -121,7 +121,7 @@ def _score(run: Run, workers: Workers, journal: Journal, data: DataSet, occasion
             ToScore(
                 f"{journal.folder.name} {group.id} {group.problem_index}",
                 data[group.problem_index],
-                [Reply(c.text, c.ids, c.truncated, c.episode) for c in group.completions],
+                [Reply(c.text, c.ids, c.truncated, c.episode, c.begins_in_reasoning) for c in group.completions],
             )
             for group in pending
         ],

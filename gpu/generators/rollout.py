@@ -95,6 +95,9 @@ class _Rollout:
             shown = self._tokenizer.as_observation(opening, self._world.turns.max_observation_tokens)
             table.problem = table.problem.followed_by(shown)
         ids, pixels = self._tokenizer.prompt(table.problem)
+        is_open = self._tokenizer.leaves_reasoning_open(ids)
+        for play in table.plays:
+            play.begins_in_reasoning = is_open
         table.request = Request(ids, table.assignment.seed, pixels, table.plays[0].reply_limit)
         self._pixel_bytes += pixels.nbytes if pixels else 0
         self._stream.add(table.request, [(at, copy) for copy in range(len(table.plays))])

@@ -1,13 +1,15 @@
 """A process that runs reward functions. It can be killed at any moment, which is what makes their time limit hard.
 
-Calls run on the main thread, where the signals that math-verify times itself with can reach it.
+Calls run on the main thread, where the signals that a library such as math-verify times itself with can reach it.
 """
 
+import copy
 import faulthandler
 import inspect
 import os
 import sys
 import threading
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -16,7 +18,7 @@ from typing import Any, NamedTuple
 from gpu.tether import die_with_parent
 from grpo.errors import BadInput
 from grpo.rewards.functions import load
-from grpo.rewards.results import Failure, failure_of, outcome_of
+from grpo.rewards.results import Failure, Logged, failure_of, outcome_of
 from grpo.user_code import Definition
 
 
@@ -56,7 +58,7 @@ def _serve_in_turn(connection: Connection, functions: dict[str, Callable[..., An
     loop = None
     while True:
         request: Request = connection.recv()
-        logged = _lend_loggers(request)
+        logged = _prepare(request)
         try:
             returned = functions[request.label](**request.arguments)
             if inspect.isawaitable(returned):  # An async function behind a plain decorator.
@@ -74,7 +76,7 @@ def _serve_together(connection: Connection, functions: dict[str, Callable[..., A
     import asyncio
 
     async def answer(request: Request) -> None:
-        logged = _lend_loggers(request)
+        logged = _prepare(request)
         limit = asyncio.timeout(request.seconds)
         try:
             async with limit:
@@ -96,12 +98,15 @@ def _serve_together(connection: Connection, functions: dict[str, Callable[..., A
     loop.run_forever()
 
 
-def _lend_loggers(request: Request) -> dict[str, float]:
-    """TRL's hooks. Numbers become metrics, and extra columns for TRL's own table are dropped."""
-    logged: dict[str, float] = {}
-    hooks = {"log_metric": lambda name, value: logged.update({name: value}), "log_extra": lambda column, values: None}
-    if request.scores is not None:
-        request.arguments.update({name: hook for name, hook in hooks.items() if name in request.arguments})
+def _prepare(request: Request) -> Logged:
+    """Makes a group's arguments what TRL's are. Returns where `log_metric` puts its numbers."""
+    logged: Logged = defaultdict(list)
+    hooks = {"log_metric": lambda name, value: logged[name].append(value), "log_extra": lambda column, values: None}
+    for name, value in request.arguments.items() if request.scores is not None else ():
+        if name in hooks:
+            request.arguments[name] = hooks[name]
+        elif isinstance(value, list):  # They arrive sharing one row, which the function may write into.
+            request.arguments[name] = [*map(copy.deepcopy, value)]
     return logged
 
 

@@ -12,6 +12,7 @@ from gpu.scorers.pool import Call, Lane, Runner, advance
 from grpo.errors import BadInput, RewardFailed
 from grpo.problems import Problem
 from grpo.rewards.arguments import Caller, Occasion, Reply
+from grpo.rewards.built_in import BUILT_IN
 from grpo.rewards.code import RewardCode
 from grpo.rewards.functions import Signature
 from grpo.rewards.results import Failure, Verdict
@@ -111,6 +112,11 @@ class Scorer:
             f"{_count(failed)} of {batch.size} completions go without a reward. {_describe(failed[0], brief=True)}"
             for failed in batch.failed.values()
         ]
+        for at, caller in enumerate(self.callers):
+            count = sum("gave_up" in verdict.details for own in verdicts.values() if (verdict := own[at]))
+            if count and caller.reward.name in BUILT_IN:
+                what = "answers were too large or too broken to compare, and have scored 0"
+                warnings.append(f"For the reward `{caller.reward.label}`, {count} of {batch.size} {what}.")
         if losses := [reply.episode.loss for reply in verdicts if reply.episode and reply.episode.loss]:
             warnings.append(f"{len(losses)} of {batch.size} episodes go without a reward, as {losses[0]}.")
         return Scored([[self._total(reply, verdicts[reply]) for reply in group.replies] for group in groups], warnings)

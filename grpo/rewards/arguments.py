@@ -9,7 +9,8 @@ import numpy as np
 
 from grpo.errors import BadInput, some_of
 from grpo.problems import Messages, Problem
-from grpo.rewards.built_in import NEED_ANSWER, number
+from grpo.reasoning import split_reply
+from grpo.rewards.built_in import BUILT_IN, NEED_ANSWER
 from grpo.rewards.functions import Signature
 from grpo.rewards.settings import Reward
 from grpo.rollouts import Episode
@@ -29,6 +30,7 @@ class Reply:
     ids: np.ndarray
     truncated: bool
     episode: Episode | None = None
+    begins_in_reasoning: bool = False
 
     @property
     def transcript(self) -> Messages:
@@ -60,6 +62,8 @@ class Caller:
             | usual
             | {name: on_request[name] for name in self.signature.names & _NEVER_COLUMNS if name in on_request}
         )
+        if self.reward.name in BUILT_IN:  # For the user's own function, a column of that name comes first.
+            offered["final"] = on_request["final"]
         return {name: value for name, value in offered.items() if name in wanted - self.reward.args.keys()}
 
     def check(self, problem: Problem) -> None:
@@ -73,17 +77,18 @@ class Caller:
             )
         if self.reward.name in NEED_ANSWER and not (isinstance(problem.answer, str) and problem.answer.strip()):
             raise BadInput(f"{start} `answer` as text or a number, not {problem.answer!r}.")
-        if self.reward.name == "number":
+        if self.reward.name in ("number", "choice"):
             try:
-                number("", problem.answer, **self.reward.args)
+                NEED_ANSWER[self.reward.name]("", problem.answer, **self.reward.args)
             except ValueError as error:
-                raise BadInput(f"{problem.origin}: for the reward `number`, {error}.") from None
+                raise BadInput(f"{problem.origin}: for the reward `{self.reward.name}`, {error}.") from None
 
     def form(self, problem: Problem) -> str:
         """Of TRL's `prompts` and `completions`."""
         if self.reward.completions != "auto":
             return self.reward.completions
-        return self.signature.annotated_form or ("text" if isinstance(problem.prompt, str) else "messages")
+        # TRL goes by the row alone. But a text prompt is a conversation here, so a function may ask for that.
+        return "text" if isinstance(problem.prompt, str) and self.signature.annotated_form != "messages" else "messages"
 
     def _offered(
         self, problem: Problem, replies: Sequence[Reply], occasion: Occasion
@@ -98,6 +103,7 @@ class Caller:
                 "transcript": reply.transcript,
                 "environment_reward": reply.episode and reply.episode.reward,
             }
+            about_reply |= split_reply(reply.text, reply.begins_in_reasoning)._asdict()
             usual = problem.row | {"completion": reply.text}
             return usual, _verl(problem, reply) | about_reply | context | {"messages": problem.messages}
         if style == "trl":
@@ -133,11 +139,12 @@ def _verl(problem: Problem, reply: Reply) -> dict[str, Any]:
     columns, reward_model = problem.columns, problem.columns.get("reward_model")
     holder = reward_model if isinstance(reward_model, dict) else columns
     own = None if problem.answer_is_named else holder.get("ground_truth")
+    extra = columns.get("extra_info") or {}
     truth = problem.answer if own is None else own
     return {
-        "solution_str": reply.text,
+        "solution_str": "\n".join(message["content"] for message in reply.transcript),
         "data_source": columns.get("data_source", ""),
-        "extra_info": columns.get("extra_info") or {},
+        "extra_info": extra | {"num_turns": len(reply.transcript) + 1} if isinstance(extra, dict) else extra,
     } | ({"ground_truth": truth} if truth is not None or "ground_truth" in holder else {})
 
 

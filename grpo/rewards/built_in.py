@@ -1,58 +1,86 @@
 """The rewards that a recipe can name without a file."""
 
-import functools
 import json
 import re
 from collections.abc import Callable
-from decimal import Decimal
 from typing import Any, NoReturn
 
-# A minus sign counts unless it joins two things, as in "10-12". A comma counts only as a thousands separator.
-_NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)", re.ASCII)
-_MARKED_NUMBER = re.compile(rf"####[ \t]*\$?({_NUMBER.pattern})\.?\s*\Z", re.ASCII)
+from grpo.reasoning import split_reply
+from grpo.rewards.final_answer import final_answer
+from grpo.rewards.math_equality import TooLarge, is_right
+from grpo.rewards.numbers import numbers_in
+from grpo.rewards.results import GAVE_UP
+
+VERSION = 2
+"""Raised when one of them scores a reply differently."""
+
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
+_ABOUT_REASONING = re.compile("think|channel", re.IGNORECASE)
+_ONE_LETTER = re.compile(r"[\s(\[*$]*(?:\\(?:text|textbf|mathrm|mathbf)\{)?\(?([A-Za-z])[\s)\]}*$.]*")
+# "A" and "I" are also words, so before a word in lower case they count only in brackets, or before "is" or "or".
+_OPTION = re.compile(r"\(([A-Za-z])\)|(?<![\w\\'-])([B-HJ-Z](?![\w'-])|[AI](?![\w'-]| (?!(?:is|or|and)\b)[a-z]))")
+_OPENING_OPTION = re.compile(r"[\s*(]*([A-Z])[).:]\**\s")
 
 
-def exact(completion: str, answer: str) -> float:
-    """The completion is the answer, apart from white space around it."""
-    return float(completion.strip() == answer.strip())
+def exact(completion: str, answer: str, final: str | None = None) -> float:
+    """The reply's final part is the answer, apart from white space and <answer> tags around it."""
+    text = _final(completion, final).strip()
+    return float(answer.strip() in (text, text.removeprefix("<answer>").removesuffix("</answer>").strip()))
 
 
-def number(completion: str, answer: str, pick: str = "last") -> float:
-    """The completion's last (or first) number has the answer's value."""
+def number(completion: str, answer: str, pick: str = "last", final: str | None = None) -> float:
+    """The last (or first) number in the reply's final part has the answer's value."""
     if pick not in ("first", "last"):
         raise ValueError(f"`pick` is `first` or `last`, and not {pick!r}")
-    expected = _numbers(_written_out(answer))
+    expected = numbers_in(answer)
     if len(expected) != 1:
         raise ValueError(f"the answer {answer[:80]!r} is not one number")
-    found = _numbers(completion)
+    found = numbers_in(_final(completion, final))
     return float(bool(found) and found[0 if pick == "first" else -1] == expected[0])
 
 
-def math(completion: str, answer: str) -> float | None:
-    """The completion's final answer equals the answer as mathematics. None if math-verify cannot read the answer."""
-    from math_verify import parse, verify
+def math(completion: str, answer: str, final: str | None = None) -> float:
+    """The last answer that the reply commits to equals the answer as mathematics."""
+    try:
+        return float(is_right(_final(completion, final), answer))
+    except TooLarge:
+        return GAVE_UP
 
-    expected = _parsed_answer(answer)
-    if not expected:
-        return None
-    # math-verify does not know GSM8K's closing `#### 72`, and would take the text between two prices for a formula.
-    marked = _MARKED_NUMBER.search(completion)
-    return float(verify(expected, parse(f"${_numbers(marked[1])[0]:f}$" if marked else completion)))
+
+def choice(completion: str, answer: str, final: str | None = None) -> float:
+    """The reply picks the answer's letter, and no other."""
+    if not (expected := _ONE_LETTER.fullmatch(answer)):
+        raise ValueError(f"the answer {answer[:80]!r} is not one letter")
+    picked = set()
+    for text in final_answer(_final(completion, final)).texts:
+        alone = _ONE_LETTER.fullmatch(text[:100]) if len(text) <= 100 else None
+        # After "B) Turku" comes the option's own text, unless the reply goes through the options in turn.
+        opening = _OPENING_OPTION.match(text[:20]) if len(re.findall(r"\b[A-Z][).:]\**\s", text)) == 1 else None
+        found = alone or opening
+        picked |= {found[1]} if found else {"".join(letters) for letters in _OPTION.findall(text)}
+    return float({letter.upper() for letter in picked} == {expected[1].upper()})
 
 
 def regex(pattern: str, whole: bool = False) -> Callable[..., float]:
-    """The pattern is found in the completion, or with `whole` is all of it. A dot also matches a line break."""
+    """The pattern is found in the reply's final part, or with `whole` is all of it. A dot also matches a line break.
+
+    A pattern that names the marks around reasoning is tried on the whole reply.
+    """
+    from grpo.rewards.patterns import matcher
+
     if not isinstance(whole, bool):
         raise ValueError(f"`whole` is true or false, and not {whole!r}")
-    compiled = re.compile(pattern, re.DOTALL)
-    return lambda completion: float(
-        bool(compiled.fullmatch(completion.strip()) if whole else compiled.search(completion))
-    )
+    matches, sees_reasoning = matcher(pattern, whole=whole), _ABOUT_REASONING.search(pattern)
+
+    def reward(completion: str, final: str | None = None) -> float:
+        text = completion if sees_reasoning else _final(completion, final)
+        return float(matches(text.strip() if whole else text))
+
+    return reward
 
 
 def json_schema(schema: dict[str, Any] | bool = True) -> Callable[..., float]:
-    """The completion is JSON that the schema accepts, bare or in one code fence."""
+    """The reply's final part is JSON that the schema accepts, bare or in one code fence."""
     import jsonschema
     from referencing import Registry
 
@@ -60,10 +88,10 @@ def json_schema(schema: dict[str, Any] | bool = True) -> Callable[..., float]:
     kind.check_schema(schema)
     validator = kind(schema, registry=Registry())  # An empty one, so that no `$ref` is fetched.
 
-    def reward(completion: str) -> float:
-        fenced = _FENCED.fullmatch(completion.strip())
+    def reward(completion: str, final: str | None = None) -> float:
+        fenced = _FENCED.fullmatch(text := _final(completion, final).strip())
         try:
-            return float(validator.is_valid(json.loads(fenced[1] if fenced else completion, parse_constant=_no_json)))
+            return float(validator.is_valid(json.loads(fenced[1] if fenced else text, parse_constant=_no_json)))
         except (ValueError, RecursionError, OverflowError):
             return 0.0
 
@@ -87,24 +115,9 @@ def _no_json(constant: str) -> NoReturn:
     raise ValueError(constant)
 
 
-@functools.lru_cache(maxsize=64)
-def _parsed_answer(answer: str) -> list[Any]:
-    from math_verify import parse
-
-    if _NUMBER.fullmatch((answer := _written_out(answer)).strip()):
-        answer = f"{_numbers(answer)[0]:f}"
-    is_delimited = "\\boxed" in answer or answer.replace("\\$", "").count("$") >= 2
-    return list(parse(answer if is_delimited else f"${answer}$", fallback_mode="no_fallback"))
-
-
-def _written_out(answer: str) -> str:
-    """Programs write 0.00001 as 1e-05, in which math-verify would see Euler's number."""
-    return f"{Decimal(answer):f}" if re.fullmatch(r"-?\d+(\.\d+)?[eE][-+]?\d{1,3}", answer, re.ASCII) else answer
-
-
-def _numbers(text: str) -> list[Decimal]:
-    found = _NUMBER.findall(text.replace("\N{MINUS SIGN}", "-"))
-    return [Decimal(digits.replace(",", "").replace("$", "")) for digits in found]
+def _final(completion: str, final: str | None) -> str:
+    """A run gives `final`, as only it knows whether the prompt has opened the reasoning."""
+    return split_reply(completion).final if final is None else final
 
 
 def environment(completion: str, environment_reward: float) -> float:
@@ -112,5 +125,5 @@ def environment(completion: str, environment_reward: float) -> float:
     return environment_reward
 
 
-NEED_ANSWER: dict[str, Callable[..., Any]] = {"exact": exact, "number": number, "math": math}
+NEED_ANSWER: dict[str, Callable[..., Any]] = {"exact": exact, "number": number, "math": math, "choice": choice}
 BUILT_IN = NEED_ANSWER | {"regex": regex, "json": json_schema, "overlong": overlong, "environment": environment}

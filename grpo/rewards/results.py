@@ -11,6 +11,14 @@ from typing import Any, Literal, SupportsFloat
 from grpo.user_code import without_secrets
 
 
+class _GaveUp(float):
+    """A score of zero that is told from others by its identity."""
+
+
+GAVE_UP = _GaveUp()
+"""What a built-in reward gives an answer that is too large to judge."""
+
+
 @dataclass(frozen=True)
 class Verdict:
     score: float | None
@@ -26,9 +34,11 @@ class Failure:
 
 
 Outcome = list[Verdict] | Failure
+Logged = dict[str, list[Any]]
+"""All that a call has given to `log_metric`, by name."""
 
 
-def outcome_of(returned: Any, count: int | None, logged: Mapping[str, float]) -> Outcome:
+def outcome_of(returned: Any, count: int | None, logged: Logged) -> Outcome:
     """`count` is how many scores are due in a list, or None for a single one."""
     values = [returned]
     if count is not None:
@@ -36,15 +46,16 @@ def outcome_of(returned: Any, count: int | None, logged: Mapping[str, float]) ->
         values = list(itertools.islice(values, count + 1)) if isinstance(values, Iterator) else values
         if not isinstance(values, list | tuple) or len(values) != count:
             return Failure("wrong type", f"returned {reprlib.repr(returned)}, which is no list of {count} scores")
-    verdicts = []
+    numbers = {name: [n for n in map(_number, given) if n is not None] for name, given in logged.items()}
+    means, verdicts = {name: sum(given) / len(given) for name, given in numbers.items() if given}, []
     for value in values:
         is_report = isinstance(value, Mapping) and "score" in value
         score, reported = (value["score"], dict(value)) if is_report else (value, {})
-        number = _number(score)
+        number, reported = _number(score), reported | ({"gave_up": 1} if score is GAVE_UP else {})
         if score is not None and (number is None or not math.isfinite(number)):
             what = f"returned {reprlib.repr(value)}, which is neither a finite number, None, nor a dict with `score`"
             return Failure("wrong type" if number is None else "error", what)
-        details = {str(key): _number(item) for key, item in {**logged, **reported}.items() if key != "score"}
+        details = {str(key): _number(item) for key, item in {**means, **reported}.items() if key != "score"}
         verdicts.append(Verdict(number, {key: n for key, n in details.items() if n is not None and math.isfinite(n)}))
     return verdicts
 

@@ -17,7 +17,7 @@ class Reward(Settings):
     args: dict[str, Any] = {}
     """Further keyword arguments of the function, or those of a function or class that makes it."""
     completions: Literal["auto", "text", "messages"] = "auto"
-    """The form of TRL's `prompts` and `completions`. `auto` follows the type annotation, and else the row's prompt."""
+    """The form of TRL's `prompts` and `completions`. `auto` is messages for a conversation, or if annotated so."""
     timeout: Positive = 120.0
     """Seconds for one call."""
     retries: Annotated[int, Field(ge=0, le=20)] = 0

@@ -7,6 +7,7 @@ from typing import Any
 
 from grpo.errors import BadInput
 from grpo.problems import Messages
+from grpo.reasoning import split_reply
 from grpo.turns.calls import FORMATS, Schemas
 from grpo.turns.exchange import ToolCall
 
@@ -38,9 +39,9 @@ class Chat:
         parts = (first["content"], instructions) if first["role"] == "system" else (instructions, first["content"])
         return self._render([first | {"content": "\n\n".join(parts)}, *rest], None)
 
-    def calls_in(self, reply: str) -> list[ToolCall]:
+    def calls_in(self, reply: str, begins_in_reasoning: bool = False) -> list[ToolCall]:
         """Those that the model only thinks about do not count."""
-        spoken = reply.rpartition("</think>")[2].partition("<think>")[0]
+        spoken = split_reply(reply, begins_in_reasoning).final
         return FORMATS[self.native_format or "Hermes"](spoken, self._schemas)
 
     def between_replies(self, observations: Messages) -> str:

@@ -21,6 +21,8 @@ class Play:
         self._messages: Messages = []
         self._calls: list[ToolCall] = []
         self.turns = self._calls_made = self._errors = 0
+        self.begins_in_reasoning = False
+        """Of the reply under way, or of the last."""
         self.ending: Ending | None = None
         self.loss: str | None = None
         """What became of the environment, if it is gone."""
@@ -38,7 +40,7 @@ class Play:
         self._append(ids, logprobs, is_own=True)
         self.turns += 1
         self.text, self._is_cut = self._tokenizer.decode(ids), int(ids[-1]) not in self._tokenizer.stop_ids
-        self._calls = self._tokenizer.calls_in(ids)
+        self._calls = self._tokenizer.calls_in(ids, self.begins_in_reasoning)
         if len(self._calls) > MAX_CALLS_A_TURN:
             self._calls = [ToolCall("", {}, f"one reply may make {MAX_CALLS_A_TURN} calls at most")]
         self._messages.append(assistant_message(self.text, self._calls))
@@ -72,6 +74,7 @@ class Play:
             self.ending = "tokens"
             return
         self._messages += observations
+        self.begins_in_reasoning = self._tokenizer.leaves_reasoning_open(ids)
         self._append(ids, np.zeros(len(ids), np.float32), is_own=False)
 
     def completion(self) -> Completion:
@@ -80,7 +83,13 @@ class Play:
         reward = self._reward if self._has_environment else None
         episode = Episode(self._messages, self.ending, reward, self._calls_made, self._errors, self.loss)
         return Completion(
-            ids, logprobs, mask, self.text, self.ending == "tokens", episode=episode if self._settings else None
+            ids,
+            logprobs,
+            mask,
+            self.text,
+            self.ending == "tokens",
+            episode=episode if self._settings else None,
+            begins_in_reasoning=self.begins_in_reasoning,
         )
 
     def _limit_reached(self) -> Ending | None:

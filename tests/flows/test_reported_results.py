@@ -1,5 +1,8 @@
 """What a run says of its evaluations is true."""
 
+import re
+import shutil
+
 import pytest
 
 from checkpoints.publishing.receipt import read_receipt
@@ -83,3 +86,24 @@ def test_a_mended_module_of_a_reward_scores_again_and_a_run_keeps_the_one_that_i
     interrupt(project, inline, "train", 3)
     project.flow()
     assert [line["reward/mean"] > 0 for line in project.learning()[1:]] == [True, True, False, False]
+
+
+def test_reasoning_that_the_prompt_opens_reaches_the_reward_through_the_journal(project, inline, tiny):
+    template = shutil.copytree(tiny(), project.path / "thinker") / "chat_template.jinja"
+    template.write_text(template.read_text() + "<think>\n")
+    project.write_reward(
+        "def letters(completion, reasoning, final): return (reasoning, final) == (completion.strip(), '')"
+    )
+    settings = f"model.name={template.parent}", "steps=1", "data.eval=null"
+    interrupt(project, inline, "score", 1, *settings)
+    project.flow(*settings)
+    assert project.learning()[0]["reward/mean"] == 1
+
+
+def test_check_shows_the_rows_on_which_a_built_in_reward_cannot_tell_right_from_wrong(project, grpoflow):
+    answers = ["1", "2", "2.0", "3 } 4"]
+    project.write_rows("train.jsonl", [{"prompt": f"Row {at}?", "answer": answer} for at, answer in enumerate(answers)])
+    shown = grpoflow("check", str(project.recipe), "rewards=[math, exact]", "data.eval=null")
+    assert re.search(r"`math` gives 1 reference\(s\) no score: \S+, row 4 ", shown)
+    assert re.search(r"`math` takes another row's reference for right in 1: \S+, row 2 \('2' and '2.0'\)", shown)
+    assert "Of 4 rows, the reward `exact` scores each reference, and not the next row's." in shown

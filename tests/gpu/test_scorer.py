@@ -15,7 +15,7 @@ from grpo.problems import Problem
 from grpo.rewards.arguments import Occasion, Reply
 from grpo.rewards.code import RewardCode
 from grpo.rewards.settings import Reward
-from grpo.rollouts import Score
+from grpo.rollouts import Episode, Score
 from grpo.user_code import CodeReader
 from tests.support.project import wait_for
 
@@ -78,7 +78,7 @@ def mine(prompts, completions, completion_ids, answer, trainer_state, log_metric
         ("", "auto", False, 0),
         ("", "auto", True, 1),
         (": list[list[dict[str, str]]]", "auto", False, 1),
-        (": 'list[str]'", "auto", True, 0),
+        (": 'list[str]'", "auto", True, 1),
         (": list[str] | list[list[dict]]", "auto", True, 1),
         ("", "messages", False, 1),
     ],
@@ -101,6 +101,40 @@ def mine(data_source, solution_str, ground_truth, extra_info=None, score=1.0):
     batch = "def mine(data_sources, solution_strs, ground_truths, extra_infos):\n"
     batch += "    return [{'score': s == t} for s, t in zip(solution_strs, ground_truths)]"
     assert totals(scorer(batch), "4", "5") == [1, 0]
+
+
+def test_a_function_that_writes_into_its_arguments_and_logs_twice_gets_what_trl_gives(scorer):
+    code = """
+def mine(prompts, completions, state, log_metric, **rest):
+    for prompt, completion, own in zip(prompts, completions, state):
+        prompt.extend(completion)
+        own["said"] = completion[0]["content"]
+        log_metric("length", len(own["said"]))
+    return [len(prompt) == 2 and own["said"] == "yes" for prompt, own in zip(prompts, state)]
+"""
+    problem = Problem("", PROBLEM.messages, None, {"state": {}})
+    scores = score(scorer(code), "yes", "no", "yes", "no", problem=problem).scores[0]
+    assert [(found.total, found.parts["mine/length"]) for found in scores] == [(1, 2.5), (0, 2.5)] * 2
+
+
+def test_verl_gets_every_turn(scorer):
+    code = "def mine(solution_str, extra_info): return extra_info['num_turns'] * (solution_str.split() == [*'abc'])"
+    turns = [
+        {"role": role, "content": text} for role, text in zip(("assistant", "tool", "assistant"), "abc", strict=True)
+    ]
+    reply = Reply("c", np.ones(3, np.int32), False, Episode(turns, "answered"))
+    assert scorer(code).score([ToScore("", PROBLEM, [reply])], Occasion(1, 1, 9)).scores[0][0].total == 4
+
+
+def test_rewards_get_the_parts_of_a_reply_and_what_math_gives_up_on_is_counted(scorer):
+    made = scorer(
+        "def mine(completion, reasoning, final): return 10 * len(reasoning) + len(final)", Reward(name="math")
+    )
+    texts = "4", "5</think>4", r"</think>\boxed{9^{9^{9}}}"
+    replies = [Reply(text, np.ones(at + 1, np.int32), False, None, True) for at, text in enumerate(texts)]
+    scored = made.score([ToScore("", Problem("", "?", "4"), replies)], Occasion(1, 1, 9))
+    assert [(found.parts["mine"], found.parts["math"]) for found in scored.scores[0]] == [(10, 0), (11, 1), (17, 0)]
+    assert "`math`, 1 of 3 answers were too large" in scored.warnings[0]
 
 
 def test_a_named_answer_column_wins_for_every_signature(scorer):

@@ -151,3 +151,22 @@ def opaque(a: Tokenizer): ...
 def test_a_function_that_no_model_could_call_is_refused(function, message):
     with pytest.raises(BadInput, match=message):
         Tool("tool", function)
+
+
+def test_tags_reach_the_reward_and_other_special_tokens_glue_no_words(tmp_path):
+    own = byte_tokenizer()
+    own.add_tokens(["<answer>", "</answer>", "<think>", "</think>", "<|pause|>"], special_tokens=True)
+    own.save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    tokenizer = Tokenizer(tmp_path, Data(train="unused"))
+    ids = tokenizer.encode_reply("<think>1<|pause|>2</think>It is<answer>6</answer><|pause|>.")
+    assert tokenizer.decode(ids) == "<think>1 2</think>It is<answer>6</answer>."
+
+
+@pytest.mark.parametrize(("template", "is_open"), [("qwen3_5_think", True), ("qwen3_coder", False)])
+def test_no_call_is_made_inside_reasoning_that_the_template_has_opened(with_template, template, is_open):
+    tokenizer, _ = with_template(template)
+    assert tokenizer.leaves_reasoning_open(tokenizer.encode(Problem("", "Write <think>"))) == is_open
+    call = "<tool_call><function=add></function></tool_call>"
+    found = [tokenizer.calls_in(tokenizer.encode_reply(text), is_open) for text in (call, f"</think>{call}")]
+    assert [len(calls) for calls in found] == [not is_open, 1]

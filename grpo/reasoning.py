@@ -1,0 +1,45 @@
+"""Splits a reply into its reasoning and its final part, by the marks that chat templates teach."""
+
+import re
+from typing import NamedTuple
+
+# From the mark that opens reasoning to the one that closes it: Qwen's and DeepSeek's, Mistral's, and Gemma's.
+_PAIRS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>": "<channel|>"}
+_ANY_MARK = re.compile("|".join(re.escape(mark) for pair in _PAIRS.items() for mark in pair))
+# gpt-oss writes a series of messages, each in a channel.
+_CHANNEL, _MESSAGE, _END = "<|channel|>", "<|message|>", "<|end|>"
+
+MARKS = frozenset({*_PAIRS, *_PAIRS.values(), _CHANNEL, _MESSAGE, _END, "<|start|>"})
+
+
+class Reading(NamedTuple):
+    reasoning: str
+    final: str
+    """Empty if the reasoning was never closed."""
+
+
+def split_reply(reply: str, begins_in_reasoning: bool = False) -> Reading:
+    """`begins_in_reasoning` says that the template has opened it in the prompt. A lone closing mark says so too."""
+    if _CHANNEL in reply:
+        return _by_channel(reply)
+    thoughts, start, is_open = [], 0, begins_in_reasoning
+    for mark in _ANY_MARK.finditer(reply):
+        thoughts.append(reply[start : mark.start()])
+        start, is_open = mark.end(), mark[0] in _PAIRS
+        start += len("thought") * (mark[0] == "<|channel>" and reply.startswith("thought", start))
+    if not (thoughts or is_open):
+        return Reading("", reply)
+    # What stands before further reasoning is not what the reply ends on.
+    reasoning = "\n".join(filter(None, map(str.strip, [*thoughts, reply[start:] * is_open])))
+    return Reading(reasoning, "" if is_open else reply[start:].strip())
+
+
+def opens_reasoning(prompt: str) -> bool:
+    return prompt.rstrip().endswith((*_PAIRS, "<|channel>thought"))
+
+
+def _by_channel(reply: str) -> Reading:
+    messages = [piece.partition(_MESSAGE) for piece in reply.split(_CHANNEL)[1:]]
+    texts = [(header.split()[:1], body.partition(_END)[0].strip()) for header, _, body in messages]
+    reasoning = "\n".join(text for channel, text in texts if channel == ["analysis"])
+    return Reading(reasoning, texts[-1][1] if texts[-1][0] != ["analysis"] else "")
