@@ -103,7 +103,7 @@ class Tokenizer:
         text = ""
         for piece in (self._tokenizer.decode(run.tolist()) for run in runs if len(run)):
             # Two words, or two numbers, must not become one.
-            text += " " * (text[-1:].isalnum() and piece[:1].isalnum()) + piece
+            text += " " * bool(text and re.match(r"\w\w|\d[.,]\d|[-.,]\d", text[-1] + piece[:2])) + piece
         return text
 
     def leaves_reasoning_open(self, ids: np.ndarray) -> bool:

@@ -7,8 +7,10 @@ from typing import Any, NoReturn
 
 from grpo.reasoning import split_reply
 from grpo.rewards.final_answer import final_answer
-from grpo.rewards.math_equality import TooLarge, is_right
+from grpo.rewards.formulas import TooLarge
+from grpo.rewards.math_equality import is_right
 from grpo.rewards.numbers import numbers_in
+from grpo.rewards.options import as_option, picked_options
 from grpo.rewards.results import GAVE_UP
 
 VERSION = 2
@@ -16,10 +18,6 @@ VERSION = 2
 
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 _ABOUT_REASONING = re.compile("think|channel", re.IGNORECASE)
-_ONE_LETTER = re.compile(r"[\s(\[*$]*(?:\\(?:text|textbf|mathrm|mathbf)\{)?\(?([A-Za-z])[\s)\]}*$.]*")
-# "A" and "I" are also words, so before a word in lower case they count only in brackets, or before "is" or "or".
-_OPTION = re.compile(r"\(([A-Za-z])\)|(?<![\w\\'-])([B-HJ-Z](?![\w'-])|[AI](?![\w'-]| (?!(?:is|or|and)\b)[a-z]))")
-_OPENING_OPTION = re.compile(r"[\s*(]*([A-Z])[).:]\**\s")
 
 
 def exact(completion: str, answer: str, final: str | None = None) -> float:
@@ -49,16 +47,9 @@ def math(completion: str, answer: str, final: str | None = None) -> float:
 
 def choice(completion: str, answer: str, final: str | None = None) -> float:
     """The reply picks the answer's letter, and no other."""
-    if not (expected := _ONE_LETTER.fullmatch(answer)):
-        raise ValueError(f"the answer {answer[:80]!r} is not one letter")
-    picked = set()
-    for text in final_answer(_final(completion, final)).texts:
-        alone = _ONE_LETTER.fullmatch(text[:100]) if len(text) <= 100 else None
-        # After "B) Turku" comes the option's own text, unless the reply goes through the options in turn.
-        opening = _OPENING_OPTION.match(text[:20]) if len(re.findall(r"\b[A-Z][).:]\**\s", text)) == 1 else None
-        found = alone or opening
-        picked |= {found[1]} if found else {"".join(letters) for letters in _OPTION.findall(text)}
-    return float({letter.upper() for letter in picked} == {expected[1].upper()})
+    if not (expected := as_option(answer)):
+        raise ValueError(f"the answer {answer[:80]!r} is not one letter. Write the option's letter, and not its index")
+    return float(picked_options(final_answer(_final(completion, final))) == {expected})
 
 
 def regex(pattern: str, whole: bool = False) -> Callable[..., float]:

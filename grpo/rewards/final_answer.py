@@ -1,20 +1,32 @@
 """Finds the answer that a reply commits to. Each search is linear in the reply."""
 
 import re
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
-_BRACE = re.compile(r"\\(?:boxed|fbox) ?\{|\\.|[{}]", re.DOTALL)
+_BRACE = re.compile(r"\\(?:boxed|fbox)(?: ?\{| (?P<bare>[^\s$]{1,40}))|\\.|[{}]", re.DOTALL)
 _TAG = re.compile(r"<(/?)answer>")
-_GSM8K = re.compile(r"####[ \t]*(?=[-$\\]{0,3}\d)([^\n#]{1,80})\s*\Z")
-_ANNOUNCED = re.compile(r"(?P<final>final )?answer\**(?: is\b\**:?| ?[:=])[*\s]{0,8}", re.IGNORECASE)
-_REST_OF_THE_SENTENCE = re.compile(r"\$\$[^$]+\$\$|\\\[.{1,2000}?\\\]|.{1,2000}?(?=\.\**(?:\s|\Z)|\n|\Z)", re.DOTALL)
-_BEGINS_AS_AN_ANSWER = re.compile(r"[-\u2212$\\(\d]|[A-Z](?!\w| [a-z])")
+# Not a Markdown heading, such as "#### 3. Checking".
+_GSM8K = re.compile(r"####[ \t]{0,8}(?=[-$\\]{0,3}\d)(?!\d+\. )([^\n#]{1,80})\s{0,80}\Z")
+_ANNOUNCED = re.compile(
+    r"(?:(?P<final>final )?answer|correct (?:option|choice))\*{0,2}"
+    r"(?: (?:is|(?:should|must|would) be)\b\*{0,2}:?| ?[:=]|(?=\n))[*\s]{0,8}",
+    re.IGNORECASE,
+)
+_BEGINS_AS_AN_ANSWER = re.compile(
+    r"[-\u2212\u221a$\\(\d]|[B-HJ-Z](?!\w)|[AI](?!\w| (?!(?:because|since|as|or|and|rather)\b)[a-z])|[a-z](?: ?=|\.?\Z)"
+)
 # Between two answers that are offered side by side, as opposed to one that corrects the other.
-_JOINING = re.compile(r"(?:[\s,;$/*]|\\[][(), ]|\\q?quad|\b(?:or|and|maybe|perhaps|possibly|\w ?=))*", re.IGNORECASE)
-_LONGEST_JOINING = 60
+_JOINING = re.compile(
+    r"(?:[\s,;$/*(){}-]|\\[][(), ]|\\(?:q?quad|text)"
+    r"|\b(?:or|and|maybe|perhaps|possibly|\w(?:_\w)? ?=|(?<=\n)\d\d?\.))*",
+    re.IGNORECASE,
+)
+_OR = re.compile(r"[\s$]*(?:[a-z]+,? )?[.,(]? ?or\b[^.]*", re.IGNORECASE)
+_LONGEST_JOINING, _LONGEST_PROSE = 60, 1000
 
 
-class _Marked(NamedTuple):
+class Span(NamedTuple):
     start: int
     end: int
     text: str
@@ -23,59 +35,75 @@ class _Marked(NamedTuple):
 class Answer(NamedTuple):
     texts: list[str]
     """More than one if the reply lists them side by side."""
-    is_prose: bool = False
-    """It is a sentence, or all that the reply ends on, which holds the answer somewhere."""
+    place: Literal["whole", "start", "end"] = "whole"
+    """Where the answer stands in each text: it is all of a box, but only a part of prose."""
 
 
 def final_answer(reply: str) -> Answer:
     """`reply` is without its reasoning."""
-    if tagged := _last_run(reply, _tagged(reply)):
-        inner = [_untagged(mark.text) for mark in tagged]
-        is_prose = all(answer.is_prose for answer in inner)
-        return Answer(list(dict.fromkeys(text for answer in inner for text in answer.texts)), is_prose)
-    return _untagged(reply)
+    inner = [_untagged(tag.text) for tag in side_by_side(reply, _tagged(reply))]
+    if not inner:
+        return _untagged(reply)
+    return Answer(list(dict.fromkeys(text for answer in inner for text in answer.texts)), inner[-1].place)
+
+
+def announced(text: str) -> str:
+    """The sentence after the last "answer is", whatever it holds, or else all the text."""
+    start = max((words.end() for words in _ANNOUNCED.finditer(text)), default=0)
+    return re.split(r"\.\s|\n", text[start:].strip(), maxsplit=1)[0] if start else text
+
+
+def side_by_side(text: str, spans: Sequence[Span], *, from_the_start: bool = False) -> list[Span]:
+    """The last of the spans, or the first, with those that are listed together with it."""
+    run: list[Span] = []
+    for span in spans if from_the_start else reversed(spans):
+        if run:
+            before, after = sorted((run[-1], span))
+            between = text[before.end : after.start]
+            # A bracket that opens there holds a remark.
+            is_listed = len(between) <= _LONGEST_JOINING and between.strip() != "(" and _JOINING.fullmatch(between)
+            if not (is_listed or _OR.fullmatch(between[:_LONGEST_JOINING] + "." * (len(between) > _LONGEST_JOINING))):
+                break
+        run.append(span)
+    return sorted(run)
 
 
 def _untagged(reply: str) -> Answer:
-    boxes = _last_run(reply, _boxes(reply))
+    boxes = side_by_side(reply, _boxes(reply))
     rest = reply[boxes[-1].end :] if boxes else reply
     if closing := _GSM8K.search(rest):
-        return Answer([closing[1]], is_prose=True)
+        return Answer([closing[1]], "start")
     # A box outranks a remark on "the answer" that follows it, but not a later "final answer".
-    for words in [words for words in _ANNOUNCED.finditer(rest) if words["final"] or not boxes][-1:]:
-        if _BEGINS_AS_AN_ANSWER.match(rest, words.end()) or not boxes:
-            sentence = _REST_OF_THE_SENTENCE.match(rest, words.end())
-            return Answer([sentence[0] if sentence else ""], is_prose=True)
-    return Answer(list(dict.fromkeys(box.text.strip() for box in boxes))) if boxes else Answer([reply], is_prose=True)
+    starts = [words.end() for words in _ANNOUNCED.finditer(rest) if words["final"] or not boxes]
+    for start in reversed(starts):
+        if _BEGINS_AS_AN_ANSWER.match(rest, start):
+            return Answer([rest[start : start + _LONGEST_PROSE]], "start")
+    if boxes:
+        return Answer(list(dict.fromkeys(box.text.strip() for box in boxes)))
+    return Answer([reply.rstrip()[-_LONGEST_PROSE:]], "end")
 
 
-def _tagged(reply: str) -> list[_Marked]:
+def _tagged(reply: str) -> list[Span]:
     found, opening = [], None
     for tag in _TAG.finditer(reply):
         if tag[1] and opening:
-            found.append(_Marked(opening.start(), tag.end(), reply[opening.end() : tag.start()].strip()))
+            found.append(Span(opening.start(), tag.end(), reply[opening.end() : tag.start()].strip()))
         opening = None if tag[1] else tag
     return found
 
 
-def _boxes(reply: str) -> list[_Marked]:
+def _boxes(reply: str) -> list[Span]:
     """The outermost ones. One that is never closed holds no answer, and takes back those before it."""
     found, opening, depth = [], None, 0
     for brace in _BRACE.finditer(reply):
+        if brace["bare"]:
+            found += [Span(*brace.span(), brace["bare"])] * (opening is None)
+            continue
         if len(brace[0]) > 2 and not opening:
             opening, depth = brace, 0
         depth += 1 if brace[0] == "{" or len(brace[0]) > 2 else -(brace[0] == "}")
         if opening and not depth:
-            found.append(_Marked(opening.start(), brace.end(), reply[opening.end() : brace.start()]))
+            text = reply[opening.end() : brace.start()]
+            found += [Span(opening.start(), brace.end(), text)] * bool(text.strip())  # An empty one is only talked of.
             opening = None
-    return [_Marked(opening.start(), len(reply), "")] if opening else found
-
-
-def _last_run(reply: str, marks: list[_Marked]) -> list[_Marked]:
-    first = len(marks) - 1
-    while first > 0:
-        between = reply[marks[first - 1].end : marks[first].start]
-        if len(between) > _LONGEST_JOINING or not _JOINING.fullmatch(between):
-            break
-        first -= 1
-    return marks[max(first, 0) :]
+    return [Span(opening.start(), len(reply), "")] if opening else found

@@ -1,175 +1,134 @@
-"""Decides whether an answer equals the reference as mathematics.
+"""Decides whether a reply's answer is the reference, as mathematics.
 
-math-verify compares formulas. Left to itself it reads words as products and times as ratios, rounds small numbers to
-zero, and gives up by the clock. So those are decided here, and it gets only what is small enough to finish.
+Words, names, times and plain numbers are compared here. As formulas, `ABC` would equal `CAB`, and `2:15` equal `4:30`.
 """
 
 import functools
-import logging
 import re
-from typing import Any
+from decimal import Decimal
 
-from grpo.rewards.final_answer import Answer, final_answer
+from grpo.rewards.final_answer import Answer, Span, announced, final_answer, side_by_side
+from grpo.rewards.formulas import are_equal
 from grpo.rewards.numbers import NUMBER, as_number
-
-LONGEST_FORMULA, DEEPEST_NESTING = 400, 6
-_LARGEST_EXPONENT, _LARGEST_POWER_OF_A_NUMBER, _LARGEST_FACTORIAL = 100, 10_000, 1000
-_END_OF_PROSE = 1000
+from grpo.rewards.options import picked_options
 
 _WRAPPED = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox|boxed)\s?\{([^{}]*)\}")
-_NO_MEANING = re.compile(r"\\(?:left|right|displaystyle)(?![a-z])|\\[ ,;!\[\]()]|\\?\$|\*\*(?![\d(])|\s")
-_FORMULA = re.compile(r"(?<!\\)\$\$?([^$]+)\$|\\\((.{1,1000}?)\\\)|\\\[(.{1,1000}?)\\\]", re.DOTALL)
-_ONLY_LIKE_THIS = re.compile(r"[A-Za-z]+|\d+(:\d+)+(?:[ap]\.?m\.?)?|\d[\dA-F.]*_\d+", re.IGNORECASE)
-_NAMES = re.compile(r"(?<![\\A-Za-z])[A-Z]{2,}|\d_\{?(\d+)")
-_EXPONENT = re.compile(
-    r"(?P<of_a_number>\d\}?\s?)?(?:\^|\*\*)\s?(?:\{(?P<group>[^{}]*)|\(?(?P<bare>-?\d+)\)?(?P<tower>\^|\*\*)?)"
+_NO_MEANING = re.compile(
+    r"\\(?:left|right|displaystyle)(?![a-z])|\\[ ,;!\[\]()]|\\?\$|\*\*(?![\d(])|(?<!\d)\s|\s(?!\d)"
 )
-_SLOW = re.compile(r"\\(?:int|iint|sum|prod|lim|det)(?![a-z])")
-_LATEX = re.compile(r"[\\^_{]")
-_WORD = re.compile(r"(?<![\\A-Za-z{])[A-Za-z]{2,}")
-_LETTER = re.compile(r"\(([A-Za-z])\)|(?<![\w\\'])([A-Z])(?![\w']| [a-z])")
-_PLAIN = re.compile(
-    r"(?<![\w.])(?:\d+(?::\d+)+|\d[\dA-F]*_\d+)|" + rf"(?:{NUMBER.pattern})(?: ?/ ?\d+(?:\.\d+)?| ?\\?%)?", re.ASCII
+_WORD = re.compile(r"(?<![^\s$])[A-Za-z]{2,}(?![^\s$,.:])")
+_TIME_OR_BASE = re.compile(r"\d+(:\d+)+(?:[ap]\.?m\.?)?|\d[\dA-F.]*_\d+", re.IGNORECASE)
+_NAMES_POINTS = re.compile(r"(?<![\\A-Za-z])[A-Z]{3,}(?![a-z])|\\(?:angle|triangle|overrightarrow)")
+_VALUE = re.compile(
+    r"(?<!\\)\$\$?(?P<dollars>(?:(?!\s[A-Za-z]{2,}[\s,.])[^$])+)\$\$?|\\\((?P<round>.+?)\\\)|\\\[(?P<square>.+?)\\\]"
+    r"|(?P<latex>(?<![^\s*])(?!\\\$)[^\s$*]*(?:\\[a-z]{2,}|\u221a)(?:[^\s$*.,]|[.,](?!\s|\Z))*)"
+    rf"|(?<![\w.^])(?<!\^\{{)(?P<plain>\d+(?::\d+)+|\d[\dA-F]*_\d+|{NUMBER.pattern}"
+    r"(?: ?[/^] ?\d+(?:\.\d+)?| ?\\?%)?)",
+    re.DOTALL | re.ASCII,
 )
-_BETWEEN_GUESSES = re.compile(r"[\s$]*(?:[,;][\s$]*)?(?:(?:or|and)\b[\s$]*(?:maybe\b|perhaps\b)?)?[\s$(]*")
-
-# They warn that their alarms are off, which is the point.
-for _module in ("math_verify.parser", "math_verify.grader"):
-    logging.getLogger(_module).setLevel(logging.ERROR)
-
-
-class TooLarge(Exception):
-    """Comparing the answer could take any length of time."""
+_ARITHMETIC = re.compile(r"[-+*/x\u00d7\d\s.,$()]{1,80}= ?")
+_IN_LATEX = {
+    r"\s?(?:\u03c0|(?<=[\d ])pi\b)": r"\\pi",
+    r"(?<!\\)sqrt\((\w+)\)": r"\\sqrt{\1}",
+    "\u00b0": r"^\\circ",
+    r"(?<=\d) ?(?:\\text\{ ?)?million\b\}?": r"\\times10^{6}",
+    r"(?<=\d) ?(?:\\text\{ ?)?billion\b\}?": r"\\times10^{9}",
+    r"\b(\d{1,9}) (\d{1,9})/(\d+)": r"\1\\frac{\2}{\3}",
+}
+_UNIT = re.compile(r"(?<=\d)(?:\s|\\[ ,])(?!or\b)[A-Za-z]{2,}[A-Za-z /]*\Z")
+# What is left of a float's last digits, when a program has written the reference.
+_FLOAT_NOISE = Decimal("1e-14")
 
 
 def is_right(reply: str, reference: str) -> bool:
     """`reply` is without its reasoning. Raises `TooLarge`."""
-    expected = _expected(reference)
     if _bare(reply) == _bare(reference):
         return True
-    answer = final_answer(reply)
-    if answer.is_prose and [*map(_bare, answer.texts)] == [_bare(expected)]:
-        return True
-    return _are_equal(", ".join(_listed(answer, expected)), expected)
+    answer, expected = final_answer(reply), _expected(reference)
+    if answer.place != "whole" and _are_written_alike(announced(answer.texts[-1]), expected):
+        return len(answer.texts) == 1
+    if re.fullmatch(r"[A-Z]", letter := _bare(expected)) and answer.place != "whole":
+        return picked_options(answer) == {letter}
+    return _are_equal(", ".join(_listed(answer)), expected)
 
 
 @functools.lru_cache(maxsize=64)
 def _expected(reference: str) -> str:
     """A reference may be a whole solution."""
-    if "\\boxed" in reference or (_FORMULA.search(reference) and len(_WORD.findall(_FORMULA.sub("", reference))) > 1):
-        return ", ".join(_listed(final_answer(reference), ""))
-    return reference
+    answer = final_answer(reference)
+    return _in_latex(reference) if answer.place == "end" else ", ".join(_listed(answer))
 
 
-def _listed(answer: Answer, expected: str) -> list[str]:
-    return [part for text in answer.texts for part in (_in_prose(text, expected) if answer.is_prose else [text])]
+def _listed(answer: Answer) -> list[str]:
+    texts = [*map(_in_latex, answer.texts)]
+    if answer.place == "whole":
+        return texts
+    return list(dict.fromkeys(value for text in texts for value in _values(text, answer.place == "start")))
 
 
-def _in_prose(text: str, expected: str) -> list[str]:
-    """The last formula, number or letter, with those that are listed just before it."""
-    text = text[-_END_OF_PROSE:].strip().removesuffix(".")
-    formulas = [found for found in _FORMULA.finditer(text) if not _WORD.search(_WRAPPED.sub("", found[0]))]
-    if not formulas and _LATEX.search(text) and not _WORD.search(_WRAPPED.sub("", text)):
-        return [text]
-    if re.fullmatch(r"[A-Za-z]", _bare(expected)):
-        found = [*_LETTER.finditer(text)] or formulas
-    else:
-        after = formulas[-1].end() if formulas else 0
-        found = [*_PLAIN.finditer(text, after)] or formulas
-        is_one_formula = not formulas and not _WORD.search(text) and re.search(r"[A-Za-z(\[]", text)
-        found = [] if is_one_formula else found
-    first = len(found) - 1
-    while first > 0 and _BETWEEN_GUESSES.fullmatch(text[found[first - 1].end() : found[first].start()][:40]):
-        first -= 1
-    parts = [one[0] if one.re is _PLAIN else next(filter(None, one.groups())) for one in found[max(first, 0) :]]
-    return list(dict.fromkeys(parts)) or [text]
+def _in_latex(text: str) -> str:
+    for plain, latex in _IN_LATEX.items():
+        text = re.sub(plain, latex, text)
+    return text
+
+
+def _values(prose: str, at_the_start: bool) -> list[str]:
+    """The first or the last formula or number, with those that are listed beside it."""
+    sentence = (re.split(r"\.\s|\n", prose, maxsplit=1)[0] if at_the_start else prose).strip().removesuffix(".")
+    has_operators = re.search(r"\d[A-Za-z]|[A-Za-z] ?[-+^]|[(\[].*,.*[)\]]", sentence) and not re.search(
+        r"\$|\\[(\[]", sentence
+    )
+    if has_operators and not _WORD.search(re.sub(r"\^\d\b", " ", _WRAPPED.sub("", sentence))):
+        return [sentence]
+    if at_the_start and (working := _ARITHMETIC.match(prose)):
+        prose = prose[working.end() :]
+    kinds = ("dollars", "round", "square", "latex", "plain")
+    spans = [Span(*found.span(), next(filter(None, found.group(*kinds)))) for found in _VALUE.finditer(prose)]
+    # Neither the power of a unit, nor a value that is denied.
+    spans = [span for span in spans if span.text[0] != "^" and not prose.endswith("not ", 0, span.start)]
+    run = side_by_side(prose, spans, from_the_start=at_the_start)
+    if run and not at_the_start and _WORD.search(prose, run[-1].end) and " or " not in prose[run[0].start :]:
+        run = run[-1:]  # Within a sentence, as in "On day 3, 18 are left", they are no list.
+    return [span.text for span in run] or [""]
 
 
 def _bare(text: str) -> str:
     """Without what only shapes how it is set."""
-    text = _NO_MEANING.sub("", _WRAPPED.sub(r"\1", text.strip().removesuffix(".")))
+    text = _NO_MEANING.sub("", _WRAPPED.sub(r"\1", text)).removesuffix(".")
     text = re.sub(r"_\{(\d+)\}", r"_\1", re.sub(r"\\[dt]frac", r"\\frac", text))
     return re.sub(r"^\(([A-Za-z])\)$|^0(?=\d:)", r"\1", text)
 
 
-def _are_equal(given: str, expected: str) -> bool:
+def _are_written_alike(given: str, expected: str) -> bool:
     ours, theirs = _bare(given), _bare(expected)
-    if not ours or ours == theirs:
-        return bool(ours)
-    values = [as_number(re.sub(r"^\\?\$|\$$", "", text.strip())) for text in (given, expected)]
-    if None not in values:
-        return values[0] == values[1]
-    if _ONLY_LIKE_THIS.fullmatch(theirs):
-        is_word = theirs.isalpha() and len(theirs) > 2 and not theirs.isupper()
-        stated = ours.rpartition("=")[2]
-        return stated.lower() == theirs.lower() if is_word or not theirs.isalpha() else stated == theirs
-    if _names(given) != _names(expected):
+    if _TIME_OR_BASE.fullmatch(theirs) or (theirs.isalpha() and len(theirs) > 1 and not theirs.isupper()):
+        ours, theirs = (re.sub(r"(?<=[ap])\.", "", text.lower()) for text in (ours.rpartition("=")[2], theirs))
+    return bool(ours) and ours == theirs
+
+
+def _are_equal(given: str, expected: str) -> bool:
+    if _are_written_alike(given, expected):
+        return True
+    ours, theirs = _bare(given), _bare(expected)
+    found, wanted = (as_number(re.sub(r"^\\?\$|\$$", "", _UNIT.sub("", text.strip()))) for text in (given, expected))
+    if found is not None and wanted is not None:
+        is_noisy = "." in theirs and len(wanted.as_tuple().digits) > 15
+        return found == wanted or (is_noisy and abs(found - wanted) < _FLOAT_NOISE * abs(wanted))
+    # math-verify would take a letter for a unit, and pass over words.
+    if wanted is not None and re.search(r"(?<!\\)\bor\b|^[\d.]+[a-z]$", _WRAPPED.sub(r" \1 ", given).strip()):
         return False
-    _require_small(given, expected)
-    from math_verify import verify
-
-    pair = [_parsed(text) for text in (expected, given)]
-    return bool(verify(*pair, timeout_seconds=None)) and not _differ_though_small(*pair)
-
-
-def _names(text: str) -> list[str]:
-    """Of points, and the bases of numbers. A name that only stands before an equals sign is no part of the answer."""
-    return sorted(found[1] or found[0] for found in _NAMES.finditer(_WRAPPED.sub("", text).rpartition("=")[2]))
-
-
-def _require_small(given: str, expected: str) -> None:
-    depth = deepest = 0
-    for bracket in re.findall(r"[][(){}]", given):
-        depth += 1 if bracket in "[({" else -1
-        deepest = max(deepest, depth)
-    factorials = [float(number) for number in re.findall(r"(\d+)[)}]?\s?(?:!|\\choose)", given)]
-    factorials += [float(number) for number in re.findall(r"binom\s?\{(\d+)", given)]
-    if (
-        len(given) > LONGEST_FORMULA
-        or deepest > DEEPEST_NESTING
-        or given.count("{") - given.count("\\{") != given.count("}") - given.count("\\}")
-        or max(factorials, default=0) > _LARGEST_FACTORIAL
-        or re.search(r"![)}]*\s?[!^]", given)
-        or (_SLOW.search(given) and not _SLOW.search(expected))
-        or _has_a_huge_power(given)
-    ):
-        raise TooLarge
-
-
-def _has_a_huge_power(text: str) -> bool:
-    total = 1.0
-    for power in _EXPONENT.finditer(text):
-        exponent = power["group"] or power["bare"] or ""
-        size = max(map(float, re.findall(r"\d+", exponent)), default=1.0)
-        if power["tower"] or re.search(r"\d\s?(?:[!^]|\*\*)", exponent):
-            return True
-        if size > (_LARGEST_POWER_OF_A_NUMBER if power["of_a_number"] else _LARGEST_EXPONENT):
-            return True
-        # A bracket that is raised may hold a power itself.
-        total = total * size if text[: power.start()].rstrip().endswith((")", "}")) else max(total, size)
-    return total > _LARGEST_POWER_OF_A_NUMBER
-
-
-@functools.lru_cache(maxsize=256)
-def _parsed(text: str) -> list[Any]:
-    from math_verify import LatexExtractionConfig, parse
-
-    def written_out(found: re.Match[str]) -> str:  # In 1e-5, math-verify would see Euler's number.
-        return rf"{found[1]} \times 10^{{{int(found[2])}}}"
-
-    formula = re.sub(r"(?<![\w.])(\d+(?:\.\d+)?)[eE]([-+]?\d{1,3})(?!\w)", written_out, text)
-    formula = re.sub(r"(?<!\\)\$", "", formula).replace("\n", " ")
-    options = {"fallback_mode": "no_fallback", "extraction_mode": "first_match", "parsing_timeout": None}
-    return list(parse(f"$\\boxed{{{formula}}}$", [LatexExtractionConfig()], **options))
-
-
-def _differ_though_small(expected: list[Any], given: list[Any]) -> bool:
-    """math-verify compares six decimal places, in which all small numbers are zero."""
-    sides = [getattr(found[0], "rhs", found[0]) for found in (expected, given)]
-    if not all(getattr(side, "is_number", False) for side in sides):
+    stated = ours.rpartition("=")[2]
+    if not ours or _TIME_OR_BASE.fullmatch(theirs) or (theirs.isalpha() and stated.isalpha()):
+        return stated == theirs
+    if _bases(ours) != _bases(theirs) or (_NAMES_POINTS.search(theirs) and _capitals(ours) != _capitals(theirs)):
         return False
-    try:
-        wanted, found = (complex(side) for side in sides)
-    except TypeError:  # Such as a percentage.
-        return False
-    return abs(wanted) < 0.01 and abs(wanted - found) > 1e-4 * abs(wanted) + 1e-300
+    return are_equal(given, expected)
+
+
+def _bases(text: str) -> list[str]:
+    return sorted(re.findall(r"\d_(\d+)", text))
+
+
+def _capitals(text: str) -> list[str]:
+    """A name that only stands before an equals sign is no part of the answer."""
+    return re.findall(r"(?<!\\)[A-Z]", text.rpartition("=")[2])
