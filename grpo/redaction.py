@@ -9,7 +9,7 @@ from grpo.errors import BadInput
 
 Value = TypeVar("Value")
 Place = tuple[str, ...]
-"""The keys that lead to a value, without positions in lists."""
+"""The keys that lead to a value, without positions in lists, also where those were mistaken for keys."""
 
 HIDDEN = "[hidden]"
 _REFERENCE = re.compile(r"\$\{env:([A-Za-z_]\w*)\}")
@@ -111,7 +111,10 @@ def _is_path(text: str) -> bool:
 def _mapped(value: Value, change: Callable[[Place, str], str], place: Place = ()) -> Value:
     result: Any = value
     if isinstance(value, dict):
-        result = {key: _mapped(item, change, (*place, str(key))) for key, item in value.items()}
+        result = {
+            key: _mapped(item, change, (*place, *[str(key)] * (not str(key).isdecimal())))
+            for key, item in value.items()
+        }
     elif isinstance(value, list):
         result = [_mapped(item, change, place) for item in value]
     elif isinstance(value, str):

@@ -22,7 +22,7 @@ def tiny_recipe(recipe: Recipe, scratch: Path) -> Recipe:
             "output": str(scratch / "run"),
             "rollout": {"prompts": _prompts(recipe), "group": GROUP, "max_new_tokens": NEW_TOKENS},
             # The plainest loss, which `reference` repeats. The doctor judges the log-probabilities itself.
-            "algorithm": {"scale": "none", "aggregation": "token", "max_logprob_gap": 1e9},
+            "algorithm": {"scale": "none", "aggregation": "token", "importance_cap": None, "max_logprob_gap": 1e9},
             # One update has to move the model much further than bfloat16 rounds it.
             "optimizer": {"lr": 3e-3, "max_grad_norm": None},
             "trainer": trainer | {"microbatch_tokens": _MICROBATCH_TOKENS},

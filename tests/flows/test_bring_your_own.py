@@ -115,5 +115,5 @@ def test_leaked_prompts_and_a_stall_are_reported(project, inline):
     project.write_reward("def letters(completion): return 0")
     project.flow(f"data.eval={project.path}/train.jsonl")
     leak, stall = project.events("warning")
-    assert "5 of the 5 evaluation prompts also stand in the training set" in leak["message"]
+    assert "100% of the evaluation prompts are trained on" in leak["message"]
     assert (stall["step"], "every completion gets 0" in stall["message"]) == (3, True)

@@ -162,9 +162,9 @@ def test_an_adapter_is_published_on_request_and_its_rank_cannot_change(project, 
     assert main(["verify", str(project.folder.model)]) == 0
 
 
-def test_images_that_would_go_unseen_are_warned_of(project, inline, tiny, capsys):
+def test_images_that_would_go_unseen_are_warned_of_or_refused(project, inline, tiny, capsys):
     assert main(["check", str(project.recipe), f"model.name={tiny('idefics3')}"]) == 0
     assert "No row has an image" in capsys.readouterr().out
     images(project, tiny)
-    assert main(["check", str(project.recipe)]) == 0
-    assert "The model never sees the column `image`" in capsys.readouterr().out
+    assert main(["check", str(project.recipe)]) == 2
+    assert "The model would never see the column `image`" in capsys.readouterr().err

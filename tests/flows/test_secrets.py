@@ -1,6 +1,7 @@
 """Plants a marker in every setting that can hold a secret, and searches every output for it."""
 
 import json
+import re
 import socket
 import stat
 
@@ -84,8 +85,8 @@ def test_no_output_shows_a_secret(project, inline, grpoflow, prefect_server, mon
     project.flow("steps=1", "data.eval=null", "rewards=[{name: regex, args: {pattern: a}}]", output="other")
     shown += grpoflow("status", "run", "other") + grpoflow("samples", "run")
     recorded = recorded_by_prefect(prefect_server)
-    assert "cluster.env.API_KEY" in recorded
-    assert MARKER not in shown + recorded
+    assert recorded.count("cluster.env.API_KEY")
+    assert re.findall(f".{{0,80}}{MARKER}", shown + recorded) == []
     files = [file for file in project.path.rglob("*") if file.is_file() and MARKER.encode() in file.read_bytes()]
     private = {file: stat.S_IMODE(file.stat().st_mode) for file in files}
     assert private == ({project.folder.recipe_file: 0o600} if given == "in the recipe" else {})

@@ -1,5 +1,6 @@
 """An adapter against PEFT's own training of it."""
 
+import json
 import shutil
 from collections import ChainMap
 from contextlib import nullcontext
@@ -7,13 +8,15 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 import torch
-from peft import AutoPeftModelForCausalLM, PeftModel
+from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from checkpoints.publishing.delivery import publish_path
 from checkpoints.publishing.gate import require_loadable
+from checkpoints.publishing.own_checkpoint import from_checkpoint
 from checkpoints.rounding import compute_copy, rounded_without_bias
+from checkpoints.store import read_manifest
 from checkpoints.tensor_files import DcpFolder
 from gpu import ranks
 from gpu.cpu_linear import packed_weights, use_cpu_kernels
@@ -137,11 +140,17 @@ def test_a_change_below_the_precision_of_bfloat16_reaches_the_generator_and_the_
         assert float(found @ exact / (exact @ exact)) == pytest.approx(1, abs=0.1)
 
 
-def test_a_published_adapter_finds_its_base_model_and_a_damaged_one_is_known(tiny, tmp_path):
+def test_a_published_adapter_loads_and_a_damaged_one_is_known(tiny, tmp_path):
     trainer, checkpoint = trained_checkpoint(tiny(), tmp_path, LORA, "model.lora.targets=[q_proj, down_proj]")
     folder, ids = published(checkpoint, tmp_path / "adapter", adapter=True), torch.arange(9)[None]
-    torch.testing.assert_close(AutoPeftModelForCausalLM.from_pretrained(folder)(ids).logits, trainer.model(ids).logits)
+    loaded = PeftModel.from_pretrained(plain_model(tiny()), folder)
+    torch.testing.assert_close(loaded(ids).logits, trainer.model(ids).logits)
     assert require_loadable(folder) == 2 * 2 * 2
+    manifest = read_manifest(checkpoint)
+    for commit, name in ((None, None), ("0" * 40, "team/base")):
+        manifest.model = manifest.model.model_copy(update={"commit": commit, "name": name or manifest.model.name})
+        written = json.loads(from_checkpoint(checkpoint, manifest, adapter=True).written["adapter_config.json"])
+        assert (written["base_model_name_or_path"], written["revision"]) == (name, commit)
     config = folder / "adapter_config.json"
     config.write_text(config.read_text().replace("q_proj", "k_proj"))
     with pytest.raises(Damaged, match="no tensors for"):

@@ -81,7 +81,7 @@ def test_logits_match_transformers_and_publishing_returns_the_source(models, on_
         step=1, metrics={}, evaluations={}, versions={}, model=fetch_model(str(folder)), recipe=plan.recipe
     )
     origin = from_checkpoint(tmp_path / "saved", join_shares(tmp_path / "saved", draft))
-    export(origin, tmp_path / "model", plan.recipe.publish)
+    export(origin, tmp_path / "model", plan.recipe.publish, owner=None)
     ours, theirs = (load_file(place / "model.safetensors") for place in (tmp_path / "model", folder))
     assert {n: t.numpy().tobytes() for n, t in ours.items()} == {n: t.numpy().tobytes() for n, t in theirs.items()}
 
