@@ -8,7 +8,9 @@ from pathlib import Path
 from checkpoints.base_model import SourceModel, fetch_model
 from checkpoints.pinned_model import pinned
 from checkpoints.run_folder import RunFolder, RunRecord
+from grpo.data.data_set import DataSet
 from grpo.data.lengths import Examined
+from grpo.data.settings import Data
 from grpo.data.shapes import IMAGES
 from grpo.data.splits import Splits, load_splits
 from grpo.errors import BadInput
@@ -24,6 +26,7 @@ from grpo.turns.code import WorldCode
 from grpo.user_code import CodeReader
 
 _SAMPLED_ROWS = 50
+_OTHER_MEDIA = ("video", "videos", "audio", "audios")
 
 
 @dataclass(frozen=True)
@@ -93,14 +96,24 @@ def read_inputs(recipe: Recipe, workdir: Path, earlier: RunRecord | None, *, is_
     model = model or fetch_model(name, revision, weights=False)
     sees, plays = family_of(model.folder) is not None, recipe.environment is not None
     data = load_splits(recipe.data, recipe.evaluate.prompts, commits, sees=sees, plays=plays)
-    if not (sees or earlier) and recipe.data.image_column is None:
-        for column in (key for key in IMAGES if data.train[0].columns.get(key)):
-            raise BadInput(
-                f"The model would never see the column `{column}`. To train without it, set "
-                f"`data.image_column: false`. {TAKING_IMAGES}"
-            )
+    if recipe.data.strict:
+        _require_all_seen(recipe.data, data.train, sees=sees)
     model = model if is_rehearsal or not model.commit else fetch_model(name, model.commit)
     return Inputs(recipe, workdir, model, data, rewards, world, is_rehearsal)
+
+
+def _require_all_seen(settings: Data, train: DataSet, *, sees: bool) -> None:
+    unseen = {*_OTHER_MEDIA, *IMAGES * (not sees)} & {name.lower() for name in train.columns}
+    rows = (
+        range(0, len(train), -(-len(train) // _SAMPLED_ROWS)) if unseen and settings.image_column is not False else ()
+    )
+    for problem in map(train.__getitem__, rows):
+        for column in filter(problem.columns.get, sorted(unseen)):
+            why = f" {TAKING_IMAGES}" if column in IMAGES else " Only text and images are supported."
+            raise BadInput(
+                f"{problem.origin}: the model would never see the column `{column}`.{why} "
+                "To train without it, set `data.image_column: false` or `data.strict: false`."
+            )
 
 
 def _pinned_base(recipe: Recipe, workdir: Path) -> SourceModel | None:

@@ -1,26 +1,25 @@
 """Opens a run folder for a recipe: as a new run, a branch of another, or the same run again."""
 
 import shutil
-from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from checkpoints.files import whole_folder, write_whole
 from checkpoints.history import completed_lines
 from checkpoints.inputs import Inputs
-from checkpoints.lines import Line
 from checkpoints.pinned_model import pin
 from checkpoints.retention import milestones_after
 from checkpoints.run import Run
 from checkpoints.run_folder import RunFolder, RunRecord
+from checkpoints.secrecy import changed_variables, protect_secrets
 from checkpoints.store import Manifest, is_checkpoint, read_manifest, verify_checkpoint
 from checkpoints.versions import FORMAT, library_versions
 from grpo.errors import BadInput, Damaged, some_of
 from grpo.evaluations import conditions
 from grpo.recipe import Recipe
-from grpo.recipe_files import differences, dump_recipe, read_yaml
-from grpo.redaction import HIDDEN, redacted
+from grpo.recipe_files import differences, dump_recipe
+from grpo.redaction import redacted
 
 # These say where something is, and fingerprints tell whether it is still the same thing.
 _LOCATIONS = (
@@ -86,7 +85,7 @@ def reconcile(run: Run) -> None:
     inputs, folder, earlier = run.inputs, run.folder, run.record
     changed = _changes(inputs, earlier)
     if earlier.state == "completed" and not changed:
-        _protect_secrets(run)
+        protect_secrets(run)
         return
     is_new, steps = not folder.record_file.exists(), folder.checkpoints.steps()
     current = {"model": inputs.model, "fingerprints": inputs.fingerprints, "recipe": inputs.recipe}
@@ -98,14 +97,14 @@ def reconcile(run: Run) -> None:
     current["evaluation_series"] = _with_current_series(known, inputs)
     if inputs.recipe.publish.replace:
         current["may_replace"] = inputs.recipe.publish.to
-    changed |= _changed_variables(folder, inputs.recipe, changed)
+    changed |= changed_variables(folder, inputs.recipe, changed)
     if any(key.startswith(("trainer.", "generator.")) for key in changed):  # More may fit now.
         current["microbatch_limits"] = {}
     run.update(state="running", cause=None, failed_worker=None, workers=[], versions=library_versions(), **current)
     stored = inputs.recipe.model_dump()
     stored["publish"]["replace"] = False  # It is the user's word on one model, and not on all that may come there.
     write_whole(folder.recipe_file, dump_recipe(stored), private=stored != redacted(stored))
-    _protect_secrets(run)
+    protect_secrets(run)
     if (base := pin(inputs.model, folder.path)) != inputs.model:
         run.inputs = replace(inputs, model=base)
         run.update(model=base)
@@ -121,15 +120,6 @@ def reconcile(run: Run) -> None:
     run.prune_checkpoints()
 
 
-def _changed_variables(folder: RunFolder, recipe: Recipe, known: Collection[str]) -> dict[str, tuple[object, object]]:
-    """Their values are only in recipe.yaml."""
-    with suppress(BadInput, KeyError, TypeError, AttributeError):  # A new run, or a file that was edited.
-        before = read_yaml(folder.recipe_file)["cluster"]["env"]
-        keys = {f"cluster.env.{name}" for name, value in recipe.cluster.env.items() if before.get(name) != value}
-        return dict.fromkeys(sorted(keys - set(known)), (HIDDEN, HIDDEN))
-    return {}
-
-
 def _note_changes(run: Run, changed: dict[str, tuple[object, object]]) -> None:
     for key, (old, new) in changed.items():
         message = f"`{key}` changed from {old} to {new}."
@@ -138,31 +128,6 @@ def _note_changes(run: Run, changed: dict[str, tuple[object, object]]) -> None:
 
 def _with_current_series(known: list[str], inputs: Inputs) -> list[str]:
     return list(dict.fromkeys([*known, conditions(inputs.recipe, inputs.fingerprints)]))
-
-
-def _protect_secrets(run: Run) -> None:
-    """The user's code may print its key, and format 1 stored the whole recipe in several files."""
-    folder, settings = run.folder, run.recipe.model_dump()
-    if not (run.recipe.secrets or settings != redacted(settings)):
-        return
-    with suppress(OSError):  # A finished run may be someone else's.
-        if run.recipe.cluster.kind != "ray":  # Its workers may be another user's.
-            folder.logs.chmod(0o700)
-        folder.checkpoints.protect_secrets()
-        if settings != redacted(settings):
-            folder.recipe_file.chmod(0o600)
-        if run.record.format == 1:
-            folder.write_record(run.record)
-        events = folder.events.read()
-        if (kept := [*map(_without_secrets, events)]) != events:
-            folder.events.replace(kept)
-
-
-def _without_secrets(event: Line) -> Line:
-    if event["event"] != "changed":
-        return event
-    old, new = (redacted(event[side], tuple(event["key"].split("."))) for side in ("old", "new"))
-    return event | {"old": old, "new": new, "message": f"`{event['key']}` changed from {old} to {new}."}
 
 
 def _fingerprints(earlier: RunRecord, inputs: Inputs) -> dict[str, str | None]:

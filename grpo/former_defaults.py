@@ -11,6 +11,7 @@ FormerDefaults = dict[str, Any]
 FORMAT_1_DEFAULTS: FormerDefaults = {
     "model.rounding": "nearest",
     "data.exclude_eval": False,
+    "data.strict": False,
     "algorithm.importance_cap": None,
 }
 

@@ -30,6 +30,8 @@ class Problem:
     """By the recipe. It then also goes to the rewards that would read their usual column."""
     images: tuple[bytes, ...] = ()
     """The content of each file."""
+    absent: tuple[str, ...] = ()
+    """The columns that only other rows have."""
 
     @property
     def messages(self) -> Messages:

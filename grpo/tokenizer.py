@@ -2,6 +2,8 @@
 
 import json
 import re
+from dataclasses import replace
+from datetime import datetime
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -22,6 +24,8 @@ from grpo.turns.chat import Chat
 from grpo.turns.exchange import CUT, ToolCall
 
 _END_OF_A_PROMPT = 24
+# For templates that write today's date. A resumed run must have the same prompts.
+_TEMPLATE_DATE = datetime(2026, 1, 1)
 
 
 class Tokenizer:
@@ -41,7 +45,7 @@ class Tokenizer:
                 raise BadInput(f"`data.chat_template_args` is for the chat template, and {lack}.")
         if tools and not template:
             raise BadInput("`tools` are offered through the chat template, and there is none in use.")
-        self._size = len(self._tokenizer)
+        self._size, self.is_strict = len(self._tokenizer), settings.strict
         stops = [self._tokenizer.decode([stop]) for stop in self.stop_ids & self._tokenizer.added_tokens_decoder.keys()]
         self.chat = Chat(self._apply_template, tools or {}, stops)
 
@@ -60,6 +64,35 @@ class Tokenizer:
                 f"its prompt has {self.processor.token} {places} time(s)."
             )
         return text
+
+    def require_every_role(self, problem: Problem) -> None:
+        """A template passes over a message whose role it does not know."""
+        marks = [f"message{at}mark" for at in range(len(problem.messages))]
+        marked = [message | {"content": mark} for message, mark in zip(problem.messages, marks, strict=True)]
+        text = self.render(replace(problem, prompt=marked, images=())) if self.is_strict else "".join(marks)
+        for message in (message for message in marked if message["content"] not in text):
+            if not message.get("tool_calls"):  # Some templates write only the call.
+                raise BadInput(
+                    f"{problem.origin}: the model's chat template leaves out its `{message['role']}` message. "
+                    "Give that a role that the template knows, such as `system` or `user`, or set `data.strict: false`."
+                )
+
+    def require_not_rendered(self, problem: Problem) -> None:
+        text = problem.prompt if isinstance(problem.prompt, str) else problem.prompt[0]["content"]
+        if self.is_strict and self.has_chat_template and text.lstrip().startswith(self._template_tokens):
+            raise BadInput(
+                f"{problem.origin}: its prompt has been through a chat template already, and would be again. "
+                "Set `data.chat_template: false`, or `data.strict: false` if that is meant."
+            )
+
+    @cached_property
+    def _template_tokens(self) -> tuple[str, ...]:
+        frame = self.chat.render([{"role": "user", "content": "."}])
+        return tuple(
+            token
+            for token in self._tokenizer.get_added_vocab()
+            if token.strip() and token in frame and token not in MARKS
+        )
 
     def encode(self, problem: Problem) -> np.ndarray:
         return self.prompt(problem)[0]
@@ -136,14 +169,17 @@ class Tokenizer:
     def _apply_template(self, messages: Messages, tools: list[dict[str, Any]] | None) -> str:
         if not self.has_chat_template:
             return _plain_text(messages)
-        options = {"tools": tools, "add_generation_prompt": True, "tokenize": False} | self._template_args
+        options = {"tools": tools, "tokenize": False, "strftime_now": _TEMPLATE_DATE.strftime} | self._template_args
+        # A conversation that ends in the start of the reply is continued.
+        options["continue_final_message" if messages[-1]["role"] == "assistant" else "add_generation_prompt"] = True
         return str(self._tokenizer.apply_chat_template(in_parts(messages) if self.processor else messages, **options))
 
 
 def _plain_text(messages: Messages) -> str:
     if all(message["role"] in ("system", "user") for message in messages):
         return "\n\n".join(message["content"] for message in messages)
-    return "".join(f"{message['role'].title()}: {message['content']}\n\n" for message in messages) + "Assistant:"
+    turns = "\n\n".join(f"{message['role'].title()}: {message['content']}" for message in messages)
+    return turns if messages[-1]["role"] == "assistant" else f"{turns}\n\nAssistant:"
 
 
 def _declared_stop_ids(folder: Path, tokenizer_stop: int | None) -> frozenset[int]:

@@ -17,4 +17,4 @@ def main(path: str, **options: Any) -> None:
         result = prefect.run(lambda: publish(path, **options))
     what = f"step {result.step}" if result.step else "the model"
     where = result.to + (f", commit {result.commit}" if result.commit else "")
-    say(*result.remarks, *filter(None, [result.proof]), f"Published {what} to {where}")
+    say(*result.remarks, *filter(None, [result.step and result.proof]), f"Published {what} to {where}")

@@ -21,6 +21,7 @@ from grpo.images.references import content_of, name_of
 from grpo.problems import Problem, Row
 
 MAX_NESTING = 50
+_MOST_COLUMNS = 1000
 _CANONICAL = msgspec.json.Encoder(order="sorted", enc_hook=str)
 
 
@@ -35,6 +36,8 @@ class DataSet:
     _spool: Spool
     _files: tuple[tuple[str, Path], ...]
     _shape: Shape
+    columns: tuple[str, ...]
+    """Those that any row has."""
 
     def __len__(self) -> int:
         return len(self._positions)
@@ -49,7 +52,8 @@ class DataSet:
             raise BadInput(f"{origin}: {error}") from None
         if digests(images) != seen:
             raise BadInput(f"{origin}: its image has changed since the run started.")
-        return self._shape.problem(origin, row, images)
+        problem = self._shape.problem(origin, row, images)
+        return replace(problem, absent=tuple(name for name in self.columns if name not in problem.columns))
 
     def __iter__(self) -> Iterator[Problem]:
         return map(self.__getitem__, range(len(self)))
@@ -76,7 +80,7 @@ def _content_hash(name: str, file: Path) -> bytes:
 @functools.lru_cache(maxsize=2)  # The command line reads the data before it starts the flow, and then the flow does.
 def _read(files: tuple[tuple[str, Path, bytes], ...], shape: Shape) -> DataSet:
     spool, digest, hashes = Spool(), hashlib.sha256(), bytearray()
-    has_images = False
+    has_images, columns = False, set[str]()
     for at, (name, file, _) in enumerate(files):
         for number, row in _rows(name, file, shape):
             try:
@@ -94,12 +98,22 @@ def _read(files: tuple[tuple[str, Path, bytes], ...], shape: Shape) -> DataSet:
             digest.update(content + seen)
             spool.append((at, number, row, seen))
             has_images |= bool(seen)
+            columns.update(row if len(columns) < _MOST_COLUMNS else ())
     spool.finish()
     places = tuple((name, file) for name, file, _ in files)
     if not hashes:
         raise BadInput(f"{places[0][0]} has no rows.")
     positions = np.arange(len(hashes) // 8, dtype=np.int32)
-    return DataSet(digest.hexdigest(), np.frombuffer(hashes, "<u8"), has_images, positions, spool, places, shape)
+    return DataSet(
+        digest.hexdigest(),
+        np.frombuffer(hashes, "<u8"),
+        has_images,
+        positions,
+        spool,
+        places,
+        shape,
+        tuple(sorted(columns)),
+    )
 
 
 def _images(row: Row, shape: Shape, name: str, file: Path) -> tuple[bytes, ...]:
@@ -116,7 +130,11 @@ def _images(row: Row, shape: Shape, name: str, file: Path) -> tuple[bytes, ...]:
 
 
 def _rows(name: str, file: Path, shape: Shape) -> NumberedRows:
-    return enumerate(TOY_DATA[name](), 1) if name in TOY_DATA else read_rows(name, file, shape.headings)
+    return (
+        enumerate(TOY_DATA[name](), 1)
+        if name in TOY_DATA
+        else read_rows(name, file, shape.headings, is_strict=shape.is_strict)
+    )
 
 
 def _check_nesting(value: Any, depth: int) -> None:

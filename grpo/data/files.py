@@ -1,8 +1,9 @@
 """Reads the rows of a data file, each with the number that a person would find it under."""
 
 import gzip
+import re
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
 from typing import IO
 
@@ -13,7 +14,7 @@ from grpo.errors import BadInput
 
 # In the order of preference, for a folder that holds its data in several.
 FORMATS = ("parquet", "arrow", "jsonl", "ndjson", "json", "csv", "tsv")
-_BATCH_ROWS = 1024
+_TOTAL = re.compile(r"(grand |sub-?)?totals?:?|sum:?", re.IGNORECASE)
 
 
 def format_of(name: str) -> str | None:
@@ -21,24 +22,35 @@ def format_of(name: str) -> str | None:
     return suffix if suffix in FORMATS and "." in name else None
 
 
-def read_rows(name: str, file: Path, headings: Collection[str]) -> NumberedRows:
+def read_rows(name: str, file: Path, headings: Collection[str], *, is_strict: bool = True) -> NumberedRows:
     """`name` is what the user calls the file. A table's header is the line that has the most of `headings`."""
     kind = format_of(name)
     if kind is None:
         raise BadInput(f"{name} is no data file. Its name must end in one of .{', .'.join(FORMATS)}.")
     try:
         if kind in ("parquet", "arrow"):
-            yield from enumerate(_arrow_rows(name, file, kind), 1)
+            from grpo.data.arrow_rows import arrow_rows
+
+            yield from enumerate(arrow_rows(name, file, kind, decodes_json=is_strict), 1)
             return
         with _text(name, file) as stream:
             if kind in ("csv", "tsv"):
-                yield from table_rows(stream, headings, "\t" if kind == "tsv" else ",")
+                rows = table_rows(stream, headings, "\t" if kind == "tsv" else ",")
+                yield from _refusing_a_total(rows) if is_strict else rows
             else:
                 yield from array_rows(stream) if kind == "json" else line_rows(stream)
     except BadRow as error:
         raise BadInput(f"{name}, row {error.number}: {error}") from None
     except (OSError, EOFError, zlib.error) as error:
         raise unreadable(name, error) from None
+
+
+def _refusing_a_total(rows: NumberedRows) -> NumberedRows:
+    last = None
+    for last in rows:
+        yield last
+    if last and _TOTAL.fullmatch(label := next(filter(None, map(str.strip, last[1].values())), "")):
+        raise BadRow(last[0], f"`{label}` looks like a spreadsheet's total. Delete it, or set `data.strict: false`.")
 
 
 def unreadable(name: str, error: Exception) -> BadInput:
@@ -50,23 +62,3 @@ def _text(name: str, file: Path) -> IO[str]:
     opener = gzip.open if name.lower().endswith(".gz") else open
     stream: IO[str] = opener(file, "rt", encoding="utf-8-sig", errors="surrogateescape")
     return stream
-
-
-def _arrow_rows(name: str, file: Path, kind: str) -> Iterator[dict[str, object]]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    try:
-        with file.open("rb") as stream:
-            if kind == "arrow":
-                batches = pa.ipc.open_stream(stream)
-            else:
-                batches = pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False).iter_batches(_BATCH_ROWS)
-            for batch in batches:
-                if len(set(batch.schema.names)) < batch.num_columns:
-                    raise BadInput(f"{name} has two columns of one name: {', '.join(batch.schema.names)}.")
-                yield from batch.to_pylist()
-    except OverflowError as error:
-        raise BadInput(f"{name} has a date or time that is out of range: {error}.") from None
-    except (pa.ArrowException, ValueError) as error:
-        raise BadInput(f"{name} is not a whole {kind.title()} file: {error}") from None

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from grpo.data.data_set import DataSet
+from grpo.errors import BadInput
+from grpo.images.files import is_nearly_black
 from grpo.problems import Problem
 
 if TYPE_CHECKING:
@@ -57,6 +59,14 @@ def examine(
     )
 
 
+def _require_visible(problem: Problem) -> None:
+    if any(map(is_nearly_black, problem.images)):
+        raise BadInput(
+            f"{problem.origin}: a 16-bit image uses so little of its range that the model would see it nearly black. "
+            "Scale it to 8 bits or to the whole range, or set `data.strict: false`."
+        )
+
+
 class Gauge:
     def __init__(self, tokenizer: "Tokenizer", limit: int) -> None:
         self._tokenizer, self.limit = tokenizer, limit
@@ -69,9 +79,13 @@ class Gauge:
         """
         messages, processor = problem.messages, self._tokenizer.processor
         roles = tuple(message["role"] for message in messages)
+        self._tokenizer.require_not_rendered(problem)
         if roles not in self._template_bytes:
             self._template_bytes[roles] = len(self._tokenizer.render(problem).encode()) + _ADDED_TOKENS
+            self._tokenizer.require_every_role(problem)
         bound = len(repr(messages).encode()) + self._template_bytes[roles]  # A token stands for at least a byte.
         if processor:
             bound = len(self._tokenizer.render(problem).encode()) + _ADDED_TOKENS + processor.most_tokens(problem)
+            if self._tokenizer.is_strict:
+                _require_visible(problem)
         return bound if bound <= min(self.limit, _SURELY_SHORT) else max(len(self._tokenizer.encode(problem)), 1)

@@ -37,6 +37,8 @@ class Data(Settings):
     """The share of `data.train` that is kept back for evaluation."""
     exclude_eval: bool | None = None
     """Leave prompts that are also in `eval` out of training. Unset: yes, unless that is the training set itself."""
+    strict: bool = True
+    """Refuse data that would [probably be misread](data.md#what-is-refused). `false` takes it as it is."""
     prompt_column: Text | None = None
     """The column with the prompt, if it has none of the usual names. A dot reaches into a column."""
     answer_column: Text | None = None

@@ -2,25 +2,31 @@
 
 import functools
 import json
+import random
 import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-from jinja2 import StrictUndefined, Template, TemplateSyntaxError, meta
+from jinja2 import StrictUndefined, Template, TemplateSyntaxError, meta, pass_context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from grpo.data.messages import as_messages, image_parts, parsed
 from grpo.errors import BadInput, some_of
 from grpo.images.families import TAKING_IMAGES
-from grpo.images.references import MARK, MAX_IMAGES, PART_TYPES, Reference, references_in
+from grpo.images.references import MAX_IMAGES, Reference, references_in
 from grpo.problems import Messages, Problem, Row
 
-_PROMPTS = ("prompt", "question", "problem", "messages", "input")
+_PROMPTS = ("prompt", "question", "problem", "messages", "input", "conversations")
 _ANSWERS = ("answer", "reward_model.ground_truth", "ground_truth", "solution", "output")
 IMAGES = ("image", "images")
-_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
+# Beside a bare question, these hold what it is about.
+_PARTS_OF_A_QUESTION = ("body", "context", "passage", "story", "article", "premise", "table", "choices", "options")
 _RESULT = re.compile(r"[^#\n]+")
 _JINJA = ImmutableSandboxedEnvironment(undefined=StrictUndefined, keep_trailing_newline=True)
+# The same row must give the same prompt in every run.
+_JINJA.filters["random"] = pass_context(lambda row, items: random.Random(repr(row.get_all().get("_row"))).choice(items))
+del _JINJA.globals["lipsum"]
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,7 @@ class Shape:
     """None for the usual names."""
     is_for_environment: bool = False
     """Any column may then make a row another problem."""
+    is_strict: bool = True
 
     @property
     def headings(self) -> set[str]:
@@ -58,7 +65,7 @@ class Shape:
     def images(self, row: Row) -> list[Reference]:
         """Those that the prompt's own parts hold, or else those in the column. It raises `ValueError`."""
         row = _with_aliases(row)
-        parts = _image_parts(_parsed_messages(*_first(row, self._prompt_columns))) if self._needs_prompt else []
+        parts = image_parts(parsed(*_first(row, self._prompt_columns))) if self._needs_prompt else []
         if self.image_column is False:
             if parts:
                 cause = "by its model, or by `data.image_column: false`"
@@ -107,16 +114,19 @@ class Shape:
             raise ValueError(self._why_no_prompt(row))
         if key == "input" and row.get("instruction") and not (self.prompt_column or self.template):
             raise ValueError("it has both `instruction` and `input`. Say how to join them, with `data.template`.")
-        if isinstance(prompt := _parsed_messages(key, prompt), str):
+        if self.is_strict and key in ("question", "problem") and not (self.prompt_column or self.template):
+            _require_whole_question(key, prompt, row)
+        if isinstance(prompt := parsed(key, prompt), str):
             if not prompt or prompt.isspace():
                 raise ValueError(f"`{key}` is empty.")
             return prompt, None
-        messages = _messages(key, prompt)
+        messages = as_messages(key, prompt)
         if messages[-1]["role"] != "assistant":
             return messages, None
-        if key == "prompt" or len(messages) == 1 or messages[-2]["role"] == "assistant":
-            raise ValueError(f"`{key}` ends with the assistant's turn, which is the one that the model should write.")
-        return messages[:-1], messages[-1]["content"]
+        if len(messages) == 1 or messages[-2]["role"] == "assistant":
+            raise ValueError(f"`{key}` ends with the assistant's turn, and has no question before it.")
+        # A prompt ends where the model goes on. A whole conversation ends in the reference answer.
+        return (messages, None) if key == "prompt" else (messages[:-1], messages[-1]["content"])
 
     def _why_no_prompt(self, row: Row) -> str:
         if null := [key for key in self._prompt_columns if _has(row, key)]:
@@ -143,9 +153,14 @@ class Shape:
 
     def _filled(self, origin: str, prompt: str | Messages, row: Row) -> str | Messages:
         assert self.template
+        if not isinstance(prompt, str) and prompt[-1]["role"] == "assistant":
+            return [*self._filled(origin, prompt[:-1], row), prompt[-1]]
         own = prompt if isinstance(prompt, str) else prompt[-1]["content"]
         try:
-            text = _parsed(self.template)[0].render({k: v for k, v in row.items() if v is not None} | {"prompt": own})
+            text = _parsed(self.template)[0].render(
+                {k: v for k, v in row.items() if v is not None}
+                | {"prompt": own, "_row": sorted(map(repr, row.items())) if "random" in self.template else None}
+            )
         except Exception as error:  # A template is a program, and may raise anything.
             raise BadInput(f"{origin}: `data.template` fails on it: {error}") from None
         if not text.strip():
@@ -166,6 +181,15 @@ def _parsed(template: str) -> tuple[Template, tuple[str, ...]]:
     if not variables:
         raise BadInput("`data.template` uses no column. Write them in double braces, such as {{ prompt }}.")
     return compiled, tuple(sorted(variables))
+
+
+def _require_whole_question(key: str, question: Any, row: Row) -> None:
+    for name in filter(row.get, _PARTS_OF_A_QUESTION):
+        if not all(str(part) in str(question) for part in (row[name] if isinstance(row[name], list) else [row[name]])):
+            raise ValueError(
+                f"the prompt would be `{key}` without the column `{name}`. Join them, as with `data.template`: "
+                f'"{{{{ {name} }}}} {{{{ {key} }}}}". To leave it out, set `data.prompt_column: {key}`.'
+            )
 
 
 def _with_aliases(row: Row) -> Row:
@@ -210,39 +234,6 @@ def _holder(row: Row, dotted: str) -> tuple[Row, str]:
 
 def _columns(row: Row) -> str:
     return f"Its columns are: {some_of(row.keys() - _aliases(tuple(row)).keys(), 10) or 'none'}."
-
-
-def _parsed_messages(key: str | None, prompt: Any) -> Any:
-    """A table's cell holds them as JSON."""
-    if not (isinstance(prompt, str) and _MESSAGES_AS_TEXT.match(prompt)):
-        return prompt
-    try:
-        return json.loads(prompt)
-    except (ValueError, RecursionError):
-        raise ValueError(f"`{key}` is a list of messages written as text, and that text is no JSON.") from None
-
-
-def _image_parts(prompt: str | Messages) -> list[Row]:
-    contents = [] if isinstance(prompt, str) else [message.get("content") or "" for message in prompt]
-    return [
-        part for parts in contents if not isinstance(parts, str) for part in parts if part.get("type") in PART_TYPES
-    ]
-
-
-def _messages(key: str, value: Any) -> Messages:
-    try:
-        messages = [m if isinstance(m.get("content"), str) else m | {"content": _joined(m)} for m in value]
-        if messages and all(isinstance(message["role"], str) for message in messages):
-            return messages
-    except (TypeError, KeyError, AttributeError):
-        pass
-    raise ValueError(f"`{key}` must be text, or a list of messages that each have a `role` and a `content` text.")
-
-
-def _joined(message: Row) -> str:
-    """A message that calls a tool needs no text."""
-    parts = message.get("content") or [] if message.get("tool_calls") else message["content"]
-    return "".join(MARK if part.get("type") in PART_TYPES else part["text"] for part in parts)
 
 
 def _as_text(value: Any) -> str:

@@ -1,10 +1,12 @@
 """From what a recipe names to files on this machine: a file, a pattern, a folder, or a data set on the Hub."""
 
 import glob
+import json
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -17,7 +19,7 @@ _USUAL_SPLITS = {
     "train": ("train", "training"),
     "eval": ("test", "testing", "validation", "valid", "val", "dev", "eval", "evaluation"),
 }
-_README = "README.md"
+_README, _STATE = "README.md", "state.json"
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "config.json")
 
 # Gives the files that match any of the patterns, by their names within the data set.
@@ -53,6 +55,25 @@ def locate(name: str, role: str, subset: str | None, split: str | None, revision
     if (split or subset) and not source.has_splits:
         raise BadInput(f"A {'split' if split else 'subset'} is for a folder or a Hub data set, and {name} names files.")
     return source
+
+
+def as_saved(source: Source) -> Source:
+    """In a folder from `save_to_disk`, only what its state.json names. `map` and `filter` leave their caches there."""
+    named: dict[Path, set[str]] = {}
+    for folder in {file.parent for file in source.files.values()} if source.has_splits else ():
+        with suppress(FileNotFoundError):
+            try:
+                named[folder] = {
+                    entry["filename"] for entry in json.loads((folder / _STATE).read_bytes())["_data_files"]
+                }
+            except (ValueError, KeyError, TypeError) as error:
+                raise BadInput(f"{folder / _STATE} does not list the data set's files: {error!r}.") from None
+    if missing := [
+        str(folder / name) for folder, names in named.items() for name in names if not (folder / name).exists()
+    ]:
+        raise BadInput(f"A {_STATE} names files that are not there: {some_of(missing)}.")
+    kept = {key: file for key, file in source.files.items() if file.name in named.get(file.parent, {file.name})}
+    return replace(source, files=kept)
 
 
 def _on_hub(name: str, role: str, subset: str | None, split: str | None, revision: str | None) -> Source:

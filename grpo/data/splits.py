@@ -11,7 +11,7 @@ import numpy as np
 from grpo.data.data_set import DataSet, read_data_set
 from grpo.data.settings import Data
 from grpo.data.shapes import Shape
-from grpo.data.sources import Source, locate
+from grpo.data.sources import Source, as_saved, locate
 from grpo.data.toy import TOY_DATA
 from grpo.errors import BadInput, suggestion
 from grpo.images.families import TAKING_IMAGES
@@ -57,11 +57,18 @@ def load_splits(
     sources = {}
     for role, (name, subset, split) in wanted.items():
         sources[role] = _source(name, role, subset, split, revisions.get(name))
+        sources[role] = as_saved(sources[role]) if settings.strict else sources[role]
         if commit := sources[role].commit:
             revisions[name] = commit
     images = settings.image_column if sees else False
     shape = Shape(
-        settings.prompt_column, settings.answer_column, settings.template, settings.system_prompt, images, plays
+        settings.prompt_column,
+        settings.answer_column,
+        settings.template,
+        settings.system_prompt,
+        images,
+        plays,
+        settings.strict,
     )
     train = read_data_set(sources["train"].files, shape)
     held_out = read_data_set(sources["eval"].files, shape) if "eval" in sources else None

@@ -38,6 +38,12 @@ def whole_size(content: bytes) -> tuple[int, int]:
         return (width, height) if image.getexif().get(ExifTags.Base.Orientation) in _ON_ITS_SIDE else (height, width)
 
 
+def is_nearly_black(content: bytes) -> bool:
+    """Scanners store 10, 12 or 14 bits in files of 16, and do not say which."""
+    with _opened(content) as image:
+        return image.mode.startswith("I;16") and 0 < int(np.asarray(image).max()) < 2**14
+
+
 def picture(content: bytes) -> Image.Image:
     """Upright, in RGB, and on white where it is transparent. Of several frames, the first."""
     with _opened(content) as stored:

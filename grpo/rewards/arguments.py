@@ -94,6 +94,16 @@ class Caller:
         self, problem: Problem, replies: Sequence[Reply], occasion: Occasion
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """What `**kwargs` gets, and what only a parameter of that name gets."""
+        # As from `datasets`, a key that this row lacks is None. A parameter's own default comes before that.
+        optional = self.signature.names - self.signature.required
+        offered_anyway = {
+            "data_source",
+            "reasoning",
+            "final",
+            *["answer", "ground_truth"] * (problem.answer is not None),
+        }
+        nulls = dict.fromkeys(name for name in problem.absent if name not in optional and name not in offered_anyway)
+        problem = replace(problem, columns=nulls | problem.columns) if nulls else problem
         style, reply = self.signature.style, replies[0]
         answer = {} if problem.answer is None else {"answer": problem.answer}
         context = {"step": occasion.step, "max_new_tokens": occasion.max_new_tokens}

@@ -167,4 +167,4 @@ def test_images_that_would_go_unseen_are_warned_of_or_refused(project, inline, t
     assert "No row has an image" in capsys.readouterr().out
     images(project, tiny)
     assert main(["check", str(project.recipe)]) == 2
-    assert "The model would never see the column `image`" in capsys.readouterr().err
+    assert "the model would never see the column `image`" in capsys.readouterr().err

@@ -117,6 +117,15 @@ def mine(prompts, completions, state, log_metric, **rest):
     assert [(found.total, found.parts["mine/length"]) for found in scores] == [(1, 2.5), (0, 2.5)] * 2
 
 
+def test_a_key_that_only_other_rows_have_is_none(scorer):
+    made, problem = (
+        scorer("def mine(completion, hint, bonus=2): return bonus * (hint is None)"),
+        Problem("", "?", absent=("hint", "bonus")),
+    )
+    made.callers[0].check(problem)
+    assert totals(made, "a", problem=problem) == [2]
+
+
 def test_verl_gets_every_turn(scorer):
     code = "def mine(solution_str, extra_info): return extra_info['num_turns'] * (solution_str.split() == [*'abc'])"
     turns = [

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
+from grpo.data.lengths import Gauge
 from grpo.data.settings import Data
 from grpo.errors import BadInput
 from grpo.problems import Problem
@@ -170,3 +171,27 @@ def test_no_call_is_made_inside_reasoning_that_the_template_has_opened(with_temp
     call = "<tool_call><function=add></function></tool_call>"
     found = [tokenizer.calls_in(tokenizer.encode_reply(text), is_open) for text in (call, f"</think>{call}")]
     assert [len(calls) for calls in found] == [not is_open, 1]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "message"),
+    [
+        ([{"role": "critic", "content": "Be kind."}, ASKED], "row 7: .* leaves out its `critic` message"),
+        ("<|im_start|>user\nHello<|im_end|>", "row 7: .*`data.chat_template: false`"),
+    ],
+)
+def test_a_prompt_that_the_template_would_spoil_is_refused(with_template, prompt, message):
+    with pytest.raises(BadInput, match=message):
+        Gauge(with_template("qwen3")[0], 10**6).length(Problem("row 7", prompt))
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_every_template_takes_a_usual_conversation_and_goes_on_from_the_start_of_a_reply(with_template, template):
+    tokenizer, _ = with_template(template)
+    problem = Problem("", [ASKED, assistant_message("5", []), ASKED, assistant_message("Step one:", [])])
+    assert Gauge(tokenizer, 10**6).length(problem)
+    assert tokenizer.render(problem).endswith("Step one:")
+
+
+def test_a_template_that_writes_the_date_gives_the_same_prompt_every_day(with_template):
+    assert "01 Jan 2026" in with_template("llama3_2")[0].render(Problem("", "Hello"))

@@ -294,3 +294,86 @@ def test_folders_and_patterns_are_read_by_their_files_names(load, tmp_path):
 def test_the_built_in_data_holds_out_other_prompts():
     data = load_splits(load_recipe("quickstart").data)
     assert (len(data.train), len(data.eval), data.trained_on) == (2000, 100, 0)
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "message", "way_out"),
+    [
+        (
+            [{"passage": "Ann has 3.", "question": "How many?"}],
+            "a.jsonl",
+            "column `passage`.*data.template",
+            "question",
+        ),
+        ([{"question": "Which?", "choices": ["x", "y"]}], "a.jsonl", "without the column `choices`", "question"),
+        ("prompt;answer\nOne?;1\nGrand Total;1\n;\n", "a.csv", "row 3: `Grand Total` looks like", None),
+    ],
+)
+def test_what_would_probably_be_misread_is_refused_unless_the_recipe_settles_it(load, content, name, message, way_out):
+    with pytest.raises(BadInput, match=message):
+        load(content, name)
+    assert len(load(content, name, **{"prompt_column": way_out} if way_out else {"strict": False}).train)
+
+
+def test_a_saved_data_set_gives_the_rows_that_were_saved_and_not_its_caches(tmp_path):
+    import datasets
+
+    datasets.Dataset.from_list(ROWS).save_to_disk(tmp_path)
+    datasets.load_from_disk(tmp_path).map(lambda row: {"prompt": "changed"})
+    assert [problem.prompt for problem in load_splits(Data(train=str(tmp_path))).train] == [r["prompt"] for r in ROWS]
+    assert len(load_splits(Data(train=str(tmp_path), strict=False)).train) == 4
+
+
+def conversation(arguments):
+    call = {"type": "function", "function": {"name": "find", "arguments": arguments}}
+    return [
+        {"role": "user", "content": "Where?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "Here."},
+    ]
+
+
+def test_earlier_calls_are_the_same_however_they_are_stored(load):
+    def arrow_file(table):
+        sink = io.BytesIO()
+        with pa.ipc.new_file(sink, table.schema) as writer:
+            writer.write_table(table)
+        return sink.getvalue()
+
+    plain, sink = conversation({"town": "Oulu"}), io.BytesIO()
+    as_json = pa.table({"prompt": pa.array([[*map(json.dumps, plain)]]).cast(pa.list_(pa.json_()))})
+    pq.write_table(as_json, sink)
+    stored = {
+        "text.jsonl": [{"prompt": conversation('{"town": "Oulu"}')}],
+        "struct.parquet": parquet([{"prompt": plain}, {"prompt": conversation({"street": "Main"})}]),
+        "json.parquet": sink.getvalue(),
+        "json.arrow": arrow_file(as_json),
+    }
+    for name, content in stored.items():
+        assert load(content, name).train[0].messages[1]["tool_calls"] == plain[1]["tool_calls"], name
+
+
+def test_sharegpt_loads_and_a_prompt_may_end_in_the_start_of_the_reply(load):
+    turns = [
+        {"from": "system", "value": "Be brief."},
+        {"from": "human", "value": "Two?"},
+        {"from": "gpt", "value": "2"},
+    ]
+    problem = load([{"conversations": turns}]).train[0]
+    assert ([message["role"] for message in problem.messages], problem.answer) == (["system", "user"], "2")
+    begun = [{"role": "user", "content": "Two?"}, {"role": "assistant", "content": "Well,"}]
+    problem = load([{"prompt": begun}], template="{{ prompt }}!").train[0]
+    assert [message["content"] for message in problem.messages] == ["Two?!", "Well,"]
+
+
+def test_a_random_choice_in_a_template_follows_from_the_row(load):
+    train = load(numbered(range(40)), template="{{ prompt }} {{ ['a', 'b'] | random }}").train
+    assert [problem.prompt for problem in train] == [problem.prompt for problem in train]
+    assert {problem.prompt[-1] for problem in train} == {"a", "b"}
+
+
+def test_large_cells_are_read_a_few_at_a_time():
+    from grpo.data.arrow_rows import _parquet_batches
+
+    batches = list(_parquet_batches(io.BytesIO(parquet([{"prompt": "?", "tests": "x" * 2**21}] * 40))))
+    assert (sum(map(len, batches)), max(batch.nbytes for batch in batches) <= 2**24) == (40, True)

@@ -1,6 +1,7 @@
 """Images as people keep them, from the row to the pixels."""
 
 import base64
+import io
 import json
 import struct
 import time
@@ -19,7 +20,7 @@ from grpo.data.lengths import Gauge
 from grpo.data.settings import Data
 from grpo.data.splits import load_splits
 from grpo.errors import BadInput
-from grpo.images.files import picture, whole_size
+from grpo.images.files import is_nearly_black, picture, whole_size
 from grpo.problems import Problem
 from grpo.tokenizer import Tokenizer
 from tests.support.vision_models import noise, saved
@@ -190,3 +191,9 @@ def test_a_picture_is_what_a_viewer_shows():
     assert picture(saved(deep)).tobytes() == grey.convert("RGB").tobytes()
     assert picture(saved(Image.new("RGBA", (2, 2), (0, 0, 0, 0)))).getpixel((0, 0)) == (255, 255, 255)
     assert picture(saved(Image.new("CMYK", (8, 8), (0, 255, 255, 0)), "JPEG")).getpixel((0, 0)) == (255, 0, 0)
+
+
+@pytest.mark.parametrize(("brightest", "is_dark"), [(4095, True), (60000, False), (0, False)])
+def test_a_16_bit_image_that_uses_little_of_its_range_is_known(brightest, is_dark):
+    Image.fromarray(np.linspace(0, brightest, 64).reshape(8, 8).astype(np.uint16)).save(file := io.BytesIO(), "PNG")
+    assert is_nearly_black(file.getvalue()) == is_dark

@@ -1,0 +1,64 @@
+"""Conversations, from the forms that data sets store them in to the one that chat templates take."""
+
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+from grpo.images.references import MARK, PART_TYPES
+from grpo.problems import Messages, Row
+
+_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
+
+
+def parsed(key: str | None, prompt: Any) -> Any:
+    """A table's cell holds them as JSON."""
+    if not (isinstance(prompt, str) and _AS_TEXT.match(prompt)):
+        return prompt
+    try:
+        return json.loads(prompt)
+    except (ValueError, RecursionError):
+        raise ValueError(f"`{key}` is a list of messages written as text, and that text is no JSON.") from None
+
+
+def as_messages(key: str, value: Any) -> Messages:
+    with suppress(TypeError, KeyError, AttributeError):
+        messages = [_message(message) for message in value]
+        if messages and all(isinstance(message["role"], str) for message in messages):
+            return messages
+    raise ValueError(f"`{key}` must be text, or a list of messages that each have a `role` and a `content` text.")
+
+
+def image_parts(prompt: str | Messages) -> list[Row]:
+    contents = [] if isinstance(prompt, str) else [message.get("content") or "" for message in prompt]
+    return [
+        part for parts in contents if not isinstance(parts, str) for part in parts if part.get("type") in PART_TYPES
+    ]
+
+
+def _message(message: Row) -> Row:
+    if "role" not in message:
+        return {"role": _SHAREGPT_ROLES.get(message["from"], message["from"]), "content": message["value"] + ""}
+    if message.get("tool_calls"):
+        message = message | {"tool_calls": [*map(_call, message["tool_calls"])]}
+    if isinstance(message.get("content"), str):
+        return message
+    parts = message.get("content") or [] if message.get("tool_calls") else message["content"]  # A call needs no text.
+    return message | {"content": "".join(MARK if part.get("type") in PART_TYPES else part["text"] for part in parts)}
+
+
+def _call(call: Row) -> Row:
+    """OpenAI's format has the arguments as JSON text, and Parquet gives each call the keys of all the others."""
+    if isinstance(call.get("function"), dict):
+        return call | {"function": _call(call["function"])}
+    arguments = call.get("arguments")
+    with suppress(ValueError):  # The model may once have written just that.
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    return call | {"arguments": _without_nulls(arguments)} if isinstance(arguments, dict) else call
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [*map(_without_nulls, value)] if isinstance(value, list) else value
