@@ -38,6 +38,11 @@ def opens_reasoning(prompt: str) -> bool:
     return prompt.rstrip().endswith((*_PAIRS, "<|channel>thought"))
 
 
+def ends_in_reasoning(text: str, begins_in_reasoning: bool) -> bool:
+    marks = _ANY_MARK.findall(text)
+    return marks[-1] in _PAIRS if marks else begins_in_reasoning
+
+
 def _by_channel(reply: str) -> Reading:
     messages = [piece.partition(_MESSAGE) for piece in reply.split(_CHANNEL)[1:]]
     texts = [(header.split()[:1], body.partition(_END)[0].strip()) for header, _, body in messages]

@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 from transformers import AutoTokenizer
 
+from grpo.data.messages import with_calls_as_text
 from grpo.data.settings import Data
 from grpo.errors import BadInput
 from grpo.images.families import family_of
 from grpo.images.processor import Pixels, in_parts, processor_of, with_images_placed
 from grpo.images.references import MARK
 from grpo.problems import Messages, Problem
-from grpo.reasoning import MARKS, opens_reasoning
+from grpo.reasoning import MARKS, ends_in_reasoning, opens_reasoning
 from grpo.turns.calls import Schemas
 from grpo.turns.chat import Chat
 from grpo.turns.exchange import CUT, ToolCall
@@ -78,8 +79,8 @@ class Tokenizer:
                 )
 
     def require_not_rendered(self, problem: Problem) -> None:
-        text = problem.prompt if isinstance(problem.prompt, str) else problem.prompt[0]["content"]
-        if self.is_strict and self.has_chat_template and text.lstrip().startswith(self._template_tokens):
+        texts = (message["content"].lstrip() for message in problem.messages if message["role"] in ("system", "user"))
+        if self.is_strict and self.has_chat_template and any(text.startswith(self._template_tokens) for text in texts):
             raise BadInput(
                 f"{problem.origin}: its prompt has been through a chat template already, and would be again. "
                 "Set `data.chat_template: false`, or `data.strict: false` if that is meant."
@@ -139,9 +140,10 @@ class Tokenizer:
             text += " " * bool(text and re.match(r"\w\w|\d[.,]\d|[-.,]\d", text[-1] + piece[:2])) + piece
         return text
 
-    def leaves_reasoning_open(self, ids: np.ndarray) -> bool:
-        """Whether a reply that follows these tokens begins inside its reasoning."""
-        return opens_reasoning(self._tokenizer.decode(ids[-_END_OF_A_PROMPT:].tolist()))
+    def leaves_reasoning_open(self, ids: np.ndarray, start_of_reply: str = "") -> bool:
+        """Whether a reply that follows these tokens begins inside its reasoning. They end in `start_of_reply`."""
+        end = self._tokenizer.decode(ids[-_END_OF_A_PROMPT - len(start_of_reply.encode()) :].tolist())
+        return ends_in_reasoning(start_of_reply, opens_reasoning(end.removesuffix(start_of_reply)))
 
     def calls_in(self, ids: np.ndarray, begins_in_reasoning: bool = False) -> list[ToolCall]:
         if not self.chat.has_tools:
@@ -169,10 +171,21 @@ class Tokenizer:
     def _apply_template(self, messages: Messages, tools: list[dict[str, Any]] | None) -> str:
         if not self.has_chat_template:
             return _plain_text(messages)
-        options = {"tools": tools, "tokenize": False, "strftime_now": _TEMPLATE_DATE.strftime} | self._template_args
-        # A conversation that ends in the start of the reply is continued.
-        options["continue_final_message" if messages[-1]["role"] == "assistant" else "add_generation_prompt"] = True
-        return str(self._tokenizer.apply_chat_template(in_parts(messages) if self.processor else messages, **options))
+        if messages[-1]["role"] == "assistant":  # The start of the reply, which the model goes on from.
+            prompt, start = self._apply_template(messages[:-1], tools), messages[-1]["content"]
+            # The template may open the reasoning itself.
+            is_repeated = start.startswith("<think>") and prompt.rstrip().endswith("<think>")
+            return (prompt.rstrip().removesuffix("<think>") if is_repeated else prompt) + str(start)
+        options: dict[str, Any] = {"tools": tools, "add_generation_prompt": True, "tokenize": False}
+        options |= {"strftime_now": _TEMPLATE_DATE.strftime} | self._template_args
+
+        def applied(turns: Messages) -> str:
+            return str(self._tokenizer.apply_chat_template(in_parts(turns) if self.processor else turns, **options))
+
+        try:
+            return applied(messages)
+        except TypeError:  # DeepSeek's templates take a call's arguments only as JSON text.
+            return applied(with_calls_as_text(messages))
 
 
 def _plain_text(messages: Messages) -> str:

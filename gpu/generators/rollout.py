@@ -95,7 +95,8 @@ class _Rollout:
             shown = self._tokenizer.as_observation(opening, self._world.turns.max_observation_tokens)
             table.problem = table.problem.followed_by(shown)
         ids, pixels = self._tokenizer.prompt(table.problem)
-        is_open = self._tokenizer.leaves_reasoning_open(ids)
+        last = table.problem.messages[-1]
+        is_open = self._tokenizer.leaves_reasoning_open(ids, last["content"] * (last["role"] == "assistant"))
         for play in table.plays:
             play.begins_in_reasoning = is_open
         table.request = Request(ids, table.assignment.seed, pixels, table.plays[0].reply_limit)

@@ -3,6 +3,7 @@
 import gzip
 import re
 import zlib
+from collections import deque
 from collections.abc import Collection
 from pathlib import Path
 from typing import IO
@@ -11,10 +12,12 @@ from grpo.data.json_rows import array_rows, line_rows
 from grpo.data.table_rows import table_rows
 from grpo.data.text import BadRow, NumberedRows
 from grpo.errors import BadInput
+from grpo.problems import Row
 
 # In the order of preference, for a folder that holds its data in several.
 FORMATS = ("parquet", "arrow", "jsonl", "ndjson", "json", "csv", "tsv")
-_TOTAL = re.compile(r"(grand |sub-?)?totals?:?|sum:?", re.IGNORECASE)
+_TOTAL = re.compile(r"((grand |sub-?)?totals?|sum)( ?\(.*\))?:?", re.IGNORECASE)
+_FIGURE = re.compile(r"-?[\d\s.,%$]*")
 
 
 def format_of(name: str) -> str | None:
@@ -46,11 +49,17 @@ def read_rows(name: str, file: Path, headings: Collection[str], *, is_strict: bo
 
 
 def _refusing_a_total(rows: NumberedRows) -> NumberedRows:
-    last = None
-    for last in rows:
-        yield last
-    if last and _TOTAL.fullmatch(label := next(filter(None, map(str.strip, last[1].values())), "")):
-        raise BadRow(last[0], f"`{label}` looks like a spreadsheet's total. Delete it, or set `data.strict: false`.")
+    """A total has its label among numbers and empty cells. A note may follow it."""
+    last: deque[tuple[int, Row]] = deque(maxlen=3)
+    for row in rows:
+        last.append(row)
+        yield row
+    for number, cells in last:
+        labels = [cell.strip() for cell in cells.values() if not _FIGURE.fullmatch(cell)]
+        if len(labels) == 1 and _TOTAL.fullmatch(labels[0]):
+            raise BadRow(
+                number, f"`{labels[0]}` looks like a spreadsheet's total. Delete it, or set `data.strict: false`."
+            )
 
 
 def unreadable(name: str, error: Exception) -> BadInput:

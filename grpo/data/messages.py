@@ -2,13 +2,14 @@
 
 import json
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from grpo.images.references import MARK, PART_TYPES
 from grpo.problems import Messages, Row
 
-_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")
+_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:|\[\s*\{\s*"from"\s*:\s*"(human|system)"\s*,""")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 
 
@@ -40,22 +41,45 @@ def image_parts(prompt: str | Messages) -> list[Row]:
 def _message(message: Row) -> Row:
     if "role" not in message:
         return {"role": _SHAREGPT_ROLES.get(message["from"], message["from"]), "content": message["value"] + ""}
-    if message.get("tool_calls"):
-        message = message | {"tool_calls": [*map(_call, message["tool_calls"])]}
     if isinstance(message.get("content"), str):
         return message
     parts = message.get("content") or [] if message.get("tool_calls") else message["content"]  # A call needs no text.
     return message | {"content": "".join(MARK if part.get("type") in PART_TYPES else part["text"] for part in parts)}
 
 
-def _call(call: Row) -> Row:
+def with_plain_calls(messages: Messages) -> Messages:
+    """With the arguments of each tool call as an object without nulls."""
+    return _with_calls(messages, _as_object)
+
+
+def with_calls_as_text(messages: Messages) -> Messages:
+    return _with_calls(
+        messages, lambda given: given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+    )
+
+
+def _with_calls(messages: Messages, change: Callable[[Any], Any]) -> Messages:
+    def changed(call: Any) -> Any:
+        if isinstance(call, dict) and isinstance(call.get("function"), dict):
+            return call | {"function": changed(call["function"])}
+        return (
+            call | {"arguments": change(call["arguments"])} if isinstance(call, dict) and "arguments" in call else call
+        )
+
+    return [
+        message | {"tool_calls": [*map(changed, calls)]}
+        if isinstance(calls := message.get("tool_calls"), list)
+        else message
+        for message in messages
+    ]
+
+
+def _as_object(arguments: Any) -> Any:
     """OpenAI's format has the arguments as JSON text, and Parquet gives each call the keys of all the others."""
-    if isinstance(call.get("function"), dict):
-        return call | {"function": _call(call["function"])}
-    arguments = call.get("arguments")
     with suppress(ValueError):  # The model may once have written just that.
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    return call | {"arguments": _without_nulls(arguments)} if isinstance(arguments, dict) else call
+        if isinstance(found := json.loads(arguments) if isinstance(arguments, str) else arguments, dict):
+            return _without_nulls(found)
+    return arguments
 
 
 def _without_nulls(value: Any) -> Any:

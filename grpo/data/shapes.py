@@ -4,6 +4,7 @@ import functools
 import json
 import random
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,7 +12,7 @@ import numpy as np
 from jinja2 import StrictUndefined, Template, TemplateSyntaxError, meta, pass_context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from grpo.data.messages import as_messages, image_parts, parsed
+from grpo.data.messages import as_messages, image_parts, parsed, with_plain_calls
 from grpo.errors import BadInput, some_of
 from grpo.images.families import TAKING_IMAGES
 from grpo.images.references import MAX_IMAGES, Reference, references_in
@@ -21,11 +22,14 @@ _PROMPTS = ("prompt", "question", "problem", "messages", "input", "conversations
 _ANSWERS = ("answer", "reward_model.ground_truth", "ground_truth", "solution", "output")
 IMAGES = ("image", "images")
 # Beside a bare question, these hold what it is about.
-_PARTS_OF_A_QUESTION = ("body", "context", "passage", "story", "article", "premise", "table", "choices", "options")
+_PARTS_OF_A_QUESTION = (
+    *("body", "context", "passage", "story", "article", "premise", "table", "input"),
+    *("choices", "options", "option_a", "opa", "A"),
+)
 _RESULT = re.compile(r"[^#\n]+")
 _JINJA = ImmutableSandboxedEnvironment(undefined=StrictUndefined, keep_trailing_newline=True)
 # The same row must give the same prompt in every run.
-_JINJA.filters["random"] = pass_context(lambda row, items: random.Random(repr(row.get_all().get("_row"))).choice(items))
+_JINJA.filters["random"] = pass_context(lambda row, items: row["_random"].choice(items))
 del _JINJA.globals["lipsum"]
 
 
@@ -114,19 +118,31 @@ class Shape:
             raise ValueError(self._why_no_prompt(row))
         if key == "input" and row.get("instruction") and not (self.prompt_column or self.template):
             raise ValueError("it has both `instruction` and `input`. Say how to join them, with `data.template`.")
-        if self.is_strict and key in ("question", "problem") and not (self.prompt_column or self.template):
-            _require_whole_question(key, prompt, row)
+        if self.is_strict and key in ("question", "problem") and not self.prompt_column:
+            _require_whole_question(key, prompt, row, self._variables)
         if isinstance(prompt := parsed(key, prompt), str):
             if not prompt or prompt.isspace():
                 raise ValueError(f"`{key}` is empty.")
             return prompt, None
         messages = as_messages(key, prompt)
+        messages = with_plain_calls(messages) if self.is_strict else messages
+        if (
+            key == "conversations"
+            and isinstance(row.get("system"), str)
+            and row["system"]
+            and messages[0]["role"] != "system"
+        ):
+            messages = [{"role": "system", "content": row["system"]}, *messages]
         if messages[-1]["role"] != "assistant":
             return messages, None
         if len(messages) == 1 or messages[-2]["role"] == "assistant":
             raise ValueError(f"`{key}` ends with the assistant's turn, and has no question before it.")
         # A prompt ends where the model goes on. A whole conversation ends in the reference answer.
-        return (messages, None) if key == "prompt" else (messages[:-1], messages[-1]["content"])
+        return (
+            (messages, None)
+            if key == "prompt" or (self.is_strict and key.lower() == "prompt")
+            else (messages[:-1], messages[-1]["content"])
+        )
 
     def _why_no_prompt(self, row: Row) -> str:
         if null := [key for key in self._prompt_columns if _has(row, key)]:
@@ -156,10 +172,10 @@ class Shape:
         if not isinstance(prompt, str) and prompt[-1]["role"] == "assistant":
             return [*self._filled(origin, prompt[:-1], row), prompt[-1]]
         own = prompt if isinstance(prompt, str) else prompt[-1]["content"]
+        chance = random.Random(repr(sorted(row.items()))) if "random" in self.template else None
         try:
             text = _parsed(self.template)[0].render(
-                {k: v for k, v in row.items() if v is not None}
-                | {"prompt": own, "_row": sorted(map(repr, row.items())) if "random" in self.template else None}
+                {k: v for k, v in row.items() if v is not None} | {"prompt": own, "_random": chance}
             )
         except Exception as error:  # A template is a program, and may raise anything.
             raise BadInput(f"{origin}: `data.template` fails on it: {error}") from None
@@ -183,13 +199,22 @@ def _parsed(template: str) -> tuple[Template, tuple[str, ...]]:
     return compiled, tuple(sorted(variables))
 
 
-def _require_whole_question(key: str, question: Any, row: Row) -> None:
-    for name in filter(row.get, _PARTS_OF_A_QUESTION):
-        if not all(str(part) in str(question) for part in (row[name] if isinstance(row[name], list) else [row[name]])):
+def _require_whole_question(key: str, question: Any, row: Row, used: tuple[str, ...]) -> None:
+    for name in (name for name in _PARTS_OF_A_QUESTION if name in row and name not in used):
+        if not all(text in str(question) for text in _texts_in(row[name])):
             raise ValueError(
                 f"the prompt would be `{key}` without the column `{name}`. Join them, as with `data.template`: "
                 f'"{{{{ {name} }}}} {{{{ {key} }}}}". To leave it out, set `data.prompt_column: {key}`.'
             )
+
+
+def _texts_in(cell: Any) -> list[str]:
+    if isinstance(cell, str) and cell.startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            cell = json.loads(cell)
+    if isinstance(cell, list | dict):
+        return [text for item in (cell.values() if isinstance(cell, dict) else cell) for text in _texts_in(item)]
+    return [] if cell is None or cell != cell else [str(cell).strip()]
 
 
 def _with_aliases(row: Row) -> Row:

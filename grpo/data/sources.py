@@ -60,7 +60,7 @@ def locate(name: str, role: str, subset: str | None, split: str | None, revision
 def as_saved(source: Source) -> Source:
     """In a folder from `save_to_disk`, only what its state.json names. `map` and `filter` leave their caches there."""
     named: dict[Path, set[str]] = {}
-    for folder in {file.parent for file in source.files.values()} if source.has_splits else ():
+    for folder in {file.parent for file in source.files.values() if file.suffix == ".arrow" and len(source.files) > 1}:
         with suppress(FileNotFoundError):
             try:
                 named[folder] = {

@@ -191,6 +191,18 @@ def test_every_template_takes_a_usual_conversation_and_goes_on_from_the_start_of
     problem = Problem("", [ASKED, assistant_message("5", []), ASKED, assistant_message("Step one:", [])])
     assert Gauge(tokenizer, 10**6).length(problem)
     assert tokenizer.render(problem).endswith("Step one:")
+    thinking = Problem(
+        "", [ASKED, assistant_message(start := "<think>\nLet me add them one at a time, with care.", [])]
+    )
+    assert tokenizer.render(thinking).count("<think>") == 1
+    assert tokenizer.leaves_reasoning_open(tokenizer.encode(thinking), start)
+
+
+def test_a_template_that_takes_arguments_only_as_text_gets_them_so(tmp_path):
+    byte_tokenizer((files("trl") / "chat_templates" / "deepseekv3.jinja").read_text()).save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    problem = Problem("", [ASKED, assistant_message("", [ToolCall("add", {"a": 2})]), tool_message("add", "5")])
+    assert '{"a": 2}' in Tokenizer(tmp_path, Data(train="unused")).render(problem)
 
 
 def test_a_template_that_writes_the_date_gives_the_same_prompt_every_day(with_template):

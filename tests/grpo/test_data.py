@@ -315,6 +315,12 @@ def test_what_would_probably_be_misread_is_refused_unless_the_recipe_settles_it(
     assert len(load(content, name, **{"prompt_column": way_out} if way_out else {"strict": False}).train)
 
 
+def test_what_only_looks_like_that_loads(load):
+    assert len(load("topic,question,answer\nsum,2+3?,5\n", "a.csv").train) == 1
+    rows = [{"question": "Which? A. x B. y", "options": {"A": "x", "B": "y"}, "context": None}]
+    assert len(load([*rows, {"question": '[{"from": "A", "to": "B"}] Is there a path?'}]).train) == 2
+
+
 def test_a_saved_data_set_gives_the_rows_that_were_saved_and_not_its_caches(tmp_path):
     import datasets
 
