@@ -11,8 +11,8 @@ import numpy as np
 
 from checkpoints.inputs import read_inputs
 from gpu.hardware import find_hardware
+from gpu.model_survey import read_architecture
 from gpu.model_worker import ModelWorker
-from gpu.probe import read_architecture
 from grpo.algorithm import USUAL_IMPORTANCE_CAP
 from grpo.plan import make_plan
 from grpo.recipe_files import load_recipe

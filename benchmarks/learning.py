@@ -12,8 +12,8 @@ from statistics import fmean
 
 from checkpoints.inputs import read_inputs
 from gpu.hardware import find_hardware
+from gpu.model_survey import read_architecture
 from gpu.model_worker import ModelWorker
-from gpu.probe import read_architecture
 from grpo.batch import training_batch, worker_shares
 from grpo.plan import make_plan
 from grpo.recipe_files import load_recipe

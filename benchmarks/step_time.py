@@ -15,7 +15,7 @@ from benchmarks.watch import watch
 from benchmarks.workload import WORK, prepare
 from checkpoints.run_folder import RunFolder
 from gpu.environment import child_environment
-from gpu.probe import read_architecture
+from gpu.model_survey import read_architecture
 
 WARM_UP = 1
 STAGES = ("generate", "score", "train")

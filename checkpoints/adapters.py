@@ -1,30 +1,27 @@
 """A LoRA adapter's tensors: their names, PEFT's files, and their sum with the base model."""
 
-import json
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from checkpoints.tensor_files import SafetensorsFolder, TensorSource
+from checkpoints.tensor_files import SafetensorsFolder, TensorsInMemory, TensorSource
 from checkpoints.tensor_names import TensorNames
 from grpo.recipe import Lora
 
-CONFIG = "adapter_config.json"
-WEIGHTS = "adapter_model.safetensors"
-_PREFIX = "base_model.model."
+PREFIX = "base_model.model."
 
 
 def factor_names(layer: str) -> tuple[str, str]:
     """Of A and B, as PEFT stores them."""
-    return f"{_PREFIX}{layer}.lora_A.weight", f"{_PREFIX}{layer}.lora_B.weight"
+    return f"{PREFIX}{layer}.lora_A.weight", f"{PREFIX}{layer}.lora_B.weight"
 
 
 def adapted_layers(names: Iterable[str]) -> list[str]:
-    return sorted({name.removeprefix(_PREFIX).rpartition(".lora_")[0] for name in names})
+    return sorted({name.removeprefix(PREFIX).rpartition(".lora_")[0] for name in names})
 
 
 def is_transposed(layer: torch.nn.Module) -> bool:
@@ -48,12 +45,21 @@ def peft_config(settings: Lora, layers: Mapping[str, torch.nn.Module]) -> dict[s
     }
 
 
-def is_adapter(folder: Path) -> bool:
-    return (folder / CONFIG).is_file() and not (folder / "config.json").exists()
-
-
-def read_config(folder: Path) -> dict[str, Any]:
-    return dict(json.loads((folder / CONFIG).read_bytes()))
+def joined(
+    given: Mapping[str, tuple[torch.Tensor, torch.Tensor]], trained: TensorSource, settings: Lora
+) -> tuple[TensorsInMemory, Lora]:
+    """One adapter that adds what both add. Their factors stand side by side, with zeros up to a common rank."""
+    factors = {name: torch.empty(like.shape) for name, like in trained.described.items()}
+    trained.read_into(factors)
+    own = {layer: [factors[name] for name in factor_names(layer)] for layer in adapted_layers(factors)}
+    parts = given, {layer: (a, b * (settings.alpha / settings.rank)) for layer, (a, b) in own.items()}
+    rank = settings.rank + max(len(a) for a, _ in given.values())
+    tensors: dict[str, torch.Tensor] = {}
+    for layer in given.keys() | own.keys():
+        firsts, seconds = zip(*(part[layer] for part in parts if layer in part), strict=True)
+        a, b, (a_name, b_name) = torch.cat(firsts), torch.cat(seconds, 1), factor_names(layer)
+        tensors |= {a_name: pad(a, (0, 0, 0, rank - len(a))), b_name: pad(b, (0, rank - len(a)))}
+    return TensorsInMemory(tensors), settings.model_copy(update={"rank": rank, "alpha": float(rank)})
 
 
 class Merged:

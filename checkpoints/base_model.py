@@ -2,46 +2,23 @@
 
 import hashlib
 import json
+import os
 import re
-import shutil
-from collections.abc import Mapping
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from pydantic import BaseModel
 
+from checkpoints.model_files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    companion_files,
+    is_adapter,
+    read_adapter_config,
+)
 from checkpoints.publishing.receipt import read_receipt
-from checkpoints.safetensors_index import INDEX, SINGLE_FILE, stored_tensors
+from checkpoints.safetensors_index import SINGLE_FILE, stored_tensors
 from grpo.errors import BadInput, Damaged
 
-# Everything but the weights that a published model takes over.
-COMPANIONS = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer*.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.*",
-    "merges.txt",
-    "*.model",
-    "chat_template.*",
-    "additional_chat_templates/*.jinja",
-    "*processor_config.json",
-    "LICENSE*",
-    "NOTICE*",
-)
-# What the patterns stand for, where the Hub gives no listing.
-_USUAL_NAMES = (
-    *("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt"),
-    *("tokenizer.model", "spiece.model", "sentencepiece.model", "sentencepiece.bpe.model", "spm.model"),
-    *("chat_template.jinja", "chat_template.json"),
-    *(f"additional_chat_templates/{name}.jinja" for name in ("default", "tool_use", "rag")),
-    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
-    *("LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE"),
-)
-# `from_pretrained` has no need of these, so a mirror or a cache that it has filled may lack them.
-_LICENCES = ("LICENSE*", "NOTICE*")
-_OLDER_VOCABULARIES = ("vocab.*", "merges.txt", "*.model")  # Beside a tokenizer.json.
 _SAMPLED_BYTES = 4096
 
 
@@ -54,17 +31,31 @@ class SourceModel(BaseModel):
     fingerprint: str
     lineage: list[str] = []
     """If grpoflow published it: the model, its parent, and so on, each in words."""
+    is_published: bool = False
+    """By grpoflow, into a folder that the run which wrote it may replace."""
+    adapts: "SourceModel | None" = None
+    """If `name` is a PEFT adapter: the model that it goes on."""
+
+    @property
+    def is_unmerged(self) -> bool:
+        """`folder` is still the adapter's, and not yet the run's own folder with the merged weights."""
+        return self.adapts is not None and (self.folder / ADAPTER_CONFIG).exists()
+
+    @property
+    def config_folder(self) -> Path:
+        return self.adapts.folder if self.adapts and self.is_unmerged else self.folder
 
     @property
     def ancestry(self) -> list[str]:
         """As `lineage`, for any model. It holds no path."""
+        older = self.adapts.ancestry if self.adapts else []
         if self.commit:
-            return [f"[{self.name}](https://huggingface.co/{self.name}) at commit `{self.commit}`"]
+            return [f"[{self.name}](https://huggingface.co/{self.name}) at commit `{self.commit}`", *older]
         path = Path(self.name)
         name = "/".join(path.parts[-2:]) if path.name == "model" else path.name
         if cached := re.fullmatch(r".*/models--([\w.-]+)--([\w.-]+)/snapshots/\w+", self.name):
             name = "/".join(cached.groups())
-        return self.lineage or [f"the local model {as_code(name)}"]
+        return self.lineage or [f"the local {'adapter' if self.adapts else 'model'} {as_code(name)}", *older]
 
 
 def as_code(name: str) -> str:
@@ -72,67 +63,119 @@ def as_code(name: str) -> str:
     return "`" + " ".join(name.replace("`", "'").split()) + "`"
 
 
-def fetch_model(name: str, revision: str | None = None, *, weights: bool = True) -> SourceModel:
-    """With `weights=False`, a Hub model's folder may hold only its config and tokenizer."""
+def fetch_model(
+    name: str, revision: str | None = None, *, weights: bool = True, base: str | None = None
+) -> SourceModel:
+    """With `weights=False`, a Hub model's folder may hold only its config and tokenizer. `base` is `model.base`."""
+    folder, commit, holds_adapter = _locate(name, revision, weights=weights, as_adapter=bool(base))
+    if base and not holds_adapter:
+        raise BadInput(f"`model.base` is for an adapter, and {name} has no {ADAPTER_CONFIG}.")
+    if holds_adapter:
+        return _described(name, commit, folder, _fetch_base(name, folder, base, weights=weights))
+    model = _described(name, commit, folder)
+    _require_adapter_merged(model)
+    return model
+
+
+def with_weights(model: SourceModel) -> SourceModel:
+    """Completes a model that was fetched without them."""
+    if model.adapts:
+        return model.model_copy(update={"adapts": with_weights(model.adapts)})
+    return fetch_model(model.name, model.commit) if model.commit else model
+
+
+def fingerprint_of(folder: Path, adapts: SourceModel | None = None) -> str:
+    """Covers config, tokenizer and the middle of every tensor. Reading all weights would take minutes."""
+    digest = hashlib.sha256((folder / ADAPTER_CONFIG).read_bytes() + adapts.fingerprint.encode() if adapts else b"")
+    for file in companion_files(folder).values():
+        digest.update(file.read_bytes())
+    for name, tensor in sorted(stored_tensors(folder, ADAPTER_WEIGHTS if adapts else SINGLE_FILE).items()):
+        start = max(tensor.start, (tensor.start + tensor.end - _SAMPLED_BYTES) // 2)
+        with tensor.file.open("rb") as stream:
+            stream.seek(start)
+            digest.update(f"{name}{tensor.shape}".encode() + stream.read(min(_SAMPLED_BYTES, tensor.end - start)))
+    return digest.hexdigest()
+
+
+def _locate(name: str, revision: str | None, *, weights: bool, as_adapter: bool) -> tuple[Path, str | None, bool]:
+    """The folder, the Hub's commit, and whether the folder is to be read as an adapter."""
     if not name.startswith("/"):
-        folder = _download(name, revision, weights)
-        _require_config(folder, name)
-        return SourceModel(name=name, commit=folder.name, folder=folder, fingerprint=folder.name)
+        from checkpoints.model_download import download
+
+        folder, holds_adapter = download(name, revision, weights=weights, as_adapter=as_adapter)
+        return folder, folder.name, holds_adapter
     folder = Path(name)
     if not folder.is_dir():
         raise BadInput(f"`model.name`: there is no folder {folder}.")
     if revision:
         raise BadInput(f"`model.revision` is for Hub models, and {folder} is a folder.")
-    _require_config(folder, name)
+    return folder, None, (folder / ADAPTER_CONFIG).is_file() if as_adapter else is_adapter(folder)
+
+
+def _described(name: str, commit: str | None, folder: Path, adapts: SourceModel | None = None) -> SourceModel:
+    if not adapts:
+        _require_config(folder, name)
     try:
-        lineage = receipt.lineage if (receipt := read_receipt(folder)) else []
-        return SourceModel(name=name, commit=None, folder=folder, fingerprint=_fingerprint(folder), lineage=lineage)
+        receipt = None if commit else read_receipt(folder)
+        fingerprint = commit if commit and not adapts else fingerprint_of(folder, adapts)
     except Damaged as error:
         raise BadInput(f"`model.name`: {error}") from None
+    return SourceModel(
+        name=name,
+        commit=commit,
+        folder=folder,
+        fingerprint=fingerprint,
+        lineage=receipt.lineage if receipt else [],
+        is_published=receipt is not None,
+        adapts=adapts,
+    )
 
 
-def companion_files(folder: Path) -> dict[str, Path]:
-    """By their names within the folder."""
-    files = sorted({file for pattern in COMPANIONS for file in folder.glob(pattern) if file.is_file()})
-    return {str(file.relative_to(folder)): file for file in files}
-
-
-def copy_files(files: Mapping[str, Path], target: Path) -> None:
-    for name, file in files.items():
-        (target / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, target / name)
-
-
-def _download(name: str, revision: str | None, weights: bool) -> Path:
-    from grpo.hub_snapshot import Snapshot
-
-    failure = f"`model.name`: {name} is no folder here, and cannot be fetched from the Hub"
-    snapshot = Snapshot(name, "model", revision, failure)
-    if not snapshot.pin(["config.json"]):
-        snapshot.raise_refusal(["config.json"])
-        raise BadInput(f"{failure}: it serves no config.json of {revision or 'that name'}.")
-    signs_of_use = [["tokenizer_config.json"], *([[SINGLE_FILE, INDEX]] if weights else [])]
-    names = snapshot.find([*COMPANIONS, SINGLE_FILE, INDEX], _USUAL_NAMES, signs_of_use)
-    # A star also matches slashes there, and `original/tokenizer.model` is no companion.
-    companions = [n for n in names if any(fnmatchcase(n, p) and n.count("/") == p.count("/") for p in COMPANIONS)]
-    unread = (*_LICENCES, *(_OLDER_VOCABULARIES if "tokenizer.json" in names else ()))
-    snapshot.download(companions, optional=[n for n in companions if any(fnmatchcase(n, p) for p in unread)])
-    if not weights:
-        return snapshot.folder
-    # transformers also prefers the single file.
-    if SINGLE_FILE not in names or not snapshot.download([SINGLE_FILE], [SINGLE_FILE] if INDEX in names else []):
-        if INDEX not in names:
-            snapshot.raise_refusal([SINGLE_FILE, INDEX])
-            raise BadInput(f"{failure}: neither {SINGLE_FILE} nor {INDEX} is to be had.")
-        snapshot.download(_shards(snapshot.download([INDEX])[INDEX], name))
-    return snapshot.folder
-
-
-def _shards(index: Path, name: str) -> list[str]:
+def _fetch_base(name: str, adapter: Path, given: str | None, *, weights: bool) -> SourceModel:
+    if not (adapter / ADAPTER_WEIGHTS).is_file():
+        raise BadInput(f"`model.name`: the adapter {name} has no {ADAPTER_WEIGHTS}. Save it with safetensors.")
+    named, revision = _named_base(adapter)
+    if not (base := given or named):
+        raise BadInput(f"`model.name`: the adapter {name} does not say which model it goes on. Set `model.base`.")
+    if not given and name.startswith("/"):
+        # A relative path starts where the adapter was trained, which was most likely in a folder around it.
+        places = (os.path.realpath(parent / base) for parent in adapter.parents)
+        base = next((place for place in places if os.path.isfile(f"{place}/config.json")), base)  # noqa: PTH113
     try:
-        return sorted({str(shard) for shard in json.loads(index.read_bytes())["weight_map"].values()})
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise BadInput(f"`model.name`: the {INDEX} of {name} is no index of shards: {error!r}.") from None
+        if not given and base.startswith("." if name.startswith("/") else (".", "/")):
+            raise BadInput("that is a folder on the machine where it was trained.")
+        revision = revision if base == named and not base.startswith("/") else None
+        folder, commit, holds_adapter = _locate(base, revision, weights=weights, as_adapter=False)
+        if holds_adapter:
+            raise BadInput("that is an adapter too.")
+        return _described(base, commit, folder)
+    except BadInput as error:
+        cause = str(error).removeprefix("`model.name`: ")
+        raise BadInput(
+            f"`model.name`: {name} is an adapter for {base}, but {cause} Set `model.base` to the model that it goes on."
+        ) from None
+
+
+def _named_base(adapter: Path) -> tuple[str, str | None]:
+    try:
+        config = read_adapter_config(adapter)
+    except (OSError, ValueError, TypeError) as error:
+        raise BadInput(f"`model.name`: {adapter / ADAPTER_CONFIG} cannot be read: {error}") from None
+    return str(config.get("base_model_name_or_path") or ""), config.get("revision") and str(config["revision"])
+
+
+def _require_adapter_merged(model: SourceModel) -> None:
+    """Whole weights beside an adapter are taken to hold it, unless they are the older files that it was trained on."""
+    adapter = model.folder / ADAPTER_WEIGHTS
+    if model.commit or not (adapter.exists() and (model.folder / ADAPTER_CONFIG).exists()):
+        return
+    written = max(tensor.file.stat().st_mtime for tensor in stored_tensors(model.folder).values())
+    if Path(_named_base(model.folder)[0]).name in ("", model.folder.name) and written < adapter.stat().st_mtime:
+        raise BadInput(
+            f"`model.name`: {model.name} holds whole weights and a newer {ADAPTER_WEIGHTS}, which may not be merged "
+            f"into them. To apply the adapter, set `model.base` to this folder too. If the weights hold it already, "
+            f"move {ADAPTER_CONFIG} out of the folder."
+        )
 
 
 def _require_config(folder: Path, name: str) -> None:
@@ -144,16 +187,3 @@ def _require_config(folder: Path, name: str) -> None:
         raise BadInput(f"`model.name`: the config.json of {name} names no `model_type`.")
     if config.get("quantization_config"):
         raise BadInput(f"`model.name`: {name} is quantized. Training needs the model that it was made from.")
-
-
-def _fingerprint(folder: Path) -> str:
-    """Covers config, tokenizer and the middle of every tensor. Reading all weights would take minutes."""
-    digest = hashlib.sha256()
-    for file in companion_files(folder).values():
-        digest.update(file.read_bytes())
-    for name, tensor in sorted(stored_tensors(folder).items()):
-        start = max(tensor.start, (tensor.start + tensor.end - _SAMPLED_BYTES) // 2)
-        with tensor.file.open("rb") as stream:
-            stream.seek(start)
-            digest.update(f"{name}{tensor.shape}".encode() + stream.read(min(_SAMPLED_BYTES, tensor.end - start)))
-    return digest.hexdigest()

@@ -1,12 +1,13 @@
 """Everything that a recipe points to, read once when a run opens."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from checkpoints.base_model import SourceModel, fetch_model
-from checkpoints.pinned_model import pinned
+from checkpoints.base_model import SourceModel, fetch_model, with_weights
+from checkpoints.pinned_model import pinned, was_changed_by_user
 from checkpoints.run_folder import RunFolder, RunRecord
 from grpo.data.data_set import DataSet
 from grpo.data.lengths import Examined
@@ -52,8 +53,7 @@ class Inputs:
     @cached_property
     def shared_system_prompt(self) -> str | None:
         """If rows from all over the training data have the same."""
-        train = self.data.train
-        firsts = [train[at].messages[0] for at in range(0, len(train), -(-len(train) // _SAMPLED_ROWS))]
+        firsts = [problem.messages[0] for problem in self.data.train.spread(_SAMPLED_ROWS)]
         is_shared = firsts[0]["role"] == "system" and all(first == firsts[0] for first in firsts)
         return str(firsts[0]["content"]) if is_shared else None
 
@@ -78,7 +78,10 @@ class Survey:
     tool_format: str | None = None
     """That of the chat template, if it knows tools."""
     uses_chat_template: bool = True
-    stop_ids: tuple[int, ...] = ()
+    stop_tokens: dict[int, str] = field(default_factory=dict)
+    config_changes: dict[str, Any] = field(default_factory=dict)
+    """Where the model's tensors contradict its config."""
+    model_warnings: list[str] = field(default_factory=list)
 
 
 def read_inputs(recipe: Recipe, workdir: Path, earlier: RunRecord | None, *, is_rehearsal: bool = False) -> Inputs:
@@ -91,23 +94,20 @@ def read_inputs(recipe: Recipe, workdir: Path, earlier: RunRecord | None, *, is_
     if earlier and (earlier.recipe.model.name, earlier.recipe.model.revision) == (name, revision):
         revision = earlier.model.commit
     # The weights come last, so that a fault in the data shows before a long download.
-    if model := _pinned_base(recipe, workdir):
-        recipe = recipe.model_copy(update={"model": recipe.model.model_copy(update={"name": model.name})})
-    model = model or fetch_model(name, revision, weights=False)
-    sees, plays = family_of(model.folder) is not None, recipe.environment is not None
+    if own := _pinned_base(recipe, workdir):
+        recipe = recipe.model_copy(update={"model": recipe.model.model_copy(update={"name": own.name})})
+    model = own or fetch_model(name, revision, weights=False, base=recipe.model.base)
+    sees, plays = family_of(model.config_folder) is not None, recipe.environment is not None
     data = load_splits(recipe.data, recipe.evaluate.prompts, commits, sees=sees, plays=plays)
     if recipe.data.strict:
         _require_all_seen(recipe.data, data.train, sees=sees)
-    model = model if is_rehearsal or not model.commit else fetch_model(name, model.commit)
+    model = model if is_rehearsal or own else with_weights(model)
     return Inputs(recipe, workdir, model, data, rewards, world, is_rehearsal)
 
 
 def _require_all_seen(settings: Data, train: DataSet, *, sees: bool) -> None:
     unseen = {*_OTHER_MEDIA, *IMAGES * (not sees)} & {name.lower() for name in train.columns}
-    rows = (
-        range(0, len(train), -(-len(train) // _SAMPLED_ROWS)) if unseen and settings.image_column is not False else ()
-    )
-    for problem in map(train.__getitem__, rows):
+    for problem in train.spread(_SAMPLED_ROWS) if unseen and settings.image_column is not False else ():
         for column in filter(problem.columns.get, sorted(unseen)):
             why = f" {TAKING_IMAGES}" if column in IMAGES else " Only text and images are supported."
             raise BadInput(
@@ -122,13 +122,17 @@ def _pinned_base(recipe: Recipe, workdir: Path) -> SourceModel | None:
         record = (folder := RunFolder(path)).read_record()
         # A relative name is made absolute only while its folder is there.
         names = recipe.model.name, os.path.realpath(workdir / recipe.model.name)
-        if record and folder.has_begun(record) and record.recipe.model.name in names:
-            return pinned(record.model.model_copy(update={"name": record.recipe.model.name}), path)
+        if not (record and folder.has_begun(record) and (stored := record.recipe.model).name in names):
+            continue
+        model = record.model.model_copy(update={"name": stored.name})
+        is_same = (stored.revision, stored.base) == (recipe.model.revision, recipe.model.base)
+        own = pinned(model, path) if is_same else None
+        return None if own and was_changed_by_user(own) else own
     return None
 
 
-def data_warnings(inputs: Inputs, survey: Survey) -> list[str]:
-    limit, warnings = prompt_limit(inputs.recipe, survey.plan.architecture), []
+def input_warnings(inputs: Inputs, survey: Survey) -> list[str]:
+    limit, warnings = prompt_limit(inputs.recipe, survey.plan.architecture), [*survey.model_warnings]
     for split, examined in survey.examined.items():
         data = getattr(inputs.data, split)
         if examined.too_long:

@@ -1,40 +1,114 @@
-"""A run's own copy of a base model that grpoflow has published, and so may replace or delete."""
+"""`base-model/`: a run's own folder with the model that it starts from.
+
+A run has one if the given folder may be replaced, or if the libraries would not all read it the same way. Workers,
+checkpoints and publication then see only an ordinary model.
+"""
 
 import os
 import shutil
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
-from checkpoints.base_model import SourceModel, companion_files, copy_files, fetch_model
+from checkpoints.base_model import SourceModel, fingerprint_of
 from checkpoints.files import whole_folder
-from checkpoints.publishing.receipt import RECEIPT
-from checkpoints.safetensors_index import INDEX, stored_tensors
-from grpo.errors import BadInput
+from checkpoints.model_files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    adapted_companions,
+    change_config,
+    companion_files,
+    copy_files,
+    has_weights,
+)
+from checkpoints.safetensors_index import INDEX, SINGLE_FILE, stored_tensors
+from grpo.errors import BadInput, Damaged
 
 PINNED = "base-model"
+MERGED_ADAPTER = "merged-adapter"
+"""The folder in it that keeps the adapter, so that it can be published together with the one that is trained."""
+_ORIGIN = "origin"
 
 
-def pin(model: SourceModel, run: Path) -> SourceModel:
-    """The weights are hard links where the file system allows, and take no space until the original goes."""
-    if model.commit or not (model.folder / RECEIPT).exists():
-        return model
+def pin(model: SourceModel, run: Path, config_changes: Mapping[str, Any]) -> SourceModel:
     if known := pinned(model, run):
         return known
+    if not (model.is_published or needs_view(model, config_changes)):
+        return model
     with whole_folder(run / PINNED) as scratch:
-        listings = {name: model.folder / name for name in (RECEIPT, INDEX) if (model.folder / name).exists()}
-        copy_files(companion_files(model.folder) | listings, scratch)
-        for shard in {tensor.file for tensor in stored_tensors(model.folder).values()}:
-            try:
-                os.link(shard, scratch / shard.name)
-            except OSError:
-                shutil.copyfile(shard, scratch / shard.name)
-        if fetch_model(str(scratch)).fingerprint != model.fingerprint:
+        if model.adapts:
+            _write_merged(model, model.adapts, scratch, config_changes)
+        else:
+            write_view(model.folder, scratch, config_changes, _link_or_copy)
+        if _have_changed([model, model.adapts]):
             raise BadInput(f"`model.name`: {model.name} was replaced while the run started. Start it again.")
+        (scratch / _ORIGIN).write_text(_seal(model, scratch))
     return model.model_copy(update={"folder": run / PINNED})
 
 
 def pinned(model: SourceModel, run: Path) -> SourceModel | None:
-    """That model, if the run folder has a copy of it."""
+    """That model, if the run folder has it."""
     folder = (run / PINNED).absolute()
-    if folder.is_dir() and fetch_model(str(folder)).fingerprint == model.fingerprint:
-        return model.model_copy(update={"folder": folder})
+    with suppress(OSError, Damaged):
+        if (folder / _ORIGIN).read_text() == _seal(model, folder):
+            return model.model_copy(update={"folder": folder})
     return None
+
+
+def was_changed_by_user(model: SourceModel) -> bool:
+    """A published model that its run has replaced does not count, nor does a folder that is gone."""
+    with suppress(OSError, Damaged):
+        return _have_changed([part for part in (model, model.adapts) if part and not part.is_published])
+    return False
+
+
+def needs_view(model: SourceModel, config_changes: Mapping[str, Any]) -> bool:
+    """transformers applies any adapter that it finds in a folder, and vLLM may load any weights that it finds."""
+    if config_changes or (model.folder / ADAPTER_CONFIG).exists():
+        return True
+    shards = {tensor.file for tensor in stored_tensors(model.folder).values()} if has_weights(model.folder) else None
+    return bool(shards and set(model.folder.glob("*.safetensors")) - shards)
+
+
+def write_view(
+    folder: Path, target: Path, config_changes: Mapping[str, Any], link: Callable[[Path, Path], None] = os.symlink
+) -> None:
+    """The model without any other files, such as an adapter's, and with links for its weights."""
+    copy_files(companion_files(folder), target)
+    change_config(target, config_changes)
+    if has_weights(folder):
+        shards = {tensor.file for tensor in stored_tensors(folder).values()}
+        for file in shards | ({folder / INDEX} if folder / SINGLE_FILE not in shards else set()):
+            (target / file.relative_to(folder)).parent.mkdir(exist_ok=True)
+            link(file.resolve(), target / file.relative_to(folder))
+
+
+def _write_merged(model: SourceModel, base: SourceModel, target: Path, base_changes: Mapping[str, Any]) -> None:
+    from checkpoints.given_adapter import GivenAdapter
+
+    with TemporaryDirectory(prefix="grpoflow-base-") as view:
+        write_view(base.folder, Path(view), base_changes)
+        adapter = GivenAdapter(model.folder, Path(view))
+        copy_files(adapted_companions(Path(view), model.folder), target)
+        change_config(target, adapter.config_changes | {"dtype": "float32"})
+        adapter.write_merged(Path(view), target)
+    copy_files({name: model.folder / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)}, target / MERGED_ADAPTER)
+
+
+def _link_or_copy(file: Path, target: Path) -> None:
+    """A hard link takes no space until the original goes."""
+    try:
+        os.link(file, target)
+    except OSError:
+        shutil.copyfile(file, target)
+
+
+def _have_changed(models: list[SourceModel | None]) -> bool:
+    return any(m and not m.commit and fingerprint_of(Path(m.name), m.adapts) != m.fingerprint for m in models)
+
+
+def _seal(model: SourceModel, folder: Path) -> str:
+    """Says what the folder was made from, and shows whether it is still as it was written."""
+    return f"{model.fingerprint} {fingerprint_of(folder)}\n"

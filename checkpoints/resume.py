@@ -23,7 +23,8 @@ from grpo.redaction import redacted
 
 # These say where something is, and fingerprints tell whether it is still the same thing.
 _LOCATIONS = (
-    *("output", "model.name", "model.revision", "rewards", "tools", "environment", "environment.name", "branch_from"),
+    *("model.name", "model.base", "model.revision"),
+    *("output", "rewards", "tools", "environment", "environment.name", "branch_from"),
     *(f"data.{key}" for key in ("train", "eval", "subset", "eval_subset", "train_split", "eval_split", "revision")),
 )
 # Stored recipes hold every default of their day. That the plan now chooses these is no change by the user.
@@ -105,9 +106,9 @@ def reconcile(run: Run) -> None:
     stored["publish"]["replace"] = False  # It is the user's word on one model, and not on all that may come there.
     write_whole(folder.recipe_file, dump_recipe(stored), private=stored != redacted(stored))
     protect_secrets(run)
-    if (base := pin(inputs.model, folder.path)) != inputs.model:
-        run.inputs = replace(inputs, model=base)
-        run.update(model=base)
+    if inputs.recipe.steps not in steps or inputs.model.is_unmerged:
+        run.inputs = replace(inputs, model=pin(inputs.model, folder.path, run.survey.config_changes))
+        run.update(model=run.inputs.model)
     if not is_new:
         folder.note("resumed", f"Resumed after step {earlier.step}.", step=earlier.step)
     _note_changes(run, changed)

@@ -228,7 +228,7 @@ class Run:
             changed=changed_settings(self.folder),
             system_prompt=self.inputs.shared_system_prompt,
             uses_chat_template=self.survey.uses_chat_template,
-            stop_ids=list(self.survey.stop_ids),
+            stop_ids=list(self.survey.stop_tokens),
             dtype=self.plan.dtype,
             **self._results(step),
         )

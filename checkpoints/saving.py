@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
-from checkpoints.base_model import companion_files, copy_files
 from checkpoints.files import FileRecord, record_file, record_files, sync, writing_to
+from checkpoints.model_files import companion_files, copy_files
 from checkpoints.publishing.export import export
 from checkpoints.publishing.own_checkpoint import from_checkpoint
 from checkpoints.safetensors_index import stored_tensors

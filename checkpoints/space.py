@@ -6,6 +6,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from checkpoints.base_model import SourceModel
 from checkpoints.publishing.destinations import destination
 from checkpoints.publishing.ownership import Claim
 from checkpoints.run_folder import RunFolder
@@ -22,10 +23,10 @@ class Space:
     peak: int
     """With all checkpoints that may be kept, one being written, the model's copies, and a full-length journal."""
     available: int
-    """What is free, and what the run's checkpoints already take."""
+    """What is free and what the run's checkpoints already take, less a merged base model that is yet to be written."""
 
 
-def require_space(plan: Plan, folder: RunFolder, *, is_rehearsal: bool = False) -> Space:
+def require_space(plan: Plan, source: SourceModel, folder: RunFolder, *, is_rehearsal: bool = False) -> Space:
     """Refuses a folder that cannot be written, or in which the run is sure to get stuck."""
     recipe, model = plan.recipe, _model_bytes(plan)
     existing = _nearest_existing(folder.path)
@@ -38,7 +39,8 @@ def require_space(plan: Plan, folder: RunFolder, *, is_rehearsal: bool = False) 
     most = min(saves, least + milestones + recipe.data.has_eval)
     tokens = recipe.steps * recipe.rollout.prompts * recipe.rollout.group * recipe.rollout.max_new_tokens
     held = sum(file.stat().st_size for file in folder.checkpoints.folder.rglob("*") if file.is_file())
-    available = shutil.disk_usage(existing).free + held
+    merged = plan.architecture.parameters * 4 * source.is_unmerged
+    available = max(shutil.disk_usage(existing).free + held - merged, 0)
     to = recipe.publish.to if recipe.publish.enabled else None
     shares_disk = bool(to and _nearest_existing(_written_in(to)).stat().st_dev == existing.stat().st_dev)
     published = model * (recipe.publish.enabled + shares_disk)

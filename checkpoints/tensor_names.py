@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -23,6 +23,19 @@ def empty_model(folder: Path) -> PreTrainedModel:
         return auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=False)
 
 
+def stored_name(model: PreTrainedModel, parameter: str, stored: Collection[str]) -> str | None:
+    """For a parameter that is one tensor in the files."""
+    names = [parameter, *revert_weight_conversion(model, {parameter: model.get_parameter(parameter)})]
+    forms = (form for name in names for form in (name, name.removeprefix(f"{model.base_model_prefix}.")))
+    return next((form for form in forms if form in stored), None)
+
+
+def layer_of(name: str) -> str | None:
+    """`model.layers.3` for a tensor in that layer."""
+    found = re.match(r"(.*?\.\d+)\.", name)
+    return found[1] if found else None
+
+
 class TensorNames:
     def __init__(self, model: PreTrainedModel, stored: Tensors) -> None:
         """Raises `Damaged` unless the `stored` tensors make up every parameter of `model`."""
@@ -39,7 +52,7 @@ class TensorNames:
             if found := [known for name in names if (known := renamed.get(name, self._as_stored(name))) in stored]:
                 self._plain[names[0]] = found
             else:
-                layer = re.sub(r"(\.\d+)\..*", r"\1", names[0])
+                layer = layer_of(names[0]) or names[0]
                 self._converted[layer][names[0]] = torch.empty_like(parameter, device="meta")
         shapes = {name: torch.empty_like(parameter, device="meta") for name, parameter in model.named_parameters()}
         self.trained = dict(self.to_stored(shapes))

@@ -40,7 +40,7 @@ def preflight(recipe: Recipe, workdir: Path, *, is_rehearsal: bool = False) -> t
     if not has_finished:
         _require_trackers(recipe)
         if recipe.steps not in folder.checkpoints.steps():
-            require_space(survey(inputs).plan, folder, is_rehearsal=is_rehearsal)
+            require_space(survey(inputs).plan, inputs.model, folder, is_rehearsal=is_rehearsal)
             # `check` is also of use on a machine that is not part of the cluster.
             if recipe.cluster.kind == "slurm" and (slurm.is_installed() or not is_rehearsal):
                 slurm.require_accepted(survey(inputs).plan)

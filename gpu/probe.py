@@ -3,33 +3,29 @@
 import os
 import pickle
 import sys
+import tempfile
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import torch
-from transformers import PreTrainedModel
 
 from checkpoints.inputs import Inputs, Survey
-from checkpoints.safetensors_index import INDEX, SINGLE_FILE
+from checkpoints.model_files import has_weights
 from checkpoints.tensor_files import SafetensorsFolder
 from checkpoints.tensor_names import TensorNames, empty_model
 from gpu.hardware import find_hardware, require_usable_cuda
 from gpu.machine.driver import require_usable_cards
 from gpu.megatron import acceptance
-from gpu.models import describe
+from gpu.model_survey import survey_model
 from gpu.scorers.pool import RunnerLost
+from gpu.scorers.reward_proof import prove_rewards
 from gpu.scorers.scorer import Scorer
-from gpu.scorers.trials import WRONG_REPLY, prove_built_in_rewards, try_rewards
-from gpu.trainers.lora import Adapter
+from gpu.scorers.trials import WRONG_REPLY, try_rewards
 from gpu.world.world import World
-from grpo.architecture import Architecture
 from grpo.data.lengths import Examined, Gauge, examine
-from grpo.errors import BadInput, Damaged, EnvironmentFailed, LastingFault, RewardFailed
+from grpo.errors import BadInput, EnvironmentFailed, LastingFault, RewardFailed
 from grpo.plan import make_plan, prompt_limit
 from grpo.problems import Problem
-from grpo.recipe import Model
 from grpo.seeding import problem_order
 from grpo.tokenizer import Tokenizer
 from grpo.turns.calls import Schemas
@@ -37,12 +33,18 @@ from grpo.turns.exchange import Close, Reset, Step
 
 
 def survey(inputs: Inputs) -> Survey:
-    recipe, folder, first = inputs.recipe, inputs.model.folder, inputs.data.train[0]
+    with tempfile.TemporaryDirectory(prefix="grpoflow-model-") as scratch:
+        return _survey(inputs, Path(scratch))
+
+
+def _survey(inputs: Inputs, scratch: Path) -> Survey:
+    recipe, first = inputs.recipe, inputs.data.train[0]
     if recipe.cluster.is_local and recipe.cluster.device != "cpu":
         require_usable_cards()  # Before the plan, which would take such a machine for one without a GPU.
-    architecture = read_architecture(folder, recipe.model)
+    model = survey_model(inputs.model, recipe, scratch)
+    folder, architecture = model.folder, model.architecture
     with closing(World(inputs.world, recipe.turns)) as world:
-        tokenizer = _tokenizer(inputs, world.schemas)
+        tokenizer = _tokenizer(inputs, folder, world.schemas)
         if world.has_environment and inputs.is_rehearsal:
             first = first.followed_by(
                 tokenizer.as_observation(_try_environment(world, first), recipe.turns.max_observation_tokens)
@@ -57,7 +59,7 @@ def survey(inputs: Inputs) -> Survey:
             trials, failures = try_rewards(inputs, scorer, tokenizer) if inputs.is_rehearsal else ([], [])
     except (RunnerLost, RewardFailed) as error:
         raise BadInput(str(error)) from None
-    failures += prove_built_in_rewards(inputs) if inputs.is_rehearsal else []
+    failures += prove_rewards(inputs, scorer.callers, tokenizer) if inputs.is_rehearsal else []
     longest = max(found.longest for found in examined.values())
     plan = make_plan(recipe, find_hardware(), architecture, longest, len(inputs.data.eval or ()))
     if recipe.cluster.is_local and plan.device == "cuda":
@@ -67,11 +69,21 @@ def survey(inputs: Inputs) -> Survey:
 
         require_accepted(folder, plan)
     if "megatron" in (recipe.trainer.backend, plan.generator):
-        stored = SafetensorsFolder(folder).described if _has_weights(folder) else None
+        stored = SafetensorsFolder(folder).described if has_weights(folder) else None
         trained = TensorNames(empty_model(folder), stored).trained if stored else None
         acceptance.require_accepted(folder, plan, trained, is_worker=False)
-    facts = tokenizer.chat.native_format, tokenizer.has_chat_template, tuple(sorted(tokenizer.stop_ids))
-    return Survey(plan, examined, tokenizer.render(first), trials, failures, *facts)
+    return Survey(
+        plan,
+        examined,
+        tokenizer.render(first),
+        trials,
+        failures,
+        tool_format=tokenizer.chat.native_format,
+        uses_chat_template=tokenizer.has_chat_template,
+        stop_tokens=tokenizer.stop_tokens,
+        config_changes=model.config_changes,
+        model_warnings=[*model.warnings, *tokenizer.vocabulary.warnings],
+    )
 
 
 def _try_environment(world: World, problem: Problem) -> str:
@@ -87,9 +99,9 @@ def _try_environment(world: World, problem: Problem) -> str:
     return observations[0]
 
 
-def _tokenizer(inputs: Inputs, tools: Schemas) -> Tokenizer:
+def _tokenizer(inputs: Inputs, folder: Path, tools: Schemas) -> Tokenizer:
     try:
-        return Tokenizer(inputs.model.folder, inputs.recipe.data, tools)
+        return Tokenizer(folder, inputs.recipe.data, tools)
     except BadInput:
         raise
     except Exception as error:  # transformers has no one class for files that it cannot use.
@@ -112,36 +124,6 @@ def _examine_prompts(inputs: Inputs, gauge: Gauge, scorer: Scorer) -> dict[str, 
                 f"`data.{split}`: every prompt is longer than the {gauge.limit} tokens that there is room for."
             )
     return found
-
-
-def _has_weights(folder: Path) -> bool:
-    """`check` does not download them."""
-    return any((folder / file).exists() for file in (SINGLE_FILE, INDEX))
-
-
-def read_architecture(folder: Path, settings: Model | None = None) -> Architecture:
-    try:
-        model = empty_model(folder)
-    except Exception as error:  # As above.
-        cause = str(error).partition("\n")[0]
-        raise BadInput(f"`model.name`: transformers cannot build it as a causal language model: {cause}") from None
-    architecture = describe(model, _has_weights(folder) and _is_stored_as_float32(model, folder))
-    if settings and settings.freeze_vision and not architecture.sees_images:
-        raise BadInput(f"`model.freeze_vision` is for a model that takes images here, and {architecture.name} is none.")
-    if settings and settings.lora:
-        added = sum(shape.numel() for shape in Adapter(model, settings.lora).shapes.values())
-        return replace(architecture, frozen_parameters=architecture.parameters, adapter_parameters=added)
-    tower = model.get_encoder("image").parameters() if settings and settings.freeze_vision else ()
-    return replace(architecture, frozen_parameters=sum(parameter.numel() for parameter in tower))
-
-
-def _is_stored_as_float32(model: PreTrainedModel, folder: Path) -> bool:
-    try:
-        stored = SafetensorsFolder(folder).described
-        TensorNames(model, stored)
-    except Damaged as damage:
-        raise BadInput(f"`model.name`: {folder} would not load: {damage}") from None
-    return max(stored.values(), key=torch.numel).dtype == torch.float32
 
 
 if __name__ == "__main__":

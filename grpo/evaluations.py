@@ -78,7 +78,7 @@ def conditions(recipe: Recipe, fingerprints: Mapping[str, str | None], version: 
     code = [*(fingerprints.get(key) for key in ("data.eval", "rewards", "tools")), version * uses_built_in]
     sampling = recipe.evaluate.model_dump(exclude={"every"})
     sampling["max_new_tokens"] = recipe.evaluate.max_new_tokens or recipe.rollout.max_new_tokens
-    prompts = recipe.redacted().data.model_dump(include={*PROMPT_SETTINGS, "max_prompt_tokens"})
+    prompts = recipe.redacted().data.model_dump(include={*PROMPT_SETTINGS, *recipe.data.readings, "max_prompt_tokens"})
     turns = recipe.turns.model_dump(exclude={"timeout", "concurrency"})
     return digest([code, sampling, prompts, turns])
 

@@ -12,6 +12,7 @@ FORMAT_1_DEFAULTS: FormerDefaults = {
     "model.rounding": "nearest",
     "data.exclude_eval": False,
     "data.strict": False,
+    "data.stop_at_end_of_turn": False,
     "algorithm.importance_cap": None,
 }
 

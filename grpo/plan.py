@@ -134,7 +134,7 @@ class Plan:
         if self.dtype == "bfloat16" and recipe.model.rounding_in_force != "nearest":
             settings["rounding"] = recipe.model.rounding_in_force
         algorithm = recipe.algorithm.model_dump(exclude={"name", "max_logprob_gap"}) | method
-        data = recipe.data.model_dump(include=PROMPT_SETTINGS)
+        data = recipe.data.model_dump(include={*PROMPT_SETTINGS, *recipe.data.readings})
         horizon = None if recipe.optimizer.schedule == "constant" else recipe.steps
         return _digest([settings, algorithm, data, self.dtype, horizon, prompt_limit(recipe, self.architecture)])
 

@@ -20,7 +20,7 @@ class Reading(NamedTuple):
 
 def split_reply(reply: str, begins_in_reasoning: bool = False) -> Reading:
     """`begins_in_reasoning` says that the template has opened it in the prompt. A lone closing mark says so too."""
-    if _CHANNEL in reply:
+    if has_channels(reply):
         return _by_channel(reply)
     thoughts, start, is_open = [], 0, begins_in_reasoning
     for mark in _ANY_MARK.finditer(reply):
@@ -32,6 +32,10 @@ def split_reply(reply: str, begins_in_reasoning: bool = False) -> Reading:
     # What stands before further reasoning is not what the reply ends on.
     reasoning = "\n".join(filter(None, map(str.strip, [*thoughts, reply[start:] * is_open])))
     return Reading(reasoning, "" if is_open else reply[start:].strip())
+
+
+def has_channels(text: str) -> bool:
+    return _CHANNEL in text
 
 
 def opens_reasoning(prompt: str) -> bool:

@@ -33,7 +33,9 @@ class Lora(Settings):
 
 class Model(Settings):
     name: Text
-    """A Hub name, or a folder with safetensors weights."""
+    """A Hub name or a folder, of [a model with safetensors weights or of a LoRA adapter](models.md)."""
+    base: Text | None = None
+    """The model that an adapter in `name` goes on. Unset: the one that its config names."""
     revision: Text | None = None
     """A Hub branch, tag or commit. A run stays on the commit that it started with."""
     dtype: Literal["auto"] | ComputeDtype = "auto"

@@ -30,7 +30,8 @@ _PATH_KEYS = ("output", "branch_from", "data.train", "data.eval", "publish.to")
 # In an override these are taken as typed: `output=2026` names a folder.
 _DATA_TEXTS = ("subset", "eval_subset", "train_split", "eval_split", "revision", "prompt_column", "answer_column")
 _PROSE_KEYS = ("data.template", "data.system_prompt")
-_TEXT_KEYS = (*_PATH_KEYS, *_PROSE_KEYS, "model.name", "model.revision", *(f"data.{key}" for key in _DATA_TEXTS))
+_MODEL_TEXTS = ("model.name", "model.base", "model.revision")
+_TEXT_KEYS = (*_PATH_KEYS, *_PROSE_KEYS, *_MODEL_TEXTS, *(f"data.{key}" for key in _DATA_TEXTS))
 _SECTIONS = {key for key, field in Recipe.model_fields.items() if isinstance(field.default, Settings)}
 _NOT_A_PATH = ("hf://", "builtin:")
 _MLFLOW_URI = "track.mlflow.uri"
@@ -208,10 +209,11 @@ def _anchored(tree: Tree, folder: Path) -> Tree:
     if isinstance(tracker, dict) and _is_text(tracker.get("uri")) and not names_a_variable(tracker["uri"]):
         tracker["uri"] = _anchored_uri(tracker["uri"], folder)
     model = tree.get("model")
-    if isinstance(model, dict) and _is_text(model.get("name")):
-        path = absolute(model["name"], folder)
-        if model["name"].startswith((".", "/", "~")) or os.path.isdir(path):  # noqa: PTH112
-            model["name"] = path
+    for key in ("name", "base"):
+        if isinstance(model, dict) and _is_text(model.get(key)):
+            path = absolute(model[key], folder)
+            if model[key].startswith((".", "/", "~")) or os.path.isdir(path):  # noqa: PTH112
+                model[key] = path
     for key in ("rewards", "tools"):
         if isinstance(named := tree.get(key), str | list):
             tree[key] = [_anchored_code(entry, folder) for entry in ([named] if isinstance(named, str) else named)]

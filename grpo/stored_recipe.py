@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-_INPUTS = ("model.name", "data.train", "data.eval", "branch_from", "cluster.py_executable")
+_INPUTS = ("model.name", "model.base", "data.train", "data.eval", "branch_from", "cluster.py_executable")
 
 
 def run_around(file: Path) -> dict[str, Any] | None:

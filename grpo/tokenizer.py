@@ -1,16 +1,15 @@
 """The one place where text becomes token ids, and ids become text."""
 
-import json
 import re
 from dataclasses import replace
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from grpo.data.messages import with_calls_as_text
 from grpo.data.settings import Data
@@ -20,9 +19,11 @@ from grpo.images.processor import Pixels, in_parts, processor_of, with_images_pl
 from grpo.images.references import MARK
 from grpo.problems import Messages, Problem
 from grpo.reasoning import MARKS, ends_in_reasoning, opens_reasoning
+from grpo.stop_tokens import declared_stop_ids, ends_of_turn
 from grpo.turns.calls import Schemas
 from grpo.turns.chat import Chat
 from grpo.turns.exchange import CUT, ToolCall
+from grpo.vocabulary import Vocabulary
 
 _END_OF_A_PROMPT = 24
 # For templates that write today's date. A resumed run must have the same prompts.
@@ -32,7 +33,7 @@ _TEMPLATE_DATE = datetime(2026, 1, 1)
 class Tokenizer:
     def __init__(self, model_folder: Path, settings: Data, tools: Schemas | None = None) -> None:
         self._tokenizer = AutoTokenizer.from_pretrained(model_folder, trust_remote_code=False)
-        self.stop_ids = _declared_stop_ids(model_folder, self._tokenizer.eos_token_id)
+        self.vocabulary = Vocabulary(len(self._tokenizer), self._tokenizer.get_added_vocab(), _rows(model_folder))
         self.processor = processor_of(model_folder, settings.processor_args) if family_of(model_folder) else None
         if self.processor and self.processor.chat_template:
             self._tokenizer.chat_template = self.processor.chat_template
@@ -46,9 +47,25 @@ class Tokenizer:
                 raise BadInput(f"`data.chat_template_args` is for the chat template, and {lack}.")
         if tools and not template:
             raise BadInput("`tools` are offered through the chat template, and there is none in use.")
-        self._size, self.is_strict = len(self._tokenizer), settings.strict
+        self.is_strict, self.stop_ids = settings.strict, self._stop_ids(model_folder, settings)
         stops = [self._tokenizer.decode([stop]) for stop in self.stop_ids & self._tokenizer.added_tokens_decoder.keys()]
         self.chat = Chat(self._apply_template, tools or {}, stops)
+
+    @property
+    def stop_tokens(self) -> dict[int, str]:
+        return {stop: str(self._tokenizer.decode([stop])) for stop in sorted(self.stop_ids)}
+
+    def _stop_ids(self, folder: Path, settings: Data) -> frozenset[int]:
+        stops, added = (
+            declared_stop_ids(folder) | {self._tokenizer.eos_token_id} - {None},
+            self._tokenizer.get_added_vocab(),
+        )
+        # Also with `data.chat_template: false`, as prompts may have been through the template beforehand.
+        if settings.stop_at_end_of_turn and self._tokenizer.chat_template:
+            stops |= {
+                added[token] for token in ends_of_turn(partial(self._applied, add_generation_prompt=False), added)
+            }
+        return frozenset(stop for stop in stops if 0 <= stop < self.vocabulary.rows)
 
     def render(self, problem: Problem) -> str:
         try:
@@ -101,10 +118,12 @@ class Tokenizer:
     def prompt(self, problem: Problem) -> tuple[np.ndarray, Pixels | None]:
         text, start = self.render(problem), self._tokenizer.bos_token
         if self.processor and problem.images:
-            return self.processor.encode(text, problem.images)
+            ids, pixels = self.processor.encode(text, problem.images)
+            return self.vocabulary.embedded(ids, f"{problem.origin}: its prompt"), pixels
         # A chat template writes its own start token, and so may a prompt that was rendered beforehand.
         has_start = self.has_chat_template or bool(start and text.startswith(start))
-        return np.asarray(self._tokenizer.encode(text, add_special_tokens=not has_start), dtype=np.int32), None
+        ids = np.asarray(self._tokenizer.encode(text, add_special_tokens=not has_start), dtype=np.int32)
+        return self.vocabulary.embedded(ids, f"{problem.origin}: its prompt"), None
 
     def encode_reply(self, text: str) -> np.ndarray:
         """Only for made-up replies. What a model sampled is never tokenized again."""
@@ -112,7 +131,7 @@ class Tokenizer:
 
     def encode_observations(self, observations: Messages, *, after_stop: bool) -> np.ndarray:
         """All that stands between two replies. `after_stop` says that the model has closed the first itself."""
-        ids = self.encode_reply(self.chat.between_replies(observations))
+        ids = self.vocabulary.embedded(self.encode_reply(self.chat.between_replies(observations)), "A later turn")
         return ids[1:] if after_stop and len(ids) and ids[0] in self.stop_ids else ids
 
     def as_observation(self, text: str, most_tokens: int) -> str:
@@ -130,7 +149,7 @@ class Tokenizer:
         Without `with_special`, it also leaves out the special tokens that are no tags or marks of reasoning.
         """
         kept = ids[:-1] if ids[-1] in self.stop_ids else ids
-        kept = kept[kept < self._size]
+        kept = kept[kept < self.vocabulary.size]
         if with_special or not len(cuts := np.flatnonzero(np.isin(kept, self._unspoken_ids))):
             return str(self._tokenizer.decode(kept.tolist()))
         runs = (kept[start + 1 : end] for start, end in pairwise([-1, *cuts, len(kept)]))
@@ -166,7 +185,9 @@ class Tokenizer:
     @cached_property
     def _control_tokens(self) -> re.Pattern[str]:
         added = [token for token in self._tokenizer.get_added_vocab() if len(token) > 1 and token[0] in "<["]
-        return re.compile("|".join(map(re.escape, sorted([*added, MARK], key=len, reverse=True))))
+        return re.compile(
+            "|".join(map(re.escape, sorted([*added, *self.vocabulary.unembedded, MARK], key=len, reverse=True)))
+        )
 
     def _apply_template(self, messages: Messages, tools: list[dict[str, Any]] | None) -> str:
         if not self.has_chat_template:
@@ -176,16 +197,22 @@ class Tokenizer:
             # The template may open the reasoning itself.
             is_repeated = start.startswith("<think>") and prompt.rstrip().endswith("<think>")
             return (prompt.rstrip().removesuffix("<think>") if is_repeated else prompt) + str(start)
-        options: dict[str, Any] = {"tools": tools, "add_generation_prompt": True, "tokenize": False}
-        options |= {"strftime_now": _TEMPLATE_DATE.strftime} | self._template_args
-
-        def applied(turns: Messages) -> str:
-            return str(self._tokenizer.apply_chat_template(in_parts(turns) if self.processor else turns, **options))
-
+        applied = partial(self._applied, tools=tools, add_generation_prompt=True)
         try:
             return applied(messages)
         except TypeError:  # DeepSeek's templates take a call's arguments only as JSON text.
             return applied(with_calls_as_text(messages))
+
+    def _applied(self, messages: Messages, **options: Any) -> str:
+        options |= {"tokenize": False, "strftime_now": _TEMPLATE_DATE.strftime} | self._template_args
+        return str(self._tokenizer.apply_chat_template(in_parts(messages) if self.processor else messages, **options))
+
+
+def _rows(folder: Path) -> int | None:
+    """Of the model's embedding."""
+    if not (folder / "config.json").exists():
+        return None
+    return int(AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config().vocab_size)
 
 
 def _plain_text(messages: Messages) -> str:
@@ -193,12 +220,3 @@ def _plain_text(messages: Messages) -> str:
         return "\n\n".join(message["content"] for message in messages)
     turns = "\n\n".join(f"{message['role'].title()}: {message['content']}" for message in messages)
     return turns if messages[-1]["role"] == "assistant" else f"{turns}\n\nAssistant:"
-
-
-def _declared_stop_ids(folder: Path, tokenizer_stop: int | None) -> frozenset[int]:
-    declared = [tokenizer_stop]
-    for file in (folder / "config.json", folder / "generation_config.json"):
-        if file.exists():
-            ids = json.loads(file.read_bytes()).get("eos_token_id")
-            declared += ids if isinstance(ids, list) else [ids]
-    return frozenset(token for token in declared if token is not None)

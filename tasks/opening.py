@@ -7,7 +7,7 @@ from pathlib import Path
 
 from prefect import get_run_logger
 
-from checkpoints.inputs import Inputs, data_warnings
+from checkpoints.inputs import Inputs, input_warnings
 from checkpoints.resume import reconcile
 from checkpoints.run import Run
 from checkpoints.run_folder import RunFolder, RunRecord
@@ -61,7 +61,7 @@ def resume(run: Run) -> None:
     if run.recipe.steps not in run.folder.checkpoints.steps() and run.record.state != "completed":
         # On a resume too, since other settings may leave other rows out.
         known = {event["message"] for event in run.folder.events.read()}
-        for warning in (warning for warning in data_warnings(run.inputs, run.survey) if warning not in known):
+        for warning in (warning for warning in input_warnings(run.inputs, run.survey) if warning not in known):
             run.warn(warning)
 
 

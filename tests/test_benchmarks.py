@@ -7,7 +7,7 @@ import torch
 from benchmarks import workload
 from benchmarks.floor import Rates, floor_seconds
 from benchmarks.watch import watch
-from gpu.probe import read_architecture
+from gpu.model_survey import read_architecture
 from grpo.data.splits import load_splits
 from grpo.recipe_files import differences, load_recipe
 from grpo.tokenizer import Tokenizer

@@ -27,13 +27,15 @@ def lineage_of(manifest: Manifest) -> list[str]:
 
 
 def trained_card(manifest: Manifest, *, adapter: bool = False, sees_images: bool = False) -> str:
-    recipe, model = manifest.recipe, manifest.model
+    recipe, model = manifest.recipe, (adapter and manifest.model.adapts) or manifest.model
     own, parent, *ancestors = lineage_of(manifest)
     text = _header(model.name if model.commit else None, "peft" if adapter else "transformers", sees_images)
     text += f"This is {own}, trained with {recipe.algorithm.name.upper()} by grpoflow. Its parent is {parent}"
     text += "".join(f", which came from {ancestor}" for ancestor in ancestors) + ".\n"
-    if recipe.model.lora:
-        text += "This is its LoRA adapter.\n" if adapter else "Its LoRA adapter is merged into the weights.\n"
+    if adapter:
+        text += f"This is its LoRA adapter{', joined with the one that it started from' * (model != manifest.model)}.\n"
+    elif recipe.model.lora:
+        text += "Its LoRA adapter is merged into the weights.\n"
     text += "The base model's licence applies.\n"
     example = _fenced(usage_example(manifest, adapter=adapter, sees_images=sees_images), "python")
     sections = {"Usage": [*_prompting(manifest), example, *_serving(manifest, adapter)]}

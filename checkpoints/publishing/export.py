@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from checkpoints import adapters
-from checkpoints.base_model import copy_files
+from checkpoints.model_files import ADAPTER_WEIGHTS, copy_files
 from checkpoints.publishing.gate import require_loadable
 from checkpoints.publishing.proof import prove
 from checkpoints.publishing.publishable import Publishable
@@ -36,7 +35,7 @@ def export(model: Publishable, folder: Path, settings: Publish, owner: str | Non
         changed = {name: described[name] for name in (described if settings.dtype != "auto" else model.computed)}
         _declare_dtype(folder / "config.json", {} if settings.dtype == "source" else changed)
     # PEFT reads no shards.
-    limit, single = (math.inf, adapters.WEIGHTS) if model.is_adapter else (settings.shard_megabytes * 1e6, SINGLE_FILE)
+    limit, single = (math.inf, ADAPTER_WEIGHTS) if model.is_adapter else (settings.shard_megabytes * 1e6, SINGLE_FILE)
     _write_weights(model, described, folder, limit, single)
     require_loadable(folder, called=f"The model from {model.origin}")
     proof = prove(model, folder, may_load=may_load)

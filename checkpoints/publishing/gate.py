@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from checkpoints import adapters
+from checkpoints import adapters, model_files
+from checkpoints.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_adapter_config
 from checkpoints.safetensors_index import SINGLE_FILE, stored_tensors
 from checkpoints.tensor_files import SafetensorsFolder
 from checkpoints.tensor_names import TensorNames, empty_model
@@ -14,10 +15,10 @@ _VALUES_AT_ONCE = 2**22
 def require_loadable(folder: Path, called: str | None = None) -> int:
     """Raises `Damaged` unless `folder` is a whole model, or a whole adapter. Returns how many tensors it holds."""
     called = called or str(folder)
-    is_adapter = adapters.is_adapter(folder)
+    is_adapter = model_files.is_adapter(folder)
     if not (is_adapter or (folder / "config.json").is_file()):
         raise Damaged(f"{called} has no config.json.")
-    single_file = adapters.WEIGHTS if is_adapter else SINGLE_FILE
+    single_file = ADAPTER_WEIGHTS if is_adapter else SINGLE_FILE
     for shard in {tensor.file for tensor in stored_tensors(folder, single_file).values()}:
         if not shard.resolve().is_relative_to(_home_of(folder)):
             raise Damaged(f"The shard {shard} is a link to a file outside its folder.")
@@ -32,10 +33,10 @@ def require_loadable(folder: Path, called: str | None = None) -> int:
 def _require_both_factors(folder: Path, weights: SafetensorsFolder, called: str) -> None:
     """PEFT would only warn of a layer that it finds no tensors for."""
     try:
-        config = adapters.read_config(folder)
+        config = read_adapter_config(folder)
         rank, targets = config["r"], config["target_modules"]
     except (ValueError, KeyError, TypeError) as error:
-        raise Damaged(f"{called} has an {adapters.CONFIG} that describes no LoRA adapter: {error!r}.") from None
+        raise Damaged(f"{called} has an {ADAPTER_CONFIG} that describes no LoRA adapter: {error!r}.") from None
     layers, tensors = adapters.adapted_layers(weights.described), weights.described
     for target in targets if isinstance(targets, list) else ():
         if not any(f".{layer}".endswith(f".{target}") for layer in layers):

@@ -11,8 +11,8 @@ import httpx
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import LocalEntryNotFoundError, LocalTokenNotFoundError, OfflineModeIsEnabled
 
-from checkpoints.base_model import COMPANIONS
 from checkpoints.files import writing_to
+from checkpoints.model_files import COMPANIONS
 from checkpoints.publishing.destinations import lack_of_space
 from checkpoints.publishing.ownership import Claim
 from checkpoints.publishing.receipt import RECEIPT, Receipt, read_receipt

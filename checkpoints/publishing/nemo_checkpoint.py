@@ -8,7 +8,8 @@ from pathlib import Path
 import torch
 from ruamel.yaml import YAML, YAMLError
 
-from checkpoints.base_model import companion_files, fetch_model
+from checkpoints.base_model import fetch_model
+from checkpoints.model_files import companion_files
 from checkpoints.publishing.card import converted_card
 from checkpoints.publishing.gate import require_loadable
 from checkpoints.publishing.publishable import Publishable

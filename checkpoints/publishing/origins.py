@@ -3,10 +3,14 @@
 from dataclasses import replace
 from pathlib import Path
 
-from checkpoints import adapters
-from checkpoints.base_model import companion_files
 from checkpoints.files import verify_files
 from checkpoints.history import evaluations_of
+from checkpoints.model_files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    companion_files,
+    is_adapter,
+)
 from checkpoints.publishing.card import converted_card
 from checkpoints.publishing.gate import require_loadable
 from checkpoints.publishing.nemo_checkpoint import from_nemo, nemo_policy_folder
@@ -83,8 +87,8 @@ def from_tree(folder: Path) -> Publishable:
     if receipt:
         # Its owner may well have edited the card or the generation config.
         verify_files(folder, {name: file for name, file in receipt.files.items() if name.endswith(".safetensors")})
-    written = {adapters.CONFIG: (folder / adapters.CONFIG).read_text("utf-8")} if adapters.is_adapter(folder) else {}
-    weights, readme = SafetensorsFolder(folder, adapters.WEIGHTS if written else SINGLE_FILE), folder / "README.md"
+    written = {ADAPTER_CONFIG: (folder / ADAPTER_CONFIG).read_text("utf-8")} if is_adapter(folder) else {}
+    weights, readme = SafetensorsFolder(folder, ADAPTER_WEIGHTS if written else SINGLE_FILE), folder / "README.md"
     card = readme.read_text(encoding="utf-8") if readme.exists() else converted_card(None, "a Hugging Face folder")
     dtypes = {name: tensor.dtype for name, tensor in weights.described.items()}
     step, lineage = (receipt.step, receipt.lineage) if receipt else (None, [])

@@ -7,9 +7,9 @@ import numpy as np
 import psutil
 import torch
 
-from checkpoints import adapters
 from checkpoints.host_memory import memory_limit
 from checkpoints.model_config import auto_class, read_config
+from checkpoints.model_files import ADAPTER_WEIGHTS
 from checkpoints.publishing.publishable import Publishable
 from checkpoints.safetensors_index import SINGLE_FILE
 from checkpoints.store import Manifest
@@ -31,7 +31,7 @@ def prove(model: Publishable, folder: Path, *, may_load: bool = True) -> str:
     """Raises `Damaged`, or says in a sentence what was compared."""
     _require_the_trainers_values(model)
     by_tensors = _compare_tensors(model, folder)
-    manifest, whole = model.manifest, model.base if model.is_adapter else folder
+    manifest, whole = model.manifest, model.adapted if model.is_adapter else folder
     if not (may_load and manifest and manifest.witness.samples and whole):
         return by_tensors
     parameters = sum(tensor.numel() for tensor in SafetensorsFolder(whole).described.values())
@@ -62,7 +62,7 @@ def _require_the_trainers_values(model: Publishable) -> None:
 
 
 def _weights_in(model: Publishable, folder: Path) -> SafetensorsFolder:
-    return SafetensorsFolder(folder, adapters.WEIGHTS if model.is_adapter else SINGLE_FILE)
+    return SafetensorsFolder(folder, ADAPTER_WEIGHTS if model.is_adapter else SINGLE_FILE)
 
 
 def _is_exact(model: Publishable, folder: Path) -> bool:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from checkpoints import adapters
+from checkpoints.model_files import ADAPTER_CONFIG
 from checkpoints.rounding import compute_copy, rounded_without_bias
 from checkpoints.store import Manifest
 from checkpoints.tensor_files import TensorSource
@@ -34,11 +34,13 @@ class Publishable:
     lineage: list[str] = field(default_factory=list)
     manifest: Manifest | None = None
     base: Path | None = None
-    """The base model's files, if this machine has them."""
+    """The files of the model that the run started from, if this machine has them."""
+    adapted: Path | None = None
+    """The same for the model that an adapter goes on."""
 
     @property
     def is_adapter(self) -> bool:
-        return adapters.CONFIG in self.written
+        return ADAPTER_CONFIG in self.written
 
     def dtypes_as(self, choice: PublishDtype) -> dict[str, torch.dtype]:
         if choice in ("auto", "source"):

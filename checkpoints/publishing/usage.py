@@ -17,7 +17,7 @@ def usage_example(manifest: Manifest, *, adapter: bool, sees_images: bool) -> st
         f"tokenizer = {loader}.from_pretrained(model_id)",
     ]
     if adapter:
-        base = manifest.model
+        base = manifest.model.adapts or manifest.model
         source = f"{base.name!r}, revision={base.commit!r}" if base.commit else "base_id"
         loading += ['base_id = "path/to/the/base/model"'] * (not base.commit)
         loading.append(f'base = AutoModelFor{kind}.from_pretrained({source}, dtype="float32")')

@@ -2,13 +2,14 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from checkpoints.inputs import Inputs, Survey, Trial, data_warnings
+from checkpoints.inputs import Inputs, Survey, Trial, input_warnings
 from checkpoints.run_folder import RunFolder, home_of
 from checkpoints.space import require_space
 from flows.terminal import say, scores, table
 from gpu.cluster import slurm
 from gpu.preflight import preflight, survey
 from grpo.cluster.placement import nodes_needed
+from grpo.errors import some_of
 from grpo.fitting import fits_within
 from grpo.memory import GB, Fit, Workload
 from grpo.plan import Plan
@@ -27,9 +28,10 @@ def main(recipe: str, overrides: list[str]) -> None:
     settings = inputs.recipe
     found = survey(inputs)
     plan, parameters = found.plan, found.plan.architecture.parameters
-    space = require_space(plan, RunFolder(Path(settings.output)), is_rehearsal=True)
+    space = require_space(plan, inputs.model, RunFolder(Path(settings.output)), is_rehearsal=True)
     rows = [
         ("Model", f"{settings.model.name}: {plan.architecture.name}, {_count(parameters)} parameters"),
+        *_adapted(inputs),
         *_trained(plan),
         *_amounts(inputs, found),
         *_turns(settings, found),
@@ -45,11 +47,17 @@ def main(recipe: str, overrides: list[str]) -> None:
         ),
         ("Rewards", ", ".join(r.label + (f" x {r.weight:g}" if r.weight != 1 else "") for r in settings.rewards)),
         ("Tried on", "\n".join(map(_trial, found.trials))),
+        ("Stops at", some_of([token or f"id {at}" for at, token in found.stop_tokens.items()], 8) or "no token"),
         ("First prompt", _ends(found.first_prompt, _SHOWN_CHARACTERS).rstrip()),
     ]
-    say(*table(rows), *data_warnings(inputs, found), *found.failed_trials)
+    say(*table(rows), *input_warnings(inputs, found), *found.failed_trials)
     if space.peak > space.available:
         say("Warning: the disk may fill up before the run ends.")
+
+
+def _adapted(inputs: Inputs) -> list[tuple[str, str]]:
+    base = inputs.model.adapts
+    return [("Starts from", f"{base.name}, with that adapter merged into it")] if base else []
 
 
 def _trained(plan: Plan) -> list[tuple[str, str]]:

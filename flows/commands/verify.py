@@ -30,7 +30,7 @@ def _verified(folder: Path) -> str:
     if is_checkpoint(folder):
         manifest = verify_checkpoint(folder)
         return f"the checkpoint of step {manifest.step}, whose {len(manifest.files)} files match their hashes"
-    from checkpoints.adapters import is_adapter
+    from checkpoints.model_files import is_adapter
     from checkpoints.publishing.gate import require_loadable
 
     if receipt := read_receipt(folder):

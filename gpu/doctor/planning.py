@@ -7,7 +7,7 @@ from gpu.doctor.tiny_recipe import PROMPT_TOKENS, with_workers
 from gpu.hardware import find_hardware
 from gpu.machine.driver import require_usable_cards
 from gpu.machine.fault import MachineFault
-from gpu.probe import read_architecture
+from gpu.model_survey import read_architecture
 from grpo.errors import BadInput
 from grpo.plan import Gpu, Plan, make_plan
 from grpo.recipe import Recipe

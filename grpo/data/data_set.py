@@ -58,6 +58,10 @@ class DataSet:
     def __iter__(self) -> Iterator[Problem]:
         return map(self.__getitem__, range(len(self)))
 
+    def spread(self, most: int) -> list[Problem]:
+        """Rows at even distances."""
+        return [self[at] for at in range(0, len(self), -(-len(self) // most))]
+
     def only(self, chosen: np.ndarray) -> "DataSet":
         return replace(self, prompt_hashes=self.prompt_hashes[chosen], _positions=self._positions[chosen])
 

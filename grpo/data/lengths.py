@@ -83,6 +83,10 @@ class Gauge:
         if roles not in self._template_bytes:
             self._template_bytes[roles] = len(self._tokenizer.render(problem).encode()) + _ADDED_TOKENS
             self._tokenizer.require_every_role(problem)
+        if unembedded := self._tokenizer.vocabulary.unembedded:
+            text = self._tokenizer.render(problem)
+            if any(token in text for token in unembedded):
+                self._tokenizer.encode(problem)  # It refuses them by name.
         bound = len(repr(messages).encode()) + self._template_bytes[roles]  # A token stands for at least a byte.
         if processor:
             bound = len(self._tokenizer.render(problem).encode()) + _ADDED_TOKENS + processor.most_tokens(problem)

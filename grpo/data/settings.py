@@ -55,8 +55,15 @@ class Data(Settings):
     """`false` gives prompts to the model as plain text, as for a model without a chat template."""
     chat_template_args: dict[str, Any] = {}
     """Variables for the chat template, such as `enable_thinking`."""
+    stop_at_end_of_turn: bool = True
+    """End a reply where the chat template [ends a turn](models.md#where-a-reply-ends), also in a base model."""
     max_prompt_tokens: Count | None = None
     """Longer prompts are counted and skipped. Unset, it is what the model's context leaves for the prompt."""
+
+    @property
+    def readings(self) -> list[str]:
+        """The switches that are on. Format 1 had neither, so its fingerprints stay as they are."""
+        return [name for name in ("strict", "stop_at_end_of_turn") if getattr(self, name)]
 
     @property
     def has_eval(self) -> bool:

@@ -10,7 +10,8 @@ import pytest
 from huggingface_hub import constants, hf_hub_download, snapshot_download
 from huggingface_hub.utils import _http
 
-from checkpoints.base_model import companion_files, fetch_model
+from checkpoints.base_model import fetch_model
+from checkpoints.model_files import companion_files
 from checkpoints.safetensors_index import INDEX, SINGLE_FILE
 from grpo.data.sources import locate
 from grpo.errors import BadInput, Unavailable

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from checkpoints import files
+from checkpoints.base_model import fetch_model
 from checkpoints.publishing.delivery import publish_path
 from checkpoints.publishing.destinations import destination
 from checkpoints.publishing.gate import require_loadable
@@ -303,7 +304,7 @@ def test_a_copy_on_the_runs_disk_is_added_to_the_runs_own_space(tiny, project, h
     alone = load_recipe("recipe.yaml", ["steps=1"])
     shared = load_recipe("recipe.yaml", ["steps=1", f"publish.to={to}"])
     plans = [preflight.survey(preflight.preflight(recipe, project.path)[0]).plan for recipe in (alone, shared)]
-    without, space = (require_space(plan, RunFolder(Path(alone.output))) for plan in plans)
+    without, space = (require_space(plan, fetch_model(str(tiny())), RunFolder(Path(alone.output))) for plan in plans)
     size = sum(tensor.nbytes for tensor in plain_model(tiny()).parameters())
     assert space.peak - without.peak == size
     usage, free = shutil.disk_usage, space.checkpoint + 2 * size - 1

@@ -107,3 +107,35 @@ def test_check_shows_the_rows_on_which_a_built_in_reward_cannot_tell_right_from_
     assert re.search(r"`math` gives 1 reference\(s\) no score: \S+, row 4 ", shown)
     assert re.search(r"`math` takes another row's reference for right in 1: \S+, row 2 \('2' and '2.0'\)", shown)
     assert "Of 4 rows, the reward `exact` scores each reference, and not the next row's." in shown
+
+
+OWN_REWARDS = """
+import re
+
+def compute_score(solution_str, ground_truth):
+    return float(re.findall(r"#### (\\d+)", solution_str)[-1:] == [ground_truth])
+
+def contains(completions, answer, **_):
+    return [float(reference in completion) for completion, reference in zip(completions, answer)]
+
+def never(completion, answer):
+    return 0.0
+
+def fragile(completion, answer):
+    return 1 / (int(answer) - 7) * (completion == answer)
+
+async def judge(completion, answer):
+    return 1.0
+"""
+
+
+def test_check_proves_own_rewards_in_the_form_that_they_ask_for_and_spares_judges(project, grpoflow):
+    answers = ["8", "9", "19", "7", "-3"]
+    project.write_rows("train.jsonl", [{"prompt": f"Row {at}?", "answer": answer} for at, answer in enumerate(answers)])
+    project.write_reward(OWN_REWARDS)
+    names = ", ".join(f"{project.path}/rewards.py:{name}" for name in re.findall(r"def (\w+)", OWN_REWARDS))
+    shown = grpoflow("check", str(project.recipe), f"rewards=[{names}]", "data.eval=null")
+    assert re.search(r"`compute_score` gives 1 reference\(s\) no score: \S+, row 5 ", shown)
+    assert re.search(r"`contains` takes another row's reference for right in 1: \S+, row 2 \('9' and '19'\)", shown)
+    assert "`never` scores the first row's reference no higher" in shown and "reward `judge`" not in shown
+    assert "`fragile` scores the first" not in shown and "row 4, the reward `fragile` raised ZeroDivisionError" in shown

@@ -7,7 +7,7 @@ import torch
 
 from gpu.backends import new_trainer
 from gpu.hardware import find_hardware
-from gpu.probe import read_architecture
+from gpu.model_survey import read_architecture
 from gpu.ranks import Ranks
 from gpu.trainers.step import train_step
 from grpo.memory import GB

@@ -13,7 +13,7 @@ from checkpoints.model_config import auto_class
 from checkpoints.saving import join_shares, write_share
 from checkpoints.store import CheckpointStore, Manifest
 from gpu.hardware import find_hardware
-from gpu.probe import read_architecture
+from gpu.model_survey import read_architecture
 from gpu.refit.relay import relay_refit
 from gpu.trainers.fsdp import FsdpTrainer
 from grpo.cluster.placement import Need, Request

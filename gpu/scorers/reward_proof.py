@@ -1,0 +1,99 @@
+"""Shows, for `grpoflow check`, whether each reward tells a row's own reference answer from another row's."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import partial
+from itertools import pairwise
+
+from checkpoints.inputs import Inputs
+from gpu.scorers.pool import RunnerLost
+from gpu.scorers.scorer import Scorer
+from gpu.scorers.trials import WRONG_REPLY, first_step, made_up_group, reference_of
+from grpo.errors import RewardFailed, some_of
+from grpo.problems import Problem
+from grpo.rewards.arguments import Caller
+from grpo.rewards.built_in import NEED_ANSWER
+from grpo.rewards.code import RewardCode
+from grpo.tokenizer import Tokenizer
+
+_ROWS, _ROWS_AT_ONCE = 300, 5
+# A function of the user's may call a service that costs money, and is then slow.
+_SECONDS_FOR_OWN_REWARD = 10
+_TAKES_THE_ANSWER = {"answer", "solution", "ground_truth", "ground_truths"}
+# Ways to give an answer, of which a reward may ask for any.
+_BOXED = "So it is \\boxed{%s}."
+_FORMS = (
+    "%s",
+    _BOXED,
+    "<think>So.</think>\n<answer>%s</answer>",
+    f"<think>So.</think>\n{_BOXED}",
+    "#### %s",
+    "Answer: %s",
+)
+
+_Score = Callable[[list[tuple[Problem, list[str]]]], list[list[float]]]
+
+
+def prove_rewards(inputs: Inputs, callers: list[Caller], tokenizer: Tokenizer) -> Iterator[str]:
+    """On rows from all over the data. Says in sentences how that went."""
+    rows = [(problem, reference) for problem in inputs.data.train.spread(_ROWS) if (reference := reference_of(problem))]
+    for caller, definition in zip(callers, inputs.rewards.definitions, strict=True):
+        reward, signature = caller.reward, caller.signature
+        is_a_judge = signature.is_async or reward.concurrency or reward.retries
+        if rows and signature.names & _TAKES_THE_ANSWER and (reward.name in NEED_ANSWER or not is_a_judge):
+            try:
+                with closing(Scorer(RewardCode([reward], [definition]), 1)) as scorer:
+                    yield from _findings(reward.label, reward.name, rows, partial(_scores, inputs, tokenizer, scorer))
+            except (RewardFailed, RunnerLost) as error:
+                yield f"A reference answer as the reply makes a reward fail. {str(error).partition(chr(10))[0]}"
+
+
+def _findings(label: str, name: str, rows: list[tuple[Problem, str]], score: _Score) -> Iterator[str]:
+    form = (_BOXED if name == "math" else "%s") if name in NEED_ANSWER else _best_form(rows[0], score)
+    if form is None:
+        yield f"The reward `{label}` scores the first row's reference no higher than a wrong reply, in any usual form."
+        return
+    pairs, began = [*pairwise([*rows, rows[-1]])], time.monotonic()
+    missed, confused, tried = [], [], 0
+    while tried < len(pairs) and (name in NEED_ANSWER or time.monotonic() - began < _SECONDS_FOR_OWN_REWARD):
+        batch = pairs[tried : tried + _ROWS_AT_ONCE]
+        replies = [
+            (one, [_reply(form, own), _reply(form, other), form % WRONG_REPLY]) for (one, own), (_, other) in batch
+        ]
+        for ((one, own), (_, other)), (of_own, of_other, of_wrong) in zip(batch, score(replies), strict=True):
+            if of_own <= of_wrong:
+                missed.append(f"{one.origin} ({own[:40]!r})")
+            elif of_other >= of_own and own.strip() != other.strip():
+                confused.append(f"{one.origin} ({own[:40]!r} and {other[:40]!r})")
+        tried += len(batch)
+    start = f"Of {tried} rows, the reward `{label}`"
+    if missed:
+        yield f"{start} gives {len(missed)} reference(s) no score: {some_of(missed, 5)}."
+    if confused:
+        yield f"{start} takes another row's reference for right in {len(confused)}: {some_of(confused, 5)}."
+    if not (missed or confused):
+        yield f"{start} scores each reference, and not the next row's."
+
+
+def _best_form(row: tuple[Problem, str], score: _Score) -> str | None:
+    problem, reference = row
+    scores = score([(problem, [_reply(form, reference), form % WRONG_REPLY]) for form in _FORMS])
+    telling = {form: right for form, (right, wrong) in zip(_FORMS, scores, strict=True) if right > wrong}
+    return max(telling, key=telling.__getitem__, default=None)
+
+
+def _reply(form: str, reference: str) -> str:
+    return reference if "\\boxed" in form and "\\boxed" in reference else form % reference
+
+
+def _scores(
+    inputs: Inputs, tokenizer: Tokenizer, scorer: Scorer, replies: list[tuple[Problem, list[str]]]
+) -> list[list[float]]:
+    """Unweighted. No score counts for less than any."""
+    groups = [made_up_group(inputs, tokenizer, problem, texts) for problem, texts in replies]
+    label = scorer.callers[0].reward.label
+    return [
+        [-float("inf") if (part := score.parts[label]) is None else part for score in scores]
+        for scores in scorer.score(groups, first_step(inputs)).scores
+    ]
