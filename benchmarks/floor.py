@@ -8,8 +8,8 @@ from functools import partial
 import numpy as np
 import torch
 
-from grpo.architecture import Architecture
-from grpo.rollouts import Group
+from grpo.algorithm.rollouts import Group
+from grpo.planning.architecture import Architecture
 
 _BYTES = 2
 # AdamW reads a gradient, reads and writes a weight and two moments in fp32, and writes the weight in bfloat16.

@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 
 from checkpoints.inputs import read_inputs
-from gpu.hardware import find_hardware
-from gpu.model_survey import read_architecture
-from gpu.model_worker import ModelWorker
-from grpo.algorithm import USUAL_IMPORTANCE_CAP
-from grpo.plan import make_plan
-from grpo.recipe_files import load_recipe
-from grpo.rollouts import Assignment, GroupId, Sampling
-from grpo.seeding import sampling_seed
+from gpu.machine.hardware import find_hardware
+from gpu.preflight.model_survey import read_architecture
+from gpu.workers.model_worker import ModelWorker
+from grpo.algorithm.rollouts import Assignment, GroupId, Sampling
+from grpo.algorithm.seeding import sampling_seed
+from grpo.algorithm.settings import USUAL_IMPORTANCE_CAP
+from grpo.config.recipe_files import load_recipe
+from grpo.planning.plan import make_plan
 
 _SETTINGS = ("model.dtype=bfloat16", "generator.backend=vllm", "rollout.max_new_tokens=48")
 _LONGEST_PROMPT = 256

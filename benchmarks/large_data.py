@@ -54,7 +54,7 @@ def main(suffixes):
                     sys.exit(project.output)
                 for process in (psutil.Process(flow.pid), *psutil.Process(flow.pid).children()):
                     with suppress(psutil.Error, OSError):
-                        if process.pid == flow.pid or "gpu.probe" in process.cmdline():
+                        if process.pid == flow.pid or "gpu.preflight.probe" in process.cmdline():
                             role = "flow" if process.pid == flow.pid else "probe"
                             peaks[role] = max(peaks.get(role, 0), peak_megabytes(process))
                 time.sleep(0.2)

@@ -11,15 +11,15 @@ from pathlib import Path
 from statistics import fmean
 
 from checkpoints.inputs import read_inputs
-from gpu.hardware import find_hardware
-from gpu.model_survey import read_architecture
-from gpu.model_worker import ModelWorker
-from grpo.batch import training_batch, worker_shares
-from grpo.plan import make_plan
-from grpo.recipe_files import load_recipe
+from gpu.machine.hardware import find_hardware
+from gpu.preflight.model_survey import read_architecture
+from gpu.workers.model_worker import ModelWorker
+from grpo.algorithm.batch import training_batch, worker_shares
+from grpo.algorithm.rollouts import Assignment, Group, GroupId, Sampling, Score
+from grpo.algorithm.seeding import ProblemOrder, evaluation_seed, sampling_seed
+from grpo.config.recipe_files import load_recipe
+from grpo.planning.plan import make_plan
 from grpo.rewards.functions import load
-from grpo.rollouts import Assignment, Group, GroupId, Sampling, Score
-from grpo.seeding import Walk, evaluation_seed, sampling_seed
 
 _LONGEST_PROMPT = 256
 
@@ -45,7 +45,7 @@ def learn(name: str, overrides: list[str]) -> dict[str, object]:
     def mean(groups: list[Group]) -> float:
         return fmean(c.score.total or 0 for group in groups for c in group.completions)
 
-    walk, rewards, errors = Walk(recipe.seed, rollout.prompts, len(train)), [], []
+    walk, rewards, errors = ProblemOrder(recipe.seed, rollout.prompts, len(train)), [], []
     for step in range(1, recipe.steps + 1):
         ids = [GroupId(step, 0, slot) for slot in range(rollout.prompts)]
         chosen = zip(ids, map(walk.problem_index, ids), strict=True)

@@ -17,7 +17,7 @@ def write(folder, layers):
     from checkpoints.base_model import fetch_model
     from checkpoints.saving import Snapshot, join_shares, write_share
     from checkpoints.store import CheckpointStore, Manifest
-    from grpo.recipe_files import load_recipe
+    from grpo.config.recipe_files import load_recipe
 
     config = LlamaConfig(vocab_size=8192, hidden_size=1024, intermediate_size=4096, num_hidden_layers=int(layers))
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
@@ -32,7 +32,7 @@ def publish(folder, layers):
     import transformers.models.llama.modeling_llama  # noqa: F401 (its import is no part of what is measured)
 
     from checkpoints.publishing.delivery import publish_path
-    from grpo.recipe import Publish
+    from grpo.config.recipe import Publish
 
     def peak_megabytes():
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6

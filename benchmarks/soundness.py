@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from checkpoints.run_folder import RunFolder
-from gpu.preflight import preflight, survey
-from grpo.recipe_files import load_recipe
+from gpu.preflight.preflight import preflight, survey
+from grpo.config.recipe_files import load_recipe
 
 
 def planned_microbatch(folder: Path, overrides: Sequence[str] = ()) -> int:

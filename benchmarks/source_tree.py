@@ -4,7 +4,7 @@ import os
 from importlib import metadata
 from pathlib import Path
 
-from gpu.environment import python_module
+from gpu.processes.variables import python_module
 
 TREE = Path(__file__).parents[1]
 COMMAND = python_module("flows")

@@ -14,8 +14,8 @@ from benchmarks.source_tree import COMMAND, path_variable
 from benchmarks.watch import watch
 from benchmarks.workload import WORK, prepare
 from checkpoints.run_folder import RunFolder
-from gpu.environment import child_environment
-from gpu.model_survey import read_architecture
+from gpu.preflight.model_survey import read_architecture
+from gpu.processes.variables import child_environment
 
 WARM_UP = 1
 STAGES = ("generate", "score", "train")

@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from checkpoints.tensor_files import SafetensorsFolder, TensorsInMemory, TensorSource
 from checkpoints.tensor_names import TensorNames
-from grpo.recipe import Lora
+from grpo.config.recipe import Lora
 
 PREFIX = "base_model.model."
 

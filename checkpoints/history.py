@@ -5,9 +5,9 @@ from itertools import pairwise
 
 from checkpoints.lines import Line
 from checkpoints.run_folder import RunFolder
+from grpo.algorithm.evaluations import Evaluation, evaluation_metrics
 from grpo.data.settings import PROMPT_SETTINGS
 from grpo.errors import Damaged
-from grpo.evaluations import Evaluation, evaluation_metrics
 
 _CODE = ("rewards", "tools")
 _DECIDES_EVALUATIONS = (

@@ -9,22 +9,22 @@ from typing import Any
 from checkpoints.base_model import SourceModel, fetch_model, with_weights
 from checkpoints.pinned_model import pinned, was_changed_by_user
 from checkpoints.run_folder import RunFolder, RunRecord
+from grpo.algorithm.evaluations import percent
+from grpo.algorithm.rollouts import Score
+from grpo.config.former_defaults import with_former_defaults
+from grpo.config.recipe import Recipe
+from grpo.config.redaction import secrets_in
+from grpo.config.user_code import CodeReader
 from grpo.data.data_set import DataSet
+from grpo.data.images.families import TAKING_IMAGES, family_of
 from grpo.data.lengths import Examined
 from grpo.data.settings import Data
 from grpo.data.shapes import IMAGES
 from grpo.data.splits import Splits, load_splits
 from grpo.errors import BadInput
-from grpo.evaluations import percent
-from grpo.former_defaults import with_former_defaults
-from grpo.images.families import TAKING_IMAGES, family_of
-from grpo.plan import Plan, prompt_limit
-from grpo.recipe import Recipe
-from grpo.redaction import secrets_in
+from grpo.planning.plan import Plan, prompt_limit
 from grpo.rewards.code import RewardCode
-from grpo.rollouts import Score
-from grpo.turns.code import WorldCode
-from grpo.user_code import CodeReader
+from grpo.turns.code import EnvironmentCode
 
 _SAMPLED_ROWS = 50
 _OTHER_MEDIA = ("video", "videos", "audio", "audios")
@@ -37,7 +37,7 @@ class Inputs:
     model: SourceModel
     data: Splits
     rewards: RewardCode
-    world: WorldCode
+    environment_code: EnvironmentCode
     is_rehearsal: bool = False
     """For `grpoflow check`, which fetches no weights, and tries the rewards."""
 
@@ -47,7 +47,7 @@ class Inputs:
             "data.train": self.data.train.fingerprint,
             "data.eval": self.data.eval.fingerprint if self.data.eval else None,
             "rewards": self.rewards.fingerprint,
-            "tools": self.world.fingerprint,
+            "tools": self.environment_code.fingerprint,
         }
 
     @cached_property
@@ -88,7 +88,7 @@ def read_inputs(recipe: Recipe, workdir: Path, earlier: RunRecord | None, *, is_
     recipe = with_former_defaults(recipe, earlier.former_defaults) if earlier else recipe
     python_path = tuple(filter(None, recipe.cluster.variables.get("PYTHONPATH", "").split(os.pathsep)))
     reader = CodeReader(workdir, python_path, recipe.secrets, secrets_in(recipe.model_dump(), only_keys=True))
-    rewards, world = RewardCode.read(recipe.rewards, reader), WorldCode.read(recipe, reader)
+    rewards, environment_code = RewardCode.read(recipe.rewards, reader), EnvironmentCode.read(recipe, reader)
     commits = earlier.data_commits if earlier and earlier.recipe.data.revision == recipe.data.revision else {}
     name, revision = recipe.model.name, recipe.model.revision
     if earlier and (earlier.recipe.model.name, earlier.recipe.model.revision) == (name, revision):
@@ -97,12 +97,12 @@ def read_inputs(recipe: Recipe, workdir: Path, earlier: RunRecord | None, *, is_
     if own := _pinned_base(recipe, workdir):
         recipe = recipe.model_copy(update={"model": recipe.model.model_copy(update={"name": own.name})})
     model = own or fetch_model(name, revision, weights=False, base=recipe.model.base)
-    sees, plays = family_of(model.config_folder) is not None, recipe.environment is not None
-    data = load_splits(recipe.data, recipe.evaluate.prompts, commits, sees=sees, plays=plays)
+    sees, has_environment = family_of(model.config_folder) is not None, recipe.environment is not None
+    data = load_splits(recipe.data, recipe.evaluate.prompts, commits, sees_images=sees, has_environment=has_environment)
     if recipe.data.strict:
         _require_all_seen(recipe.data, data.train, sees=sees)
     model = model if is_rehearsal or own else with_weights(model)
-    return Inputs(recipe, workdir, model, data, rewards, world, is_rehearsal)
+    return Inputs(recipe, workdir, model, data, rewards, environment_code, is_rehearsal)
 
 
 def _require_all_seen(settings: Data, train: DataSet, *, sees: bool) -> None:

@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict, dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,9 +12,9 @@ import pyarrow.parquet as pq
 
 from checkpoints.files import whole_file
 from checkpoints.versions import FORMAT, require_known_format
+from grpo.algorithm.metrics import part_labels
+from grpo.algorithm.rollouts import Completion, Episode, Group, GroupId, Score
 from grpo.errors import Damaged
-from grpo.metrics import part_labels
-from grpo.rollouts import Completion, Episode, Group, GroupId, Score
 
 _STAMP_KEY = b"grpoflow"
 _PART = "reward/"
@@ -106,13 +107,21 @@ def _to_table(groups: list[Group]) -> pa.Table:
         columns["images"] = pa.array(images, pa.large_list(pa.large_binary()))
     if any(c.episode for c in completions):
         columns["episode"] = pa.array(
-            [c.episode and json.dumps(vars(c.episode)) for c in completions], pa.large_string()
+            [c.episode and json.dumps(_stored(c.episode)) for c in completions], pa.large_string()
         )
     if any(c.begins_in_reasoning for c in completions):
         columns["begins_in_reasoning"] = pa.array([c.begins_in_reasoning for c in completions], pa.bool_())
     for label in part_labels(groups):
         columns[_PART + label] = pa.array([c.score.parts.get(label) for c in completions], pa.float64())
     return pa.table(columns)
+
+
+def _stored(episode: Episode) -> dict[str, object]:
+    return {"loss" if key == "failure" else key: value for key, value in vars(episode).items()}
+
+
+def _episode(stored: dict[str, Any]) -> Episode:
+    return Episode(failure=stored.pop("loss"), **stored)
 
 
 def _to_groups(table: pa.Table) -> list[Group]:
@@ -129,7 +138,7 @@ def _to_groups(table: pa.Table) -> list[Group]:
             text=plain["completion"],
             truncated=plain["truncated"],
             score=Score(plain["reward"], parts),
-            episode=Episode(**json.loads(plain["episode"])) if plain.get("episode") else None,
+            episode=_episode(json.loads(plain["episode"])) if plain.get("episode") else None,
             begins_in_reasoning=plain.get("begins_in_reasoning", False),
         )
 

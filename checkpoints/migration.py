@@ -6,9 +6,9 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, WrapSerializer
 
 from checkpoints.versions import require_known_format
-from grpo.former_defaults import FORMAT_1_DEFAULTS, with_former_defaults
-from grpo.recipe import Recipe
-from grpo.user_code import digest
+from grpo.config.former_defaults import FORMAT_1_DEFAULTS, with_former_defaults
+from grpo.config.recipe import Recipe
+from grpo.config.user_code import digest
 
 StoredRecipe = Annotated[
     Recipe, AfterValidator(Recipe.redacted), WrapSerializer(lambda recipe, write: write(recipe.redacted()))

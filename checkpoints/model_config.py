@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from grpo.images.families import FAMILIES
+from grpo.data.images.families import FAMILIES
 
 
 def read_config(folder: Path) -> Any:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from checkpoints.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, COMPANIONS, matches
 from checkpoints.safetensors_index import INDEX, SINGLE_FILE
+from grpo.data.hub_snapshot import Snapshot
 from grpo.errors import BadInput
-from grpo.hub_snapshot import Snapshot
 
 # What the patterns stand for, where the Hub gives no listing.
 _USUAL_NAMES = (

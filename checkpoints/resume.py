@@ -15,11 +15,11 @@ from checkpoints.run_folder import RunFolder, RunRecord
 from checkpoints.secrecy import changed_variables, protect_secrets
 from checkpoints.store import Manifest, is_checkpoint, read_manifest, verify_checkpoint
 from checkpoints.versions import FORMAT, library_versions
+from grpo.algorithm.evaluations import conditions
+from grpo.config.recipe import Recipe
+from grpo.config.recipe_files import differences, dump_recipe
+from grpo.config.redaction import redacted
 from grpo.errors import BadInput, Damaged, some_of
-from grpo.evaluations import conditions
-from grpo.recipe import Recipe
-from grpo.recipe_files import differences, dump_recipe
-from grpo.redaction import redacted
 
 # These say where something is, and fingerprints tell whether it is still the same thing.
 _LOCATIONS = (
@@ -133,7 +133,9 @@ def _with_current_series(known: list[str], inputs: Inputs) -> list[str]:
 
 def _fingerprints(earlier: RunRecord, inputs: Inputs) -> dict[str, str | None]:
     """Those of format 1 do not cover imported modules, so there these are taken to be as they were."""
-    narrow = replace(inputs, rewards=inputs.rewards.without_imports(), world=inputs.world.without_imports())
+    narrow = replace(
+        inputs, rewards=inputs.rewards.without_imports(), environment_code=inputs.environment_code.without_imports()
+    )
     is_same = [key for key, value in narrow.fingerprints.items() if earlier.fingerprints.get(key) == value]
     return earlier.fingerprints | {key: inputs.fingerprints[key] for key in is_same if earlier.format == 1}
 

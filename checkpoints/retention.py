@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Sequence
 
-from grpo.evaluations import Evaluation, best_of
-from grpo.recipe import Checkpoint
+from grpo.algorithm.evaluations import Evaluation, best_of
+from grpo.config.recipe import Checkpoint
 
 
 def steps_to_keep(

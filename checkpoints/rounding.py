@@ -10,7 +10,7 @@ import functools
 import numpy as np
 import torch
 
-from grpo.recipe import Rounding
+from grpo.config.recipe import Rounding
 
 _BFLOAT16_STEP = 2**16
 """In steps of fp32."""

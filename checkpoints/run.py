@@ -14,15 +14,15 @@ from checkpoints.retention import steps_to_keep
 from checkpoints.run_folder import RunFolder, RunRecord, WorkerRecord, evaluation_rewards
 from checkpoints.store import Manifest
 from checkpoints.versions import library_versions
-from grpo.batch import wants_another_round
+from grpo.algorithm.batch import wants_another_round
+from grpo.algorithm.evaluations import conditions
+from grpo.algorithm.rollouts import Assignment, Group, GroupId
+from grpo.algorithm.seeding import ProblemOrder, evaluation_seed, sampling_seed
+from grpo.config.gates import reason_to_stop
+from grpo.config.redaction import scrubbed
 from grpo.errors import Damaged, GateFailed
-from grpo.evaluations import conditions
-from grpo.gates import reason_to_stop
-from grpo.plan import Plan
-from grpo.redaction import scrubbed
-from grpo.rollouts import Assignment, Group, GroupId
-from grpo.run_clock import RunClock
-from grpo.seeding import Walk, evaluation_seed, sampling_seed
+from grpo.planning.plan import Plan
+from grpo.planning.run_clock import RunClock
 
 
 class Run:
@@ -92,7 +92,7 @@ class Run:
         ids = [GroupId(step, round, slot) for slot in range(self.recipe.rollout.prompts)]
         return [
             Assignment(group, at, self.inputs.data.train[at], sampling_seed(self.recipe.seed, group))
-            for group, at in zip(ids, map(self._walk.problem_index, ids), strict=True)
+            for group, at in zip(ids, map(self._order.problem_index, ids), strict=True)
         ]
 
     def evaluation_assignments(self, step: int) -> list[Assignment]:
@@ -105,9 +105,9 @@ class Run:
         ]
 
     @cached_property
-    def _walk(self) -> Walk:
+    def _order(self) -> ProblemOrder:
         skipped = self.survey.examined["train"].too_long
-        return Walk(self.recipe.seed, self.recipe.rollout.prompts, len(self.inputs.data.train), skipped)
+        return ProblemOrder(self.recipe.seed, self.recipe.rollout.prompts, len(self.inputs.data.train), skipped)
 
     def rollouts(self, step: int) -> Entry | None:
         return self._entry(self.folder.rollouts, step, self.plan.fingerprint, is_applied=step <= self.record.step)
@@ -120,7 +120,7 @@ class Run:
         return self.record.evaluation_series.index(conditions(self.recipe, self.inputs.fingerprints))
 
     def stamp(self, version: int, settings: str) -> Stamp:
-        return Stamp(version, settings, world=self.inputs.world.fingerprint)
+        return Stamp(version, settings, world=self.inputs.environment_code.fingerprint)
 
     def unscored(self, entry: Entry) -> list[Group]:
         return entry.groups[entry.stamp.scored if entry.stamp.rewards == self.inputs.rewards.fingerprint else 0 :]
@@ -135,7 +135,7 @@ class Run:
         if entry and entry.stamp.settings != settings:
             self.folder.set_aside(journal.path(step), "Sampling or training settings have changed.")
             return None
-        if entry and not is_applied and entry.stamp.world != self.inputs.world.fingerprint:
+        if entry and not is_applied and entry.stamp.world != self.inputs.environment_code.fingerprint:
             self.folder.set_aside(journal.path(step), "The tools or the environment have changed.")
             return None
         return entry

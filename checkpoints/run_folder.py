@@ -19,13 +19,13 @@ from checkpoints.lines import JsonLines, Line
 from checkpoints.migration import StoredRecipe, migrated
 from checkpoints.store import CheckpointStore
 from checkpoints.versions import FORMAT
+from grpo.config.former_defaults import FormerDefaults
+from grpo.config.recipe import Recipe
+from grpo.config.recipe_files import find_recipe
+from grpo.config.stored_recipe import Move, run_around
+from grpo.config.user_code import digest
 from grpo.errors import BadInput
-from grpo.former_defaults import FormerDefaults
-from grpo.memory import Fit
-from grpo.recipe import Recipe
-from grpo.recipe_files import find_recipe
-from grpo.stored_recipe import Move, run_around
-from grpo.user_code import digest
+from grpo.planning.memory import Fit
 
 Role = Literal["trainer", "generator", "scorer"]
 State = Literal["running", "completed", "paused", "failed", "cancelled"]
@@ -43,7 +43,7 @@ class WorkerRecord(BaseModel):
     """Relative to the run folder."""
 
 
-class Seat(BaseModel):
+class RankPlacement(BaseModel):
     role: str
     rank: int
     node: str
@@ -81,7 +81,7 @@ class RunRecord(BaseModel):
     failed_worker: WorkerRecord | None = None
     """The first worker to fail in the task that stopped the run."""
     workers: list[WorkerRecord] = []
-    placement: list[Seat] = []
+    placement: list[RankPlacement] = []
     """The latest."""
     hardware: str | None = None
     """Of the latest workers."""

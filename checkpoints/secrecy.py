@@ -6,10 +6,10 @@ from contextlib import suppress
 from checkpoints.lines import Line
 from checkpoints.run import Run
 from checkpoints.run_folder import RunFolder
+from grpo.config.recipe import Recipe
+from grpo.config.recipe_files import read_yaml
+from grpo.config.redaction import HIDDEN, redacted
 from grpo.errors import BadInput
-from grpo.recipe import Recipe
-from grpo.recipe_files import read_yaml
-from grpo.redaction import HIDDEN, redacted
 
 
 def protect_secrets(run: Run) -> None:

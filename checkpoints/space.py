@@ -11,8 +11,8 @@ from checkpoints.publishing.destinations import destination
 from checkpoints.publishing.ownership import Claim
 from checkpoints.run_folder import RunFolder
 from grpo.errors import BadInput
-from grpo.memory import GB, STATE_BYTES
-from grpo.plan import Plan
+from grpo.planning.memory import GB, STATE_BYTES
+from grpo.planning.plan import Plan
 
 _JOURNAL_BYTES_A_TOKEN = 12
 

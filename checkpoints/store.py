@@ -13,10 +13,10 @@ from checkpoints.base_model import SourceModel
 from checkpoints.files import FileRecord, put_in_place, remove_folder, verify_files, writing_to
 from checkpoints.migration import StoredRecipe, migrated
 from checkpoints.versions import FORMAT
+from grpo.algorithm.evaluations import Evaluation
+from grpo.config.recipe import ComputeDtype
+from grpo.config.redaction import redacted
 from grpo.errors import Damaged
-from grpo.evaluations import Evaluation
-from grpo.recipe import ComputeDtype
-from grpo.redaction import redacted
 
 MANIFEST = "manifest.json"
 _SEAL = "manifest.sha256"

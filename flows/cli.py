@@ -12,8 +12,8 @@ from types import FrameType
 
 from checkpoints.versions import own_version
 from flows.terminal import say
-from gpu.environment import NO_TELEMETRY
-from grpo.errors import BadInput, LastingFault, Paused, Unavailable
+from gpu.processes.variables import NO_TELEMETRY
+from grpo.errors import BadInput, Paused, PermanentError, Unavailable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     signal.signal(signal.SIGTERM, _interrupt)
     try:
         return importlib.import_module(f"flows.commands.{arguments.pop('command')}").main(**arguments) or 0
-    except (LastingFault, Unavailable) as fault:
+    except (PermanentError, Unavailable) as fault:
         say(f"grpoflow: {fault}", *getattr(fault, "__notes__", ()), file=sys.stderr)
         return 2 if isinstance(fault, BadInput) else 1
     except Paused as pause:

@@ -19,9 +19,9 @@ from prefect.workers.process import ProcessWorker
 from ruamel.yaml import YAML
 
 import flows
-from gpu.environment import python_module
-from grpo.errors import LastingFault
-from grpo.recipe_files import dump_recipe
+from gpu.processes.variables import python_module
+from grpo.config.recipe_files import dump_recipe
+from grpo.errors import PermanentError
 
 POOL = "grpoflow"
 _NIGHTLY = "nightly/repro"
@@ -83,7 +83,7 @@ def _apply(deployments: dict[str, Any], env: Mapping[str, str]) -> None:
         command = [*python_module("prefect"), "--no-prompt", "deploy", "--all"]
         done = subprocess.run(command, env=env, cwd=folder, capture_output=True, text=True, timeout=300)
     if done.returncode:
-        raise LastingFault(f"`prefect deploy` failed:\n{done.stdout}{done.stderr}")
+        raise PermanentError(f"`prefect deploy` failed:\n{done.stdout}{done.stderr}")
 
 
 def _cancel_missed_runs(client: SyncPrefectClient) -> None:

@@ -24,8 +24,8 @@ from prefect.settings import (
 from checkpoints.files import whole_file
 from flows.password import FILE_NAME, new_password
 from flows.prefect_server import PrefectServer, without_proxy
-from gpu.environment import child_environment
-from grpo.errors import LastingFault, RetriesSpent, StorageFailed
+from gpu.processes.variables import child_environment
+from grpo.errors import PermanentError, RetriesSpent, StorageFailed
 
 Result = TypeVar("Result")
 
@@ -71,13 +71,13 @@ class PrefectSession:
             self._log.close()
 
     def run(self, flow: Callable[[], Result]) -> Result:
-        """Raises only `LastingFault` and `KeyboardInterrupt`. Prefect has logged the traceback of anything else."""
+        """Raises only `PermanentError` and `KeyboardInterrupt`. Prefect has logged the traceback of anything else."""
         try:
             with self._connected():
                 return flow()
         except TerminationSignal:
             raise KeyboardInterrupt from None
-        except LastingFault:
+        except PermanentError:
             raise
         except Exception as error:
             raise RetriesSpent(f"{type(error).__name__}: {error}") from error
@@ -112,14 +112,14 @@ class PrefectSession:
 def _require_configured_server() -> None:
     with prefect.get_client(sync_client=True) as client:
         if error := client.api_healthcheck():
-            raise LastingFault(
+            raise PermanentError(
                 f"The configured Prefect server, {client.api_url}, does not answer: {error}. "
                 "Start it, or unset PREFECT_API_URL to use an embedded one."
             )
         try:
             client.api_version()
         except PrefectHTTPStatusError as error:
-            raise LastingFault(
+            raise PermanentError(
                 f"The configured Prefect server, {client.api_url}, answers {error.response.status_code}. If it has a "
                 f"password, set PREFECT_API_AUTH_STRING. That of `grpoflow up` is in PREFECT_HOME/{FILE_NAME}."
             ) from None

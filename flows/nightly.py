@@ -10,8 +10,8 @@ from checkpoints.nightly.history import History, Night, Result
 from checkpoints.nightly.summary import headline, in_words, write_summaries
 from flows.deployment_context import working_folder
 from flows.training import grpo
+from grpo.config.suite import SuiteFile
 from grpo.errors import BadInput, NightFailed, Paused, some_of
-from grpo.suite import SuiteFile
 from tasks.display import tolerantly
 from tasks.nightly import run_case, show_night
 from tasks.notification import load_block, notify

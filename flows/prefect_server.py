@@ -9,9 +9,9 @@ from pathlib import Path
 
 import httpx
 
-from gpu.environment import python_module
-from gpu.tether import Tethered
-from grpo.errors import BadInput, LastingFault
+from gpu.processes.supervisor import Supervised
+from gpu.processes.variables import python_module
+from grpo.errors import BadInput, PermanentError
 
 _START_SECONDS = 300
 # Recorded one at a time, a long run's task events fall behind and jam SQLite.
@@ -46,7 +46,7 @@ class PrefectServer:
             own = {"PREFECT_UI_API_URL": "/api", "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": self.url}
             own["PREFECT_SERVER_API_AUTH_STRING"] = password  # Every account on the machine can reach loopback.
             application = ["--factory", "prefect.server.api.server:create_app", "--log-level", "warning"]
-            self.process = Tethered(
+            self.process = Supervised(
                 [*python_module("uvicorn"), *application, "--fd", str(listener.fileno())],
                 env=_BATCHED_RECORDING | dict(env) | own,
                 log=log,
@@ -62,7 +62,7 @@ class PrefectServer:
                 if httpx.get(f"{self.api_url}/health", trust_env=False, timeout=2).is_success:
                     return
             time.sleep(0.1)
-        raise LastingFault(f"The Prefect server did not start:\n{self._log.read_text(errors='replace')[-2000:]}")
+        raise PermanentError(f"The Prefect server did not start:\n{self._log.read_text(errors='replace')[-2000:]}")
 
 
 def without_proxy(env: Mapping[str, str]) -> dict[str, str]:

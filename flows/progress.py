@@ -13,8 +13,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 from checkpoints.lines import JsonLines, Line
 from checkpoints.run_folder import RunFolder
 from flows.terminal import printable
-from grpo.errors import LastingFault
-from grpo.evaluations import Evaluation, training_reward_in_words
+from grpo.algorithm.evaluations import Evaluation, training_reward_in_words
+from grpo.errors import PermanentError
 from grpo.units import duration
 
 _POLL_SECONDS = 0.5
@@ -59,7 +59,7 @@ class _Watcher:
         self._task = bar.add_task("starting workers", total=steps, completed=self._step())
 
     def look(self) -> None:
-        with suppress(OSError, LastingFault):  # The run itself will report a folder that cannot be read.
+        with suppress(OSError, PermanentError):  # The run itself will report a folder that cannot be read.
             for event in self._events.new_lines():
                 prefix = f"`{event['stage']}` had a fault: " if event["event"] == "fault" else ""
                 self._bar.console.print(printable(prefix + event["message"]))

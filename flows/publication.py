@@ -6,8 +6,8 @@ from prefect import flow
 
 from checkpoints.run_folder import Publication
 from flows.deployment_context import working_folder
+from grpo.config.recipe import PublishDtype, Recovery
 from grpo.errors import BadInput
-from grpo.recipe import PublishDtype, Recovery
 from tasks.artifacts import link_to
 from tasks.publication import publish_folder
 from tasks.stage import retryable

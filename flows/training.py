@@ -10,7 +10,7 @@ from prefect import Flow
 from checkpoints.run import Run
 from checkpoints.run_folder import evaluation_rewards, home_of
 from flows.deployment_context import output_suffix, working_folder
-from grpo.recipe_files import load_recipe, redacted_override
+from grpo.config.recipe_files import load_recipe, redacted_override
 from tasks.display import Display
 from tasks.opening import open_run
 from tasks.publication import publish

@@ -4,51 +4,51 @@ import difflib
 from collections.abc import Iterable
 
 
-class LastingFault(Exception):
+class PermanentError(Exception):
     """It would happen again, so the run stops at once. Every other exception is worth a retry."""
 
 
-class BadInput(LastingFault):
+class BadInput(PermanentError):
     """The user has to change a recipe, a file or an argument. Exit status 2."""
 
 
-class RewardFailed(LastingFault):
+class RewardFailed(PermanentError):
     """A reward function raised, or returned something that is no score."""
 
 
-class EnvironmentFailed(LastingFault):
+class EnvironmentFailed(PermanentError):
     """The environment raised or lost too many episodes, or it or a tool returned something of the wrong form."""
 
 
-class UnsoundStep(LastingFault):
+class UnsoundStep(PermanentError):
     """The step's rollouts must not reach the weights, now or in a retry."""
 
 
-class RefitFailed(LastingFault):
+class RefitFailed(PermanentError):
     """The generator does not hold the trainer's weights after a refit."""
 
 
-class StorageFailed(LastingFault):
+class StorageFailed(PermanentError):
     """The disk is full, the quota is spent, or the folder cannot be written."""
 
 
-class Damaged(LastingFault):
+class Damaged(PermanentError):
     """A checkpoint, journal entry or model folder is not whole."""
 
 
-class GateFailed(LastingFault):
+class GateFailed(PermanentError):
     """A gate of `stop_if` has stopped the run."""
 
 
-class TimeSpent(LastingFault):
+class TimeSpent(PermanentError):
     """The run has taken longer than `recovery.timeouts.run`."""
 
 
-class NeverScheduled(LastingFault):
+class NeverScheduled(PermanentError):
     """The cluster did not grant the nodes within `cluster.wait_seconds`."""
 
 
-class NightFailed(LastingFault):
+class NightFailed(PermanentError):
     """A case of a nightly suite did not pass."""
 
 
@@ -68,7 +68,7 @@ class Paused(BaseException):
     """The job that the flow runs in is about to end. Exit status 75. No task takes this for a fault."""
 
 
-class RetriesSpent(LastingFault):
+class RetriesSpent(PermanentError):
     """A fault of the passing kind that did not pass."""
 
 

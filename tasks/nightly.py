@@ -17,9 +17,9 @@ from checkpoints.nightly.history import History, Night, Result
 from checkpoints.nightly.summary import details, verdict_of
 from checkpoints.pinned_model import PINNED
 from checkpoints.report.charts import chart
+from grpo.config.recipe_files import dump_recipe
+from grpo.config.suite import SuiteFile
 from grpo.errors import Paused
-from grpo.recipe_files import dump_recipe
-from grpo.suite import SuiteFile
 from grpo.units import duration
 from tasks.artifacts import as_text
 

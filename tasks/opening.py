@@ -11,10 +11,10 @@ from checkpoints.inputs import Inputs, input_warnings
 from checkpoints.resume import reconcile
 from checkpoints.run import Run
 from checkpoints.run_folder import RunFolder, RunRecord
-from gpu.preflight import preflight, survey
-from grpo.errors import LastingFault, Paused, RetriesSpent, StorageFailed
-from grpo.recipe import Recipe
-from grpo.redaction import scrubbed
+from gpu.preflight.preflight import preflight, survey
+from grpo.config.recipe import Recipe
+from grpo.config.redaction import scrubbed
+from grpo.errors import Paused, PermanentError, RetriesSpent, StorageFailed
 from tasks.display import update_report
 from tasks.notification import load_block, notify
 from tasks.stage import retryable, stage
@@ -40,7 +40,7 @@ def open_run(recipe: Recipe, workdir: Path) -> Iterator[Run]:
             cause = scrubbed(cause, recipe.secrets)
             _record_stop(run, state="failed", cause=cause, failed_worker=run.first_failed_worker)
             notify(block, f"The run in {folder.path} has stopped", cause)
-            raise (type(error) if isinstance(error, LastingFault) else RetriesSpent)(cause) from error
+            raise (type(error) if isinstance(error, PermanentError) else RetriesSpent)(cause) from error
         except BaseException:
             _record_stop(run, state="cancelled", cause=f"{_place(run)} was interrupted.")
             raise

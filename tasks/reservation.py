@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 from checkpoints.run import Run
 from gpu.cluster import slurm
-from gpu.workers import Workers
-from grpo.cluster.deadline import seconds_needed
+from gpu.workers.stages import Workers
 from grpo.errors import Paused, TimeLimit
+from grpo.planning.deadline import seconds_needed
 from tasks.stage import stage
 
 

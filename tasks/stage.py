@@ -10,9 +10,9 @@ from prefect.client.schemas.objects import State, TaskRun
 
 from checkpoints.run import Run
 from gpu.cluster.slurm import enclosing_job
-from grpo.errors import LastingFault, TimeLimit
-from grpo.recipe import Recovery
-from grpo.redaction import scrubbed
+from grpo.config.recipe import Recovery
+from grpo.config.redaction import scrubbed
+from grpo.errors import PermanentError, TimeLimit
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -44,7 +44,7 @@ def stage(function: Callable[Concatenate[Run, Arguments], Result]) -> Callable[C
             return function(run, *args, **kwargs)
         except Exception as fault:
             _hide_secrets(fault, run.recipe.secrets)
-            if isinstance(fault, LastingFault):
+            if isinstance(fault, PermanentError):
                 raise
             run.folder.note(
                 "time limit" if isinstance(fault, TimeLimit) else "fault",
@@ -73,4 +73,4 @@ def _hide_secrets(fault: BaseException | None, secrets: tuple[str, ...]) -> None
 
 def _is_passing(_task: Task[..., Any], _run: TaskRun, state: State[Any]) -> bool:
     # A flow that runs inside the allocation has no other to go to.
-    return not (isinstance(state.data, LastingFault) or (isinstance(state.data, TimeLimit) and enclosing_job()))
+    return not (isinstance(state.data, PermanentError) or (isinstance(state.data, TimeLimit) and enclosing_job()))

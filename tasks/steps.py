@@ -8,13 +8,13 @@ from prefect import get_run_logger
 from checkpoints.journal import Entry, Journal
 from checkpoints.run import Run
 from gpu.scorers.scorer import ToScore
-from gpu.workers import Workers
-from grpo.batch import rounds_in
+from gpu.workers.stages import Workers
+from grpo.algorithm.batch import rounds_in
+from grpo.algorithm.evaluations import evaluation_metrics
+from grpo.algorithm.metrics import rollout_metrics, stall_warning
+from grpo.algorithm.rollouts import Sampling
 from grpo.data.data_set import DataSet
-from grpo.evaluations import evaluation_metrics
-from grpo.metrics import rollout_metrics, stall_warning
-from grpo.rewards.arguments import Occasion, Reply
-from grpo.rollouts import Sampling
+from grpo.rewards.arguments import Reply, ScoringContext
 from tasks.stage import stage
 
 
@@ -34,8 +34,8 @@ def generate(run: Run, workers: Workers, step: int) -> None:
 def score(run: Run, workers: Workers, step: int) -> None:
     _generate_ahead(run, workers, step)
     rollout, data = run.recipe.rollout, run.inputs.data.train
-    occasion = Occasion(step, run.recipe.steps, rollout.max_new_tokens, (step - 1) * rollout.prompts / len(data))
-    _score(run, workers, run.folder.rollouts, data, occasion)
+    context = ScoringContext(step, run.recipe.steps, rollout.max_new_tokens, (step - 1) * rollout.prompts / len(data))
+    _score(run, workers, run.folder.rollouts, data, context)
 
 
 @stage
@@ -82,7 +82,9 @@ def evaluate(run: Run, workers: Workers, step: int) -> None:
         groups, seconds = workers.generate(step, run.evaluation_assignments(step), sampling)
         stamp = run.stamp(step, run.plan.evaluation_fingerprint).having_spent("generate", seconds)
         run.folder.evaluations.write(step, Entry(groups, stamp))
-    entry = _score(run, workers, run.folder.evaluations, run.inputs.data.eval, Occasion(step, run.recipe.steps, limit))
+    entry = _score(
+        run, workers, run.folder.evaluations, run.inputs.data.eval, ScoringContext(step, run.recipe.steps, limit)
+    )
     run.measure(evaluation_metrics(entry.groups, run.evaluation_series, run.inputs.data.trained_on))
     run.measure({"time/evaluate": time.monotonic() - began})
 
@@ -110,8 +112,8 @@ def _generate_ahead(run: Run, workers: Workers, step: int) -> None:
         workers.begin_generating(run.sampling_version(step + 1), run.assignments(step + 1, 0), _sampling(run))
 
 
-def _score(run: Run, workers: Workers, journal: Journal, data: DataSet, occasion: Occasion) -> Entry:
-    entry = journal.read(occasion.step)
+def _score(run: Run, workers: Workers, journal: Journal, data: DataSet, context: ScoringContext) -> Entry:
+    entry = journal.read(context.step)
     assert entry
     pending, began = run.unscored(entry), time.monotonic()
     if not pending:
@@ -125,7 +127,7 @@ def _score(run: Run, workers: Workers, journal: Journal, data: DataSet, occasion
             )
             for group in pending
         ],
-        occasion,
+        context,
     )
     groups = entry.groups[: -len(pending)] + [
         replace(group, completions=tuple(replace(c, score=s) for c, s in zip(group.completions, scores, strict=True)))
@@ -137,7 +139,7 @@ def _score(run: Run, workers: Workers, journal: Journal, data: DataSet, occasion
         scored=len(groups),
     )
     entry = Entry(groups, stamp)
-    journal.write(occasion.step, entry)
+    journal.write(context.step, entry)
     run.folder.score_log.unlink(missing_ok=True)
     for warning in scored.warnings:
         run.warn(warning)

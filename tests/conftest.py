@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 from hypothesis import settings
 
-from gpu.environment import NO_TELEMETRY
+from gpu.processes.variables import NO_TELEMETRY
 
 # Before Prefect is imported, so that no test sees the developer's own profile or server.
 for name in [name for name in os.environ if name.startswith("PREFECT_")]:

@@ -7,10 +7,10 @@ import torch
 from benchmarks import workload
 from benchmarks.floor import Rates, floor_seconds
 from benchmarks.watch import watch
-from gpu.model_survey import read_architecture
+from gpu.preflight.model_survey import read_architecture
+from grpo.config.recipe_files import differences, load_recipe
 from grpo.data.splits import load_splits
-from grpo.recipe_files import differences, load_recipe
-from grpo.tokenizer import Tokenizer
+from grpo.data.tokenizer import Tokenizer
 from tests.support.parts import made_up_groups, plain_model
 
 

@@ -4,8 +4,8 @@ import json
 import re
 from typing import Literal, get_args, get_origin
 
-from grpo.recipe_files import load_recipe
-from grpo.recipe_messages import recipe_fields
+from grpo.config.recipe_files import load_recipe
+from grpo.config.recipe_messages import recipe_fields
 from tests.support.needs import REPOSITORY
 
 RECIPE_PAGE = REPOSITORY / "docs" / "recipe.md"

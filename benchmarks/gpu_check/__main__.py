@@ -14,7 +14,7 @@ from benchmarks.gpu_check import MODEL_VARIABLE
 from benchmarks.gpu_check.results import FAILED, PASSED, SKIPPED, WAITING, Results
 from benchmarks.gpu_check.runner import TESTS, Part, Runner, is_chosen
 from benchmarks.source_tree import TREE, path_variable
-from gpu.environment import child_environment, python_module
+from gpu.processes.variables import child_environment, python_module
 
 # How many times TRL's step must take that of grpoflow.
 GOALS = {"gpu": 1.8, "gpu-long-prompts": 3.5}

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.gpu_check.results import FAILED, PASSED, WAITING, Results, describe
-from gpu.environment import python_module
-from gpu.tether import Tethered
+from gpu.processes.supervisor import Supervised
+from gpu.processes.variables import python_module
 
 TESTS = "tests"
 # A file beside the working folder of pytest, with the name of the test that is running.
@@ -86,10 +86,10 @@ class Runner:
             log.write(f"\n===== {name} on {self._results.machine['card']} =====\n")
         settings = {"results": str(self._results.folder), "machine": self._results.machine, "only": self._only}
         env = self._env | {SETTINGS_VARIABLE: json.dumps(settings)}
-        # The tether removes the working folder at once, and the name of a test that crashed must outlive that.
+        # The supervisor removes the working folder at once, and the name of a test that crashed must outlive that.
         (work := folder / "work").mkdir()
         try:
-            with closing(Tethered(command, env=env, log=self._results.log, scratch=work)) as process:
+            with closing(Supervised(command, env=env, log=self._results.log, scratch=work)) as process:
                 while process.is_running() and not is_late:
                     self._begun.add(name)
                     if time.monotonic() > self._deadline:
@@ -122,7 +122,7 @@ class Runner:
             print(f"The time is spent. {name} starts again in the next call.", flush=True)
 
     def _keep_logs(self, work: Path) -> None:
-        """Before the tether closes, since that removes them."""
+        """Before the supervisor closes, since that removes them."""
         with self._results.log.open("a") as log:
             log.write(log_tails(work))
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from checkpoints.run_folder import RunFolder
 from checkpoints.versions import library_versions
-from grpo.recipe import Recipe
-from grpo.recipe_files import leaves
-from grpo.redaction import redacted
+from grpo.config.recipe import Recipe
+from grpo.config.recipe_files import leaves
+from grpo.config.redaction import redacted
 
 Facts = dict[str, dict[str, str]]
 

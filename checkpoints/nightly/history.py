@@ -14,8 +14,8 @@ from checkpoints.files import write_whole, writing_to
 from checkpoints.lines import Line
 from checkpoints.run_folder import RunFolder
 from checkpoints.versions import FORMAT, require_known_format
+from grpo.config.gates import NIGHTS_A_LEVEL
 from grpo.errors import BadInput, Damaged
-from grpo.gates import NIGHTS_A_LEVEL
 
 Verdict = Literal["passed", "regressed", "crashed", "out of time", "never scheduled"]
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from checkpoints.nightly.facts import weights_hash
 from checkpoints.nightly.history import History, Result, Verdict
 from checkpoints.run_folder import RunFolder
+from grpo.config.gates import LEAST_NIGHTS
+from grpo.config.suite import Case
 from grpo.errors import GateFailed, NeverScheduled, Paused, TimeSpent
-from grpo.gates import LEAST_NIGHTS
-from grpo.suite import Case
 
 _ENDINGS: dict[type[BaseException], Verdict] = {
     GateFailed: "regressed",

@@ -9,8 +9,8 @@ from typing import Any
 from checkpoints.base_model import as_code
 from checkpoints.publishing.usage import usage_example
 from checkpoints.store import Manifest
-from grpo.evaluations import Evaluation, percent
-from grpo.recipe_files import dump_recipe
+from grpo.algorithm.evaluations import Evaluation, percent
+from grpo.config.recipe_files import dump_recipe
 
 _SHOWN = {"steps", "seed", "skip_steps", "rollout", "algorithm", "optimizer", "evaluate"}
 

@@ -11,8 +11,8 @@ from checkpoints.publishing.ownership import Claim
 from checkpoints.publishing.publishable import Publishable
 from checkpoints.run_folder import Publication, RunFolder, run_holding
 from checkpoints.store import is_checkpoint, read_manifest
-from grpo.errors import BadInput, LastingFault, StorageFailed
-from grpo.recipe import Publish
+from grpo.config.recipe import Publish
+from grpo.errors import BadInput, PermanentError, StorageFailed
 
 
 def deliver(model: Publishable, to: str, settings: Publish, claim: Claim) -> Publication:
@@ -47,7 +47,7 @@ def publish_path(path: Path, to: str, checkpoint: str | None, settings: Publish)
         with run.locked():
             record = run.require_record()
             run.write_record(record.model_copy(update={"publications": record.publications_with(publication)}))
-    except LastingFault as fault:  # A run that is still training, or someone else's folder.
+    except PermanentError as fault:  # A run that is still training, or someone else's folder.
         publication.remarks.append(f"It is not recorded in run.json. {fault}")
     return publication
 

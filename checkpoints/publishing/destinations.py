@@ -11,7 +11,7 @@ from checkpoints.publishing.ownership import Claim
 from checkpoints.publishing.receipt import RECEIPT, read_receipt
 from checkpoints.run_folder import Publication
 from grpo.errors import BadInput, some_of
-from grpo.memory import GB
+from grpo.planning.memory import GB
 
 
 class Destination(Protocol):

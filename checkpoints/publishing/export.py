@@ -16,8 +16,8 @@ from checkpoints.publishing.proof import prove
 from checkpoints.publishing.publishable import Publishable
 from checkpoints.publishing.receipt import write_receipt
 from checkpoints.safetensors_index import INDEX, SINGLE_FILE
+from grpo.config.recipe import Publish
 from grpo.errors import BadInput
-from grpo.recipe import Publish
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 

@@ -17,8 +17,8 @@ from checkpoints.publishing.destinations import lack_of_space
 from checkpoints.publishing.ownership import Claim
 from checkpoints.publishing.receipt import RECEIPT, Receipt, read_receipt
 from checkpoints.run_folder import Publication
+from grpo.data.hub_client import HUB_ERRORS, answer_in, is_passing, limit_hub_waits
 from grpo.errors import BadInput, Unavailable
-from grpo.hub_client import HUB_ERRORS, answer_in, is_passing, limit_hub_waits
 
 # Left from an earlier model, these would be loaded in place of the new one's files, or beside them.
 _SUPERSEDED = (

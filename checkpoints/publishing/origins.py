@@ -21,8 +21,8 @@ from checkpoints.run_folder import RunFolder, run_holding
 from checkpoints.safetensors_index import SINGLE_FILE
 from checkpoints.store import Manifest, is_checkpoint, read_manifest, verify_checkpoint
 from checkpoints.tensor_files import SafetensorsFolder
+from grpo.algorithm.evaluations import best_of, comparable
 from grpo.errors import BadInput, Damaged
-from grpo.evaluations import best_of, comparable
 
 
 def find_model(path: Path, checkpoint: str | None = None, *, adapter: bool = False) -> Publishable:

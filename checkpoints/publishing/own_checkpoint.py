@@ -19,11 +19,11 @@ from checkpoints.safetensors_index import stored_tensors
 from checkpoints.store import Manifest
 from checkpoints.tensor_files import SAFETENSORS_DTYPES, DcpFolder, SafetensorsFolder, TensorSource
 from checkpoints.tensor_names import empty_model
-from grpo.errors import BadInput, LastingFault, some_of
-from grpo.images.families import family_of
-from grpo.images.processor import processor_files
-from grpo.recipe import Lora
-from grpo.stop_tokens import stop_ids_in
+from grpo.config.recipe import Lora
+from grpo.data.images.families import family_of
+from grpo.data.images.processor import processor_files
+from grpo.data.stop_tokens import stop_ids_in
+from grpo.errors import BadInput, PermanentError, some_of
 
 _GENERATION = "generation_config.json"
 # transformers applies these even to greedy decoding, and no run does.
@@ -88,7 +88,7 @@ def _base_at_hand(model: SourceModel, checkpoint: Path) -> Path | None:
 def _original_at_hand(model: SourceModel) -> Path | None:
     """Not beside an adapter, which transformers would apply."""
     folder = model.folder if model.commit else Path(model.name)
-    with suppress(LastingFault, OSError):
+    with suppress(PermanentError, OSError):
         is_same = stored_tensors(folder) and (model.commit or fingerprint_of(folder) == model.fingerprint)
         return folder if is_same and not (folder / ADAPTER_CONFIG).exists() else None
     return None

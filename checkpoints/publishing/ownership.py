@@ -5,8 +5,8 @@ from pathlib import Path
 
 from checkpoints.publishing.receipt import Receipt
 from checkpoints.run_folder import Publication, RunRecord
+from grpo.config.user_code import digest
 from grpo.errors import BadInput
-from grpo.user_code import digest
 
 REMEDY = "Choose another destination, or replace it with `publish.replace=true` (--replace of `grpoflow publish`)."
 

@@ -14,9 +14,9 @@ from checkpoints.publishing.publishable import Publishable
 from checkpoints.safetensors_index import SINGLE_FILE
 from checkpoints.store import Manifest
 from checkpoints.tensor_files import SafetensorsFolder, checksum
+from grpo.algorithm.parity import rounding_limit, typical_gap
+from grpo.algorithm.truncation import kept_tokens
 from grpo.errors import Damaged
-from grpo.parity import rounding_limit, typical_gap
-from grpo.truncation import kept_tokens
 
 MOST_LOADED = 4 * 10**9
 """Parameters. Of a larger model, tensors with about as many values are compared."""

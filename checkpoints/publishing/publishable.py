@@ -10,7 +10,7 @@ from checkpoints.model_files import ADAPTER_CONFIG
 from checkpoints.rounding import compute_copy, rounded_without_bias
 from checkpoints.store import Manifest
 from checkpoints.tensor_files import TensorSource
-from grpo.recipe import PublishDtype, Rounding
+from grpo.config.recipe import PublishDtype, Rounding
 
 
 @dataclass(frozen=True)

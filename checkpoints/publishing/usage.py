@@ -1,8 +1,8 @@
 """The example on a model card. It prompts and decodes as the run did."""
 
 from checkpoints.store import Manifest
+from grpo.data.images.references import MARK
 from grpo.data.shapes import template_variables
-from grpo.images.references import MARK
 
 
 def usage_example(manifest: Manifest, *, adapter: bool, sees_images: bool) -> str:

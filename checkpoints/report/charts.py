@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from checkpoints.lines import Line
-from grpo.evaluations import Evaluation, percent
+from grpo.algorithm.evaluations import Evaluation, percent
 
 COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#db2777", "#0891b2", "#a16207", "#64748b")
 

@@ -14,10 +14,10 @@ from checkpoints.journal import Journal
 from checkpoints.lines import Line
 from checkpoints.report.charts import COLOURS, chart, reward_chart
 from checkpoints.run_folder import RunFolder, RunRecord
+from grpo.algorithm.evaluations import Evaluation, comparable, training_reward_in_words
+from grpo.config.recipe_files import dump_recipe
+from grpo.config.redaction import redacted
 from grpo.errors import Damaged
-from grpo.evaluations import Evaluation, comparable, training_reward_in_words
-from grpo.recipe_files import dump_recipe
-from grpo.redaction import redacted
 from grpo.units import duration
 
 _CHART_SIZE = (380, 220)

@@ -7,14 +7,14 @@ from checkpoints.run_folder import RunFolder, home_of
 from checkpoints.space import require_space
 from flows.terminal import say, scores, table
 from gpu.cluster import slurm
-from gpu.preflight import preflight, survey
-from grpo.cluster.placement import nodes_needed
+from gpu.preflight.preflight import preflight, survey
+from grpo.config.recipe import Recipe
+from grpo.config.recipe_files import load_recipe
 from grpo.errors import some_of
-from grpo.fitting import fits_within
-from grpo.memory import GB, Fit, Workload
-from grpo.plan import Plan
-from grpo.recipe import Recipe
-from grpo.recipe_files import load_recipe
+from grpo.planning.fitting import fits_within
+from grpo.planning.memory import GB, Fit, Workload
+from grpo.planning.placement import nodes_needed
+from grpo.planning.plan import Plan
 from grpo.units import size
 
 _SHOWN_CHARACTERS = 2000

@@ -8,9 +8,9 @@ from pathlib import Path
 from flows.terminal import say
 from gpu.doctor.examination import CHECKS, examine
 from gpu.doctor.results import Result
-from grpo.errors import BadInput, LastingFault
-from grpo.recipe import Recipe
-from grpo.recipe_files import load_recipe
+from grpo.config.recipe import Recipe
+from grpo.config.recipe_files import load_recipe
+from grpo.errors import BadInput, PermanentError
 from grpo.units import duration
 
 # It leaves the cluster, the trainer and the generator as they are by default.
@@ -35,7 +35,7 @@ def main(recipe: str | None, overrides: list[str], as_json: bool, time_limit: fl
             time_limit=time_limit,
         )
     except KeyboardInterrupt:
-        raise LastingFault("Interrupted. The doctor has released all that it held.") from None
+        raise PermanentError("Interrupted. The doctor has released all that it held.") from None
     failed, seconds = [result for result in results if result.status == "fail"], time.monotonic() - began
     if as_json:
         say(json.dumps({"ok": not failed, "seconds": round(seconds, 1), "checks": [*map(asdict, results)]}, indent=1))

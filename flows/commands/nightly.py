@@ -10,8 +10,8 @@ from checkpoints.nightly.history import History
 from checkpoints.nightly.summary import in_words
 from flows.embedded import PrefectSession
 from flows.terminal import noise_sent_to, say
+from grpo.config.suite import Suite, SuiteFile
 from grpo.errors import BadInput, NightFailed
-from grpo.suite import Suite, SuiteFile
 
 _POLL_SECONDS = 1.0
 

@@ -7,9 +7,9 @@ from flows.commands.status import failed_worker_lines
 from flows.embedded import PrefectSession
 from flows.progress import showing_progress
 from flows.terminal import noise_sent_to, say
-from gpu.preflight import preflight
+from gpu.preflight.preflight import preflight
+from grpo.config.recipe_files import load_recipe
 from grpo.errors import Paused, RetriesSpent, Unavailable
-from grpo.recipe_files import load_recipe
 
 
 def main(recipe: str, overrides: list[str]) -> None:

@@ -6,9 +6,9 @@ from checkpoints.history import evaluations_of
 from checkpoints.lines import Line
 from checkpoints.run_folder import RunFolder, RunRecord
 from flows.terminal import columns, say, table
-from grpo.evaluations import Evaluation, best_of, comparable, mean_in_words, training_reward_in_words
-from grpo.recipe_files import leaves, read_yaml
-from grpo.redaction import scrubbed, secrets_in
+from grpo.algorithm.evaluations import Evaluation, best_of, comparable, mean_in_words, training_reward_in_words
+from grpo.config.recipe_files import leaves, read_yaml
+from grpo.config.redaction import scrubbed, secrets_in
 from grpo.units import duration
 
 _LOG_LINES = 20

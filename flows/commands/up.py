@@ -14,10 +14,10 @@ from flows.deployment_context import WORKDIR_VARIABLE
 from flows.password import lasting_password, lent_to_the_profile
 from flows.prefect_server import PrefectServer, without_proxy
 from flows.terminal import say
-from gpu.environment import child_environment, python_module
-from gpu.tether import Tethered
-from grpo.errors import LastingFault
-from grpo.suite import SuiteFile
+from gpu.processes.supervisor import Supervised
+from gpu.processes.variables import child_environment, python_module
+from grpo.config.suite import SuiteFile
+from grpo.errors import PermanentError
 
 _GRACE_SECONDS = 15
 
@@ -42,7 +42,7 @@ def main(port: int, suite: str | None = None) -> None:
         env |= {"PREFECT_API_URL": server.api_url, "PREFECT_API_AUTH_STRING": password}
         with SyncPrefectClient(server.api_url, auth_string=password) as client:
             nightly = deploy(client, env, home, suite)
-        worker = Tethered(
+        worker = Supervised(
             [*python_module("prefect"), "worker", "start", "--pool", POOL],
             env={"PREFECT_WORKER_QUERY_SECONDS": "2"} | env,
             log=log,
@@ -63,7 +63,7 @@ def main(port: int, suite: str | None = None) -> None:
         )
         while server.process.is_running() and worker.is_running():
             time.sleep(0.5)
-        raise LastingFault(f"The Prefect {'server' if worker.is_running() else 'worker'} has stopped. See {log}.")
+        raise PermanentError(f"The Prefect {'server' if worker.is_running() else 'worker'} has stopped. See {log}.")
 
 
 def _nights(nightly: DeploymentResponse, *, is_asked_for: bool) -> str:

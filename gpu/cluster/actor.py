@@ -1,4 +1,4 @@
-"""The one Ray actor. It wraps a plain object, and gives it a log file and a pulse."""
+"""The one Ray actor. It wraps a plain object, and gives it a log file and a heartbeat."""
 
 import faulthandler
 import os
@@ -10,8 +10,8 @@ from typing import Any
 
 from gpu.cluster.messages import Spawn
 from gpu.cluster.topology import node_name
-from gpu.environment import enter_environment
-from grpo.errors import LastingFault, MicrobatchTooLarge
+from gpu.processes.variables import enter_environment
+from grpo.errors import MicrobatchTooLarge, PermanentError
 
 BUILD = "__init__"
 
@@ -20,8 +20,8 @@ class WorkerRaised(Exception):
     """Any exception of a worker but our own. As text, since the flow's process may lack its class."""
 
 
-class Host:
-    def settle_in(self, message: bytes) -> bytes:
+class WorkerActor:
+    def set_up(self, message: bytes) -> bytes:
         spawn: Spawn = pickle.loads(message)
         with spawn.log.open("ab") as log:
             os.dup2(log.fileno(), 1)
@@ -43,7 +43,7 @@ class Host:
                 self._object = pkgutil.resolve_name(arguments[0])(*arguments[1:])
             else:
                 result = getattr(self._object, method)(*arguments)
-        except (LastingFault, MicrobatchTooLarge) as fault:
+        except (PermanentError, MicrobatchTooLarge) as fault:
             traceback.print_exc()
             result = fault
         except Exception as error:

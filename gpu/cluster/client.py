@@ -14,11 +14,11 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from gpu.cluster.messages import Call, Farewell, Inspect, NodeReport, Reply, Request, Reserve, Setup, Spawn, Stop
-from gpu.cluster.pulse import BEAT_SECONDS, DRIVER, PulseWatch, pulse_file
+from gpu.cluster.heartbeat import BEAT_SECONDS, DRIVER, HeartbeatWatch, heartbeat_file
+from gpu.cluster.messages import Call, Inspect, NodeReport, Reply, Request, Reserve, Setup, Shutdown, Spawn, Stop
 from gpu.cluster.ray_start import new_scratch
-from gpu.environment import child_environment, python_module
-from gpu.tether import Tethered
+from gpu.processes.supervisor import Supervised
+from gpu.processes.variables import child_environment, python_module
 
 _START_SECONDS = 90.0
 _NODES_SECONDS = 300.0
@@ -62,8 +62,8 @@ class Cluster:
         self._log, self._silence_limit = log, setup.silence_seconds
         self._requests = itertools.count()
         self._open: dict[int, tuple[Ticket, str]] = {}
-        self._watches: dict[str, PulseWatch] = {}
-        self._driver_watch, self._is_up = PulseWatch(pulse_file(self.scratch, DRIVER)), False
+        self._watches: dict[str, HeartbeatWatch] = {}
+        self._driver_watch, self._is_up = HeartbeatWatch(heartbeat_file(self.scratch, DRIVER)), False
         env = setup.defaults | child_environment(on_loopback=setup.kind == "local")
         if setup.kind != "ray":
             env |= {"HOME": str(self.scratch), "PYTHONUSERBASE": site.getuserbase(), "RAY_TMPDIR": str(self.scratch)}
@@ -73,7 +73,7 @@ class Cluster:
         ours, theirs = socket.socketpair()
         with theirs:
             command = [*python_module("gpu.cluster.driver"), str(theirs.fileno())]
-            self._driver = Tethered(command, env=env, log=log, scratch=self.scratch, pass_fds=[theirs.fileno()])
+            self._driver = Supervised(command, env=env, log=log, scratch=self.scratch, pass_fds=[theirs.fileno()])
         for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):  # The driver may freeze in the middle of a message.
             ours.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", int(setup.silence_seconds), 0))
         self._connection = Connection(ours.detach())
@@ -91,7 +91,7 @@ class Cluster:
         """Starts actors, and returns each one's host and pid."""
         seconds = self._silence_limit + 2 * len(spawns) + (0 if self._is_up and not spawns[0].node else _START_SECONDS)
         places = self._ask({spawn.worker: spawn for spawn in spawns}, seconds, "start a worker")
-        self._watches |= {spawn.worker: PulseWatch(pulse_file(self.scratch, spawn.worker)) for spawn in spawns}
+        self._watches |= {spawn.worker: HeartbeatWatch(heartbeat_file(self.scratch, spawn.worker)) for spawn in spawns}
         return places
 
     def submit(self, calls: Mapping[str, tuple[str, tuple[Any, ...]]]) -> Ticket:
@@ -151,10 +151,10 @@ class Cluster:
         try:
             if not self._connection.poll(BEAT_SECONDS):
                 return False
-            reply: Reply | Farewell = self._connection.recv()
+            reply: Reply | Shutdown = self._connection.recv()
         except (EOFError, OSError):
             raise self._lost("Ray has died.") from None
-        if isinstance(reply, Farewell):
+        if isinstance(reply, Shutdown):
             raise self._lost(reply.reason, reply.node)
         self._is_up = True
         if reply.request in self._open:  # Others answer calls that were given up.

@@ -20,12 +20,12 @@ from typing import Any, NoReturn
 import ray
 
 from gpu.cluster import ray_nodes
-from gpu.cluster.actor import Host
-from gpu.cluster.messages import Call, Farewell, Inspect, Reply, Reserve, Setup, Spawn, Stop
-from gpu.cluster.pulse import BEAT_SECONDS, DRIVER, beat, pulse_file
+from gpu.cluster.actor import WorkerActor
+from gpu.cluster.heartbeat import BEAT_SECONDS, DRIVER, beat, heartbeat_file
+from gpu.cluster.messages import Call, Inspect, Reply, Reserve, Setup, Shutdown, Spawn, Stop
 from gpu.cluster.ray_start import OBJECT_STORE_BYTES, start_head
 from gpu.cluster.srun import Srun
-from gpu.tether import kill_tree
+from gpu.processes.supervisor import kill_tree
 
 _PINGS_IN_A_SILENCE = 12
 
@@ -58,8 +58,8 @@ class _Driver:
         threading.Thread(target=self._watch, daemon=True).start()
 
     def serve(self) -> None:
-        # The pulse has a thread of its own, so that a worker answers while it is busy in a call.
-        actors = ray.remote(num_cpus=0, concurrency_groups={"pulse": 1})(Host)
+        # The heartbeat has a thread of its own, so that a worker answers while it is busy in a call.
+        actors = ray.remote(num_cpus=0, concurrency_groups={"heartbeat": 1})(WorkerActor)
         while True:
             request, message = self._connection.recv()
             match message:
@@ -71,7 +71,7 @@ class _Driver:
                     options = ray_nodes.on(message.node) | {"runtime_env": self._setup.runtime_env or None}
                     actor = actors.options(**options).remote()
                     self._actors[message.worker] = actor, message.node
-                    self._answer(request, actor.settle_in.remote(pickle.dumps(message)))
+                    self._answer(request, actor.set_up.remote(pickle.dumps(message)))
                 case Call():
                     self._answer(request, self._actors[message.worker][0].call.remote(message.payload))
                 case Stop():
@@ -103,13 +103,13 @@ class _Driver:
         error = outcome.exception()
         self._send(Reply(request, None, str(error)) if error else Reply(request, outcome.result()))
 
-    def _send(self, reply: Reply | Farewell) -> None:
+    def _send(self, reply: Reply | Shutdown) -> None:
         with self._sending:
             self._connection.send(reply)
 
     def _give_up(self, reason: str, node: str | None = None) -> NoReturn:
         try:
-            self._send(Farewell(reason, node))
+            self._send(Shutdown(reason, node))
         finally:
             os._exit(1)
 
@@ -123,7 +123,7 @@ class _Driver:
                         self._give_up(f"The node {ray_nodes.name_of(node)} is lost.", node["NodeID"])
                 if self._launcher and (failure := self._launcher.failure()):
                     self._give_up(failure)
-                beat(pulse_file(Path(), DRIVER))
+                beat(heartbeat_file(Path(), DRIVER))
                 pings = {name: self._ping(name, actor, pings.get(name)) for name, (actor, _) in [*self._actors.items()]}
                 time.sleep(min(max(self._setup.silence_seconds / _PINGS_IN_A_SILENCE, BEAT_SECONDS), 2))
         finally:
@@ -134,8 +134,8 @@ class _Driver:
         if earlier is not None:
             if not ray.wait([earlier], timeout=0)[0]:
                 return earlier
-            beat(pulse_file(Path(), worker))  # If the answer is its death, its call will say so.
-        return actor.ping.options(concurrency_group="pulse").remote()
+            beat(heartbeat_file(Path(), worker))  # If the answer is its death, its call will say so.
+        return actor.ping.options(concurrency_group="heartbeat").remote()
 
 
 def main(descriptor: int) -> None:

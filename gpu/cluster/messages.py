@@ -82,7 +82,7 @@ class Reply:
 
 
 @dataclass(frozen=True)
-class Farewell:
+class Shutdown:
     """Why the driver gives the cluster up."""
 
     reason: str

@@ -9,15 +9,15 @@ from ray._private.state import available_resources_per_node
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-from gpu import tether
 from gpu.cluster import topology
 from gpu.cluster.messages import Inspect, NodeReport, Reserve
+from gpu.processes import supervisor
 
 _ANSWER_SECONDS = 90
 _GRANT_SECONDS = 60
 
 # A node may lack our code. That is one of the things that it is asked about.
-for _module in (sys.modules[__name__], topology, tether):
+for _module in (sys.modules[__name__], topology, supervisor):
     ray.cloudpickle.register_pickle_by_value(_module)
 
 
@@ -79,7 +79,7 @@ def reserve(message: Reserve) -> tuple[Any, dict[str, list[str]] | None]:
 
 
 def kill(node: str, pid: int) -> None:
-    ray.get(ray.remote(num_cpus=0, max_retries=0)(tether.kill_tree).options(**on(node)).remote(pid))
+    ray.get(ray.remote(num_cpus=0, max_retries=0)(supervisor.kill_tree).options(**on(node)).remote(pid))
 
 
 def _look_around(paths: list[str]) -> dict[str, Any]:

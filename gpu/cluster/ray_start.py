@@ -15,8 +15,8 @@ from typing import NoReturn
 
 from gpu.cluster.srun import NODE_FAILURE
 from gpu.cluster.topology import node_labels, node_name
-from gpu.environment import python_module
-from gpu.tether import Tethered
+from gpu.processes.supervisor import Supervised
+from gpu.processes.variables import python_module
 
 # Only small messages pass through it, and Ray's default is a third of the machine's memory.
 OBJECT_STORE_BYTES = 2**30
@@ -67,9 +67,9 @@ def is_loopback(address: str) -> bool:
 
 def _ray_start(address: str, ports: list[int] | None, services: tuple[str, ...], options: list[str]) -> list[str]:
     """Of a range, the first ten ports are for the head, the next ninety for services, and the rest for workers."""
-    # Services bind late, so a head and nodes that share a machine draw from separate lanes.
-    lane = 0 if "--head" in options else 1 + int(os.environ.get("SLURM_NODEID", 0)) % (_LANES - 1)
-    services_ports = ports and range(ports[0] + 10 + lane, ports[0] + 100, _LANES)
+    # Services bind late, so a head and nodes that share a machine draw from separate pools.
+    pool = 0 if "--head" in options else 1 + int(os.environ.get("SLURM_NODEID", 0)) % (_LANES - 1)
+    services_ports = ports and range(ports[0] + 10 + pool, ports[0] + 100, _LANES)
     chosen = _free_ports(len(services), services_ports) if services_ports else [0] * len(services)
     if not ports and services[-1] in _HEAD_SERVICES:  # For that one, Ray refuses port 0.
         chosen[-1:] = _free_ports(1, None)
@@ -106,7 +106,7 @@ def _join(head: str, resources: list[str], ports: list[int] | None) -> None:
     scratch = new_scratch()
     options = [f"--address={head}", f"--labels={labels}", f"--temp-dir={scratch / 'ray'}", "--block", *resources]
     command = _ray_start(own_address_towards(host), ports, _SERVICES, options)
-    ray = Tethered(command, env=os.environ, log=None, scratch=scratch)
+    ray = Supervised(command, env=os.environ, log=None, scratch=scratch)
     try:
         while ray.is_running():
             error = _wait_for_head(host, int(port))

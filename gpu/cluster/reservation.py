@@ -11,15 +11,15 @@ from pathlib import Path
 
 from checkpoints.files import write_whole
 from checkpoints.run import Run
-from checkpoints.run_folder import Seat
+from checkpoints.run_folder import RankPlacement
 from gpu.cluster import slurm
 from gpu.cluster.client import Cluster, ClusterLost
 from gpu.cluster.messages import Inspect, NodeReport, Reserve, Setup
 from gpu.cluster.shipping import ship_packages, ship_user_code
 from gpu.cluster.topology import node_name
-from gpu.host_memory import ONE_HEAP
-from grpo.cluster.placement import Node, Placement, Shortage, nodes_needed, place
-from grpo.errors import BadInput, LastingFault, NeverScheduled, TimeLimit, Unavailable, some_of
+from gpu.processes.allocator import ONE_HEAP
+from grpo.errors import BadInput, NeverScheduled, PermanentError, TimeLimit, Unavailable, some_of
+from grpo.planning.placement import Node, Placement, Shortage, nodes_needed, place
 
 _RAY_WAIT_SECONDS = 600.0
 _JOIN_SECONDS = 1800.0  # A container image can take this long to arrive.
@@ -30,7 +30,7 @@ _READ_AT_START = re.compile(
 
 
 @dataclass(frozen=True)
-class Site:
+class WorkerSlot:
     """Where one worker runs."""
 
     node: str | None
@@ -44,8 +44,8 @@ class Reservation:
     def __init__(self, run: Run) -> None:
         self._run, self._plan, self._settings = run, run.plan, run.recipe.cluster
         self.cluster: Cluster | None = None
-        self.sites: dict[str, list[Site]] = {}
-        self.rewards, self.world = run.inputs.rewards, run.inputs.world
+        self.sites: dict[str, list[WorkerSlot]] = {}
+        self.rewards, self.environment_code = run.inputs.rewards, run.inputs.environment_code
         self._allocation: slurm.Allocation | None = None
         self._reports: dict[str, NodeReport] = {}
         self._strikes: Counter[str] = Counter()
@@ -102,7 +102,7 @@ class Reservation:
             if ending == "TIMEOUT":
                 return TimeLimit(f"The Slurm job {job} reached its time limit in the middle of a step.")
             # A flow that runs inside the job has no other to go to.
-            return (LastingFault if self.is_inherited else ClusterLost)(f"The Slurm job {job} has ended as {ending}.")
+            return (PermanentError if self.is_inherited else ClusterLost)(f"The Slurm job {job} has ended as {ending}.")
         if isinstance(fault, ClusterLost):
             self.close_cluster()
         return fault
@@ -160,7 +160,9 @@ class Reservation:
         variables = {name: value for name, value in settings.variables.items() if _READ_AT_START.fullmatch(name)}
         if not settings.is_local:
             inputs = self._run.inputs
-            self.rewards, self.world = ship_user_code(inputs.rewards, inputs.world, self._code / "user")
+            self.rewards, self.environment_code = ship_user_code(
+                inputs.rewards, inputs.environment_code, self._code / "user"
+            )
         if settings.py_executable or not settings.is_local:
             code = str(ship_packages(self._code / "packages"))
             theirs = variables.get("PYTHONPATH") or (os.environ.get("PYTHONPATH") if settings.is_local else None)
@@ -230,7 +232,7 @@ class Reservation:
             raise _unseen(what, [report.name for report in blind])
 
     def _settle(self, placement: Placement, gpus: dict[str, list[str]]) -> None:
-        seats = []
+        ranks = []
         for role in ("trainer", "generator"):
             slots = getattr(placement, role)
             # Trainer and generator take turns, unless the run is stale.
@@ -240,14 +242,16 @@ class Reservation:
             for rank, (node, index) in enumerate(slots):
                 report, gpu = self._reports.get(node.id), gpus[node.id][index] if gpus[node.id] else None
                 cores = max((report.cores if report else self._plan.hardware.cores) // sharing[node], 1)
-                self.sites[role].append(Site(node.id or None, report.address if report else "127.0.0.1", gpu, cores))
-                seats.append(Seat(role=role, rank=rank, node=node.name, domain=node.domain, gpu=gpu))
+                self.sites[role].append(
+                    WorkerSlot(node.id or None, report.address if report else "127.0.0.1", gpu, cores)
+                )
+                ranks.append(RankPlacement(role=role, rank=rank, node=node.name, domain=node.domain, gpu=gpu))
         first, report = self.sites["trainer"][0], self._reports.get(placement.trainer[0].node.id)
         self.sites["scorer"] = [
-            Site(first.node, first.address, None, report.cores if report else self._plan.hardware.cores)
+            WorkerSlot(first.node, first.address, None, report.cores if report else self._plan.hardware.cores)
         ]
-        if seats != self._run.record.placement:
-            self._run.update(placement=seats)
+        if ranks != self._run.record.placement:
+            self._run.update(placement=ranks)
             for warning in placement.warnings:
                 self._run.warn(warning)
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from checkpoints.files import whole_folder
+from grpo.config.user_code import Definition
 from grpo.rewards.code import RewardCode
-from grpo.turns.code import WorldCode
-from grpo.user_code import Definition
+from grpo.turns.code import EnvironmentCode
 
 _PACKAGES = ("gpu", "checkpoints", "grpo")
 _ONLY_SOURCE = shutil.ignore_patterns("__pycache__")
@@ -22,11 +22,15 @@ def ship_packages(target: Path) -> Path:
     return target
 
 
-def ship_user_code(rewards: RewardCode, world: WorldCode, target: Path) -> tuple[RewardCode, WorldCode]:
+def ship_user_code(
+    rewards: RewardCode, environment_code: EnvironmentCode, target: Path
+) -> tuple[RewardCode, EnvironmentCode]:
     """The modules and packages beside each of the user's files, for a node that cannot see its folder."""
     copies: dict[Path, Path] = {}
     with whole_folder(target) as scratch:
-        for folder in dict.fromkeys(Path(d.folder) for d in (*rewards.definitions, *world.definitions) if d.folder):
+        for folder in dict.fromkeys(
+            Path(d.folder) for d in (*rewards.definitions, *environment_code.definitions) if d.folder
+        ):
             packages = [marker.parent for marker in folder.glob("*/__init__.py")]
             files = [*folder.glob("*.py"), *(file for package in packages for file in package.rglob("*.py"))]
             name = str(len(copies))
@@ -41,5 +45,8 @@ def ship_user_code(rewards: RewardCode, world: WorldCode, target: Path) -> tuple
 
     return (
         replace(rewards, definitions=[*map(shipped, rewards.definitions)]),
-        WorldCode(tuple(map(shipped, world.tools)), world.environment and shipped(world.environment)),
+        EnvironmentCode(
+            tuple(map(shipped, environment_code.tools)),
+            environment_code.environment and shipped(environment_code.environment),
+        ),
     )

@@ -17,10 +17,10 @@ from pathlib import Path
 
 from gpu.cluster import slurm_options
 from gpu.cluster.ray_start import is_loopback, own_address_towards
-from gpu.environment import python_module
-from grpo.cluster.placement import nodes_needed
+from gpu.processes.variables import python_module
 from grpo.errors import BadInput, NeverScheduled, Unavailable, some_of
-from grpo.plan import Plan
+from grpo.planning.placement import nodes_needed
+from grpo.planning.plan import Plan
 
 _COMMAND_SECONDS = 120
 _REFRESH_SECONDS = 10
@@ -102,7 +102,7 @@ class Allocation:
     def __init__(self, plan: Plan, folder: Path) -> None:
         self._plan, self._logs = plan, folder / "logs"
         self._name = f"grpoflow-{hashlib.sha256(bytes(folder)).hexdigest()[:12]}"
-        self._keeper: subprocess.Popen[bytes] | None = None
+        self._renewer: subprocess.Popen[bytes] | None = None
         self.job = enclosing_job()
         self.is_inherited = self.job is not None
         self._end, self._refreshed = math.inf, -math.inf
@@ -119,11 +119,11 @@ class Allocation:
         lease = self._logs / ".lease"
         lease.touch()
         # Before the job exists, so that no moment's SIGKILL leaves it behind.
-        command = [*python_module("gpu.cluster.slurm_keeper"), self._name, str(lease)]
-        self._keeper = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+        command = [*python_module("gpu.cluster.lease_renewer"), self._name, str(lease)]
+        self._renewer = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
         where = [f"--job-name={self._name}", f"--chdir={self._logs}"]
-        assert self._keeper.stdin
-        pipe = self._keeper.stdin.fileno()  # With it, an sbatch that outlives the flow makes the keeper wait.
+        assert self._renewer.stdin
+        pipe = self._renewer.stdin.fileno()  # With it, an sbatch that outlives the flow makes the lease renewer wait.
         _, printed = _first_accepted(
             requests,
             lambda options: _sbatch(["--output=slurm-%j.log", *options, *where, "--parsable"], [str(lease)], pipe),
@@ -219,16 +219,16 @@ class Allocation:
         ]
 
     def release(self) -> None:
-        if self._keeper:
-            assert self._keeper.stdin
-            self._keeper.stdin.close()
+        if self._renewer:
+            assert self._renewer.stdin
+            self._renewer.stdin.close()
             with suppress(subprocess.TimeoutExpired):
-                self._keeper.wait(_LEAVING_SECONDS)
+                self._renewer.wait(_LEAVING_SECONDS)
             cancel_by_name(self._name)
             deadline = time.monotonic() + _LEAVING_SECONDS
             while _run(["squeue", "--noheader", f"--name={self._name}"]).stdout and time.monotonic() < deadline:
                 time.sleep(0.25)
-            self._keeper = None
+            self._renewer = None
 
     def _step_must_ask_for_gpus(self) -> bool:
         """A step inherits GPUs that the job asked for by node. With `--gpus` or only `--exclusive`, it lacks some."""

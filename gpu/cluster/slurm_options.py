@@ -3,9 +3,9 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from grpo.cluster.placement import nodes_needed
 from grpo.errors import BadInput
-from grpo.plan import Plan
+from grpo.planning.placement import nodes_needed
+from grpo.planning.plan import Plan
 
 # sbatch also takes these options from the environment.
 _VARIABLES = {

@@ -14,9 +14,9 @@ from typing import Any
 
 from gpu.cluster.actor import WorkerRaised
 from gpu.doctor.results import TimedOut, log_tail
-from gpu.environment import python_module
-from gpu.tether import Tethered
-from grpo.errors import LastingFault
+from gpu.processes.supervisor import Supervised
+from gpu.processes.variables import python_module
+from grpo.errors import PermanentError
 
 
 class ChildProcesses:
@@ -32,7 +32,7 @@ class ChildProcesses:
             request.write_bytes(pickle.dumps((function, arguments)))
             workdir.mkdir()
             command = [*python_module(__name__, self._interpreter), str(request), str(answer)]
-            process, deadline = Tethered(command, env=self._env, log=log, scratch=workdir), time.monotonic() + seconds
+            process, deadline = Supervised(command, env=self._env, log=log, scratch=workdir), time.monotonic() + seconds
             try:
                 while (is_running := process.is_running()) and time.monotonic() < deadline:
                     time.sleep(0.05)
@@ -50,7 +50,7 @@ def _answer(request: Path) -> tuple[Any, Exception | None]:
     try:
         function, arguments = pickle.loads(request.read_bytes())
         return pkgutil.resolve_name(function)(*arguments), None
-    except LastingFault as fault:
+    except PermanentError as fault:
         return None, fault
     except Exception as error:
         return None, WorkerRaised(f"{type(error).__name__}: {error}\n{traceback.format_exc()}")

@@ -14,12 +14,12 @@ from gpu.doctor.results import LeftOut, Result, TimedOut, log_tail
 from gpu.doctor.session import Session
 from gpu.machine.cards import are_hidden
 from gpu.machine.fault import MachineFault
-from grpo.errors import BadInput, LastingFault, Unavailable
-from grpo.recipe import Recipe
+from grpo.config.recipe import Recipe
+from grpo.errors import BadInput, PermanentError, Unavailable
 
 _PLANNING_SECONDS = 120
 _IF_SLOW = "If the machine is only slow, raise `--time-limit`."
-_FORESEEN = (LastingFault, Unavailable, WorkerRaised, WorkerLost, ClusterLost)
+_FORESEEN = (PermanentError, Unavailable, WorkerRaised, WorkerLost, ClusterLost)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import numpy as np
 
 from gpu.doctor.tiny_model import BYTE_TOKENS
 from gpu.doctor.tiny_recipe import NEW_TOKENS, PROMPT_TOKENS
-from grpo.rollouts import Completion, Group, GroupId, Score
+from grpo.algorithm.rollouts import Completion, Group, GroupId, Score
 
 # The first needs a pass to itself. The others are short enough to share one.
 _PROMPT_LENGTHS = (PROMPT_TOKENS, 70, 5, 33)

@@ -1,16 +1,16 @@
-"""Makes the doctor's plan, in a child process. Unlike `gpu.probe`, it leaves vLLM and Triton to their own checks."""
+"""Makes the doctor's plan, in a child process. Unlike the probe, it leaves vLLM and Triton to their own checks."""
 
 from dataclasses import replace
 from pathlib import Path
 
 from gpu.doctor.tiny_recipe import PROMPT_TOKENS, with_workers
-from gpu.hardware import find_hardware
 from gpu.machine.driver import require_usable_cards
 from gpu.machine.fault import MachineFault
-from gpu.model_survey import read_architecture
+from gpu.machine.hardware import find_hardware
+from gpu.preflight.model_survey import read_architecture
+from grpo.config.recipe import Recipe
 from grpo.errors import BadInput
-from grpo.plan import Gpu, Plan, make_plan
-from grpo.recipe import Recipe
+from grpo.planning.plan import Gpu, Plan, make_plan
 
 _AMPLE_GPU = Gpu("ample GPU", 2**40, 2**40)
 _AMPLE_COUNT = 2**17

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from gpu import ranks
-from gpu.meeting import Meeting, Place
-from grpo.plan import Plan
+from gpu.workers import ranks
+from gpu.workers.rendezvous import GroupRank, Rendezvous
+from grpo.planning.plan import Plan
 
 
 class Rank:
@@ -12,8 +12,8 @@ class Rank:
         self.plan, self._address = plan, address
         ranks.use_address(address)
 
-    def host_meeting(self, folder: Path | None) -> Meeting:
-        return ranks.host_meeting(folder, self._address, self.plan.recipe.cluster.ports)
+    def host_rendezvous(self, folder: Path | None) -> Rendezvous:
+        return ranks.host_rendezvous(folder, self._address, self.plan.recipe.cluster.ports)
 
-    def join(self, place: Place) -> None:
+    def join(self, place: GroupRank) -> None:
         self.ranks = ranks.join(place, self.plan.device)

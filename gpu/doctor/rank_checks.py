@@ -11,12 +11,12 @@ from checkpoints.store import CheckpointStore, verify_checkpoint
 from gpu.cluster.reservation import Reservation
 from gpu.doctor.made_up_groups import made_up_groups
 from gpu.doctor.results import LeftOut
-from gpu.doctor.worker_group import WorkerGroup, worker_group
+from gpu.doctor.worker_group import CheckWorkers, worker_group
 from gpu.machine.fault import MachineFault
-from grpo.batch import worker_shares
+from grpo.algorithm.batch import worker_shares
+from grpo.config.recipe import ComputeDtype
 from grpo.errors import some_of
-from grpo.plan import Plan
-from grpo.recipe import ComputeDtype
+from grpo.planning.plan import Plan
 from grpo.units import size
 
 _COLLECTIVES_WORKER = "gpu.doctor.collectives_worker:CollectivesWorker"
@@ -85,7 +85,7 @@ def checkpoint(run: Run, reservation: Reservation, seconds: float) -> str:
 
 
 @contextmanager
-def _trainers_after_an_update(run: Run, reservation: Reservation, check: str, seconds: float) -> Iterator[WorkerGroup]:
+def _trainers_after_an_update(run: Run, reservation: Reservation, check: str, seconds: float) -> Iterator[CheckWorkers]:
     reservation.open()
     sites, shares = reservation.sites["trainer"], worker_shares(made_up_groups(run.recipe.trainer.replicas), run.recipe)
     with worker_group(run, reservation, check, sites, seconds) as group:

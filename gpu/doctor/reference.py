@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from checkpoints.tensor_files import SafetensorsFolder
 from checkpoints.tensor_names import TensorNames
-from grpo.rollouts import Group
+from grpo.algorithm.rollouts import Group
 
 
 def plain_gradient(folder: Path, groups: Sequence[Group]) -> dict[str, torch.Tensor]:

@@ -8,14 +8,14 @@ from checkpoints.run import Run
 from gpu.doctor.results import TimedOut, log_tail
 from gpu.doctor.tiny_recipe import GROUP, NEW_TOKENS, PROMPT_TOKENS
 from gpu.machine.fault import MachineFault
-from gpu.workers import Workers
-from grpo.algorithm import Algorithm
+from gpu.workers.stages import Workers
+from grpo.algorithm.parity import gap_limit
+from grpo.algorithm.rollouts import Assignment, Group, GroupId, Sampling, Score
+from grpo.algorithm.settings import Algorithm
+from grpo.data.problems import Problem
 from grpo.errors import TimeSpent
-from grpo.parity import gap_limit
-from grpo.plan import Plan
-from grpo.problems import Problem
-from grpo.rollouts import Assignment, Group, GroupId, Sampling, Score
-from grpo.run_clock import RunClock
+from grpo.planning.plan import Plan
+from grpo.planning.run_clock import RunClock
 
 _REFITS = 3
 # The updates must move the model this many times further than trainer and generator may differ.

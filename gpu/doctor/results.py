@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from grpo.errors import LastingFault
+from grpo.errors import PermanentError
 
 _LOG_LINES = 40
 
@@ -21,11 +21,11 @@ class Result:
     """The traceback, or the last output of the process that failed. The doctor's own folder is removed."""
 
 
-class LeftOut(LastingFault):
+class LeftOut(PermanentError):
     """The check does not apply here. The message says why."""
 
 
-class TimedOut(LastingFault):
+class TimedOut(PermanentError):
     """A check's processes were killed at its time limit."""
 
 

@@ -11,19 +11,19 @@ from typing import Any
 from checkpoints.inputs import Survey, read_inputs
 from checkpoints.run import Run
 from checkpoints.run_folder import RunFolder
-from gpu.cluster.reservation import Site
+from gpu.cluster.reservation import WorkerSlot
 from gpu.cluster.shipping import ship_packages
 from gpu.doctor.child_process import ChildProcesses
 from gpu.doctor.tiny_model import write_tiny_model
 from gpu.doctor.tiny_recipe import tiny_recipe
 from gpu.doctor.worker_group import worker_group
-from gpu.environment import child_environment
 from gpu.machine.fault import MachineFault
-from gpu.tether import Tethered
-from gpu.workers import Workers
+from gpu.processes.supervisor import Supervised
+from gpu.processes.variables import child_environment
+from gpu.workers.stages import Workers
+from grpo.config.recipe import Recipe
 from grpo.errors import BadInput, StorageFailed, some_of
-from grpo.plan import Plan
-from grpo.recipe import Recipe
+from grpo.planning.plan import Plan
 
 # A node's worker outlasts its child process, so that it can say what became of it.
 _REPORTING_SECONDS = 60
@@ -80,15 +80,17 @@ class Session:
         first, (found, _) = outcomes[0]
         return f"All {len(sites)} node(s) pass. On {first}: {found}"
 
-    def _node_sites(self) -> list[Site]:
+    def _node_sites(self) -> list[WorkerSlot]:
         """One for each node, with all the GPUs that are reserved there."""
         reservation = self.workers.reservation
         reservation.open()
-        nodes: dict[str | None, list[Site]] = {}
+        nodes: dict[str | None, list[WorkerSlot]] = {}
         for site in reservation.sites["trainer"] + reservation.sites["generator"]:
             nodes.setdefault(site.node, []).append(site)
         return [
-            Site(node, sites[0].address, ",".join(dict.fromkeys(s.gpu for s in sites if s.gpu)) or None, sites[0].cores)
+            WorkerSlot(
+                node, sites[0].address, ",".join(dict.fromkeys(s.gpu for s in sites if s.gpu)) or None, sites[0].cores
+            )
             for node, sites in nodes.items()
         ]
 
@@ -101,7 +103,7 @@ class Session:
         scratch = (parent or Path(tempfile.gettempdir())) / f".grpoflow-doctor-{uuid.uuid4().hex[:8]}"
         scratch.mkdir()  # With a run folder's permissions, as a cluster's workers may be another user's.
         # Its supervisor removes the folder, even if this process is killed.
-        idle = Tethered(
+        idle = Supervised(
             [sys.executable, "-c", "import signal; signal.pause()"], env=os.environ, log=None, scratch=scratch
         )
         self._cleanup.callback(idle.close)

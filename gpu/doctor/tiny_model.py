@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from checkpoints.files import writing_to
 from checkpoints.safetensors_index import SINGLE_FILE
-from grpo.recipe import Recipe
+from grpo.config.recipe import Recipe
 
 BYTE_TOKENS = 256
 _STOP = "</s>"

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from grpo.recipe import Recipe
+from grpo.config.recipe import Recipe
 
 # A prompt fills one of flex attention's blocks of 128 tokens, and its completions lie in the next.
 PROMPT_TOKENS, NEW_TOKENS, GROUP = 132, 24, 4

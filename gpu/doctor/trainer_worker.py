@@ -9,12 +9,12 @@ import torch
 from checkpoints.files import FileRecord
 from checkpoints.saving import join_shares, write_share
 from checkpoints.store import Manifest
-from gpu.backends import new_trainer
 from gpu.doctor.made_up_groups import made_up_groups
 from gpu.doctor.rank import Rank
 from gpu.doctor.reference import plain_gradient
-from gpu.hardware import find_hardware, require_usable_cuda
-from grpo.rollouts import Group
+from gpu.machine.hardware import find_hardware, require_usable_cuda
+from gpu.workers.backends import new_trainer
+from grpo.algorithm.rollouts import Group
 
 _MOMENTUM = "exp_avg/"
 

@@ -10,13 +10,13 @@ from checkpoints.run import Run
 from gpu.cluster.actor import BUILD, WorkerRaised
 from gpu.cluster.client import Cluster, ClusterLost, OutOfTime, WorkerLost
 from gpu.cluster.messages import Spawn
-from gpu.cluster.reservation import Reservation, Site
+from gpu.cluster.reservation import Reservation, WorkerSlot
 from gpu.doctor.results import TimedOut, log_tail
-from gpu.environment import worker_environment
-from gpu.meeting import Place
+from gpu.processes.variables import worker_environment
+from gpu.workers.rendezvous import GroupRank
 
 
-class WorkerGroup:
+class CheckWorkers:
     def __init__(self, cluster: Cluster, hosts: dict[str, str], run: Run, seconds: float) -> None:
         self._cluster, self._run, self.hosts = cluster, run, hosts
         self._seconds, self._deadline = seconds, time.monotonic() + seconds
@@ -50,8 +50,8 @@ class WorkerGroup:
     def join(self) -> None:
         """Makes the workers, which are each a `Rank`, one group in torch.distributed."""
         size, folder = len(self.hosts), self._cluster.scratch if self._run.recipe.cluster.is_local else None
-        meeting = self.call("host_meeting", [(folder,)])[0] if size > 1 else None
-        self.call("join", [(Place(rank, size, meeting, "doctor"),) for rank in range(size)])
+        rendezvous = self.call("host_rendezvous", [(folder,)])[0] if size > 1 else None
+        self.call("join", [(GroupRank(rank, size, rendezvous, "doctor"),) for rank in range(size)])
 
     def _describe(self, name: str) -> str:
         return f"{name} on {self.hosts[name]}"
@@ -62,8 +62,8 @@ class WorkerGroup:
 
 @contextmanager
 def worker_group(
-    run: Run, reservation: Reservation, check: str, sites: Sequence[Site], seconds: float
-) -> Iterator[WorkerGroup]:
+    run: Run, reservation: Reservation, check: str, sites: Sequence[WorkerSlot], seconds: float
+) -> Iterator[CheckWorkers]:
     settings, cluster, spawns = run.recipe.cluster, reservation.open(), []
     is_local, by_ipc = settings.is_local, run.plan.refit == "CUDA IPC"
     for rank, site in enumerate(sites):
@@ -73,7 +73,7 @@ def worker_group(
     try:
         started = dict(zip((spawn.worker for spawn in spawns), cluster.spawn(spawns), strict=True))
         try:
-            yield WorkerGroup(cluster, {name: host for name, (host, _) in started.items()}, run, seconds)
+            yield CheckWorkers(cluster, {name: host for name, (host, _) in started.items()}, run, seconds)
         finally:
             try:
                 cluster.stop({name: pid for name, (_, pid) in started.items()})

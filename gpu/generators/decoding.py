@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from gpu.generators.protocol import Request, Sample
+from grpo.algorithm.rollouts import Sampling
+from grpo.algorithm.truncation import kept_tokens
 from grpo.errors import UnsoundStep
-from grpo.rollouts import Sampling
-from grpo.truncation import kept_tokens
 
 
 class Decoder(Protocol):

@@ -16,9 +16,9 @@ from megatron.core.inference.model_inference_wrappers.gpt.gpt_inference_wrapper 
 from gpu.generators.decoding import decode, sample
 from gpu.generators.protocol import Request, Sample, Stream
 from gpu.generators.waves import Waves
-from gpu.megatron.network import Network
-from gpu.ranks import Ranks
-from grpo.rollouts import Sampling
+from gpu.models.megatron.network import Network
+from gpu.workers.ranks import Ranks
+from grpo.algorithm.rollouts import Sampling
 
 
 class MegatronGenerator:

@@ -7,10 +7,10 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from grpo.images.processor import Pixels
-from grpo.rollouts import Sampling
+from grpo.algorithm.rollouts import Sampling
+from grpo.data.images.processor import Pixels
 
-Seat = tuple[int, int]
+SampleId = tuple[int, int]
 """A group's place among those being generated, and a completion's place in it."""
 
 
@@ -39,10 +39,10 @@ class Stream(Protocol):
     @property
     def is_busy(self) -> bool: ...
 
-    def add(self, request: Request, seats: Sequence[Seat]) -> None:
-        """For a sample a seat."""
+    def add(self, request: Request, sample_ids: Sequence[SampleId]) -> None:
+        """For a sample a sample_id."""
 
-    def advance(self) -> dict[Seat, Sample]:
+    def advance(self) -> dict[SampleId, Sample]:
         """Does some of the work, and gives the samples that this has finished."""
 
 

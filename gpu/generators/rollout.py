@@ -7,29 +7,29 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from gpu.generators.protocol import Generator, Request, Sample, Seat
-from gpu.world.world import NO_WORLD, World
+from gpu.environments.pool import NO_ENVIRONMENTS, EnvironmentPool
+from gpu.generators.protocol import Generator, Request, Sample, SampleId
+from grpo.algorithm.rollouts import Assignment, Group, Sampling
+from grpo.algorithm.seeding import turn_seed
+from grpo.data.images.processor import PIXEL_BYTES_AT_ONCE
+from grpo.data.problems import Problem
+from grpo.data.tokenizer import Tokenizer
 from grpo.errors import EnvironmentFailed
-from grpo.images.processor import PIXEL_BYTES_AT_ONCE
-from grpo.problems import Problem
-from grpo.rollouts import Assignment, Group, Sampling
-from grpo.seeding import turn_seed
-from grpo.tokenizer import Tokenizer
+from grpo.turns.episode_state import EpisodeState
 from grpo.turns.exchange import Answer, Close, Reset
-from grpo.turns.play import Play
 
 _LOST_SHARE = 0.1
 
 
 @dataclass
-class _Table:
+class _PendingGroup:
     """A group that is being generated."""
 
     assignment: Assignment
-    plays: list[Play]
+    episodes: list[EpisodeState]
     problem: Problem
     """With the environment's first observation, once that is there."""
-    playing: set[int]
+    unfinished: set[int]
     openings: dict[int, Answer] = field(default_factory=dict)
     request: Request | None = None
 
@@ -39,122 +39,127 @@ def roll_out(
     tokenizer: Tokenizer,
     assignments: Sequence[Assignment],
     sampling: Sampling,
-    world: World = NO_WORLD,
+    environments: EnvironmentPool = NO_ENVIRONMENTS,
 ) -> list[Group]:
-    return _Rollout(generator, tokenizer, sampling, world).run(assignments)
+    return _Rollout(generator, tokenizer, sampling, environments).run(assignments)
 
 
 class _Rollout:
-    def __init__(self, generator: Generator, tokenizer: Tokenizer, sampling: Sampling, world: World) -> None:
+    def __init__(
+        self, generator: Generator, tokenizer: Tokenizer, sampling: Sampling, environments: EnvironmentPool
+    ) -> None:
         self._stream, self._tokenizer = generator.stream(sampling, tokenizer.stop_ids), tokenizer
-        self._sampling, self._world = sampling, world
-        self._tables: dict[int, _Table] = {}
+        self._sampling, self._environments = sampling, environments
+        self._pending: dict[int, _PendingGroup] = {}
         self._groups: dict[int, Group] = {}
-        self._pixel_bytes = self._playing = self._lost = 0
+        self._pixel_bytes = self._episodes = self._lost = 0
 
     def run(self, assignments: Sequence[Assignment]) -> list[Group]:
         waiting, stream, copies = deque(enumerate(assignments)), self._stream, self._sampling.completions
         self._may_lose = max(math.ceil(_LOST_SHARE * len(assignments) * copies), copies)
-        while waiting or self._tables:
+        while waiting or self._pending:
             while waiting and self._has_room():
-                self._seat(*waiting.popleft())
-            for seat, answer in self._world.answers(stream.patience, at_least_one=not stream.is_busy):
-                self._after_answer(seat, answer)
-            for seat, sample in stream.advance().items() if stream.is_busy else ():
-                self._after_reply(seat, sample)
+                self._admit(*waiting.popleft())
+            for sample_id, answer in self._environments.answers(stream.patience, at_least_one=not stream.is_busy):
+                self._after_answer(sample_id, answer)
+            for sample_id, sample in stream.advance().items() if stream.is_busy else ():
+                self._after_reply(sample_id, sample)
         return [self._groups[at] for at in range(len(assignments))]
 
     def _has_room(self) -> bool:
-        seats = self._world.turns.concurrency if self._world.turns else math.inf
-        fits = self._playing + self._sampling.completions <= seats and self._pixel_bytes < PIXEL_BYTES_AT_ONCE
-        return fits or not self._tables
+        sample_ids = self._environments.turns.concurrency if self._environments.turns else math.inf
+        fits = self._episodes + self._sampling.completions <= sample_ids and self._pixel_bytes < PIXEL_BYTES_AT_ONCE
+        return fits or not self._pending
 
-    def _seat(self, at: int, assignment: Assignment) -> None:
-        world, copies, problem = self._world, range(self._sampling.completions), assignment.problem
-        plays = [
-            Play(self._tokenizer, world.turns, world.has_environment, self._sampling.max_new_tokens) for _ in copies
+    def _admit(self, at: int, assignment: Assignment) -> None:
+        environments, copies, problem = self._environments, range(self._sampling.completions), assignment.problem
+        episodes = [
+            EpisodeState(
+                self._tokenizer, environments.turns, environments.has_environment, self._sampling.max_new_tokens
+            )
+            for _ in copies
         ]
-        self._tables[at] = _Table(assignment, plays, problem, set(copies))
-        self._playing += len(copies)
-        for copy in copies if world.has_environment else ():
-            world.ask((at, copy), Reset(problem.row), assignment.seed)
-        if not world.has_environment:
+        self._pending[at] = _PendingGroup(assignment, episodes, problem, set(copies))
+        self._episodes += len(copies)
+        for copy in copies if environments.has_environment else ():
+            environments.ask((at, copy), Reset(problem.row), assignment.seed)
+        if not environments.has_environment:
             self._begin(at)
 
     def _begin(self, at: int) -> None:
-        table = self._tables[at]
-        openings = {text for answer in table.openings.values() for text in answer.observations}
+        group = self._pending[at]
+        openings = {text for answer in group.openings.values() for text in answer.observations}
         if len(openings) > 1:
             one, other, *_ = sorted(openings)
             raise EnvironmentFailed(
-                f"On {table.problem.origin}, the environment's `reset` gave {one!r:.100} and {other!r:.100}. "
+                f"On {group.problem.origin}, the environment's `reset` gave {one!r:.100} and {other!r:.100}. "
                 "A group's episodes must start alike, so draw from `random` or from the `seed` that it is offered."
             )
         for opening in openings:
-            assert self._world.turns
-            shown = self._tokenizer.as_observation(opening, self._world.turns.max_observation_tokens)
-            table.problem = table.problem.followed_by(shown)
-        ids, pixels = self._tokenizer.prompt(table.problem)
-        last = table.problem.messages[-1]
+            assert self._environments.turns
+            shown = self._tokenizer.as_observation(opening, self._environments.turns.max_observation_tokens)
+            group.problem = group.problem.followed_by(shown)
+        ids, pixels = self._tokenizer.prompt(group.problem)
+        last = group.problem.messages[-1]
         is_open = self._tokenizer.leaves_reasoning_open(ids, last["content"] * (last["role"] == "assistant"))
-        for play in table.plays:
-            play.begins_in_reasoning = is_open
-        table.request = Request(ids, table.assignment.seed, pixels, table.plays[0].reply_limit)
+        for episode in group.episodes:
+            episode.begins_in_reasoning = is_open
+        group.request = Request(ids, group.assignment.seed, pixels, group.episodes[0].reply_limit)
         self._pixel_bytes += pixels.nbytes if pixels else 0
-        self._stream.add(table.request, [(at, copy) for copy in range(len(table.plays))])
+        self._stream.add(group.request, [(at, copy) for copy in range(len(group.episodes))])
 
-    def _after_reply(self, seat: Seat, sample: Sample) -> None:
-        table, play = self._tables[seat[0]], self._tables[seat[0]].plays[seat[1]]
-        if question := play.after_reply(sample.ids, sample.logprobs):
-            self._world.ask(seat, question, turn_seed(table.assignment.seed, seat[1], play.turns))
+    def _after_reply(self, sample_id: SampleId, sample: Sample) -> None:
+        group, episode = self._pending[sample_id[0]], self._pending[sample_id[0]].episodes[sample_id[1]]
+        if question := episode.after_reply(sample.ids, sample.logprobs):
+            self._environments.ask(sample_id, question, turn_seed(group.assignment.seed, sample_id[1], episode.turns))
         else:
-            self._close(seat)
+            self._close(sample_id)
 
-    def _after_answer(self, seat: Seat, answer: Answer | EnvironmentFailed) -> None:
-        (at, copy), table = seat, self._tables[seat[0]]
-        play = table.plays[copy]
+    def _after_answer(self, sample_id: SampleId, answer: Answer | EnvironmentFailed) -> None:
+        (at, copy), group = sample_id, self._pending[sample_id[0]]
+        episode = group.episodes[copy]
         if isinstance(answer, EnvironmentFailed):
-            action = f"\nAction: {play.text[:500]!r}" if play.turns else ""
-            raise EnvironmentFailed(f"On {table.problem.origin}, {answer}{action}")
-        if play.ending:
-            self._leave(seat)
-        elif table.request is None:
-            table.openings[copy], play.loss = answer, answer.loss
-            if len(table.openings) == len(table.plays):
+            action = f"\nAction: {episode.text[:500]!r}" if episode.turns else ""
+            raise EnvironmentFailed(f"On {group.problem.origin}, {answer}{action}")
+        if episode.ending:
+            self._leave(sample_id)
+        elif group.request is None:
+            group.openings[copy], episode.failure = answer, answer.failure
+            if len(group.openings) == len(group.episodes):
                 self._begin(at)
         else:
-            play.after_answer(answer)
-            if play.ending:
-                self._close(seat)
+            episode.after_answer(answer)
+            if episode.ending:
+                self._close(sample_id)
                 return
             ids, seed = (
-                np.concatenate([table.request.prompt_ids, play.ids]),
-                turn_seed(table.request.seed, copy, play.turns),
+                np.concatenate([group.request.prompt_ids, episode.ids]),
+                turn_seed(group.request.seed, copy, episode.turns),
             )
-            self._stream.add(replace(table.request, prompt_ids=ids, seed=seed, limit=play.reply_limit), [seat])
+            self._stream.add(replace(group.request, prompt_ids=ids, seed=seed, limit=episode.reply_limit), [sample_id])
 
-    def _close(self, seat: Seat) -> None:
-        table = self._tables[seat[0]]
-        loss = table.plays[seat[1]].loss
-        self._lost += loss is not None
+    def _close(self, sample_id: SampleId) -> None:
+        group = self._pending[sample_id[0]]
+        failure = group.episodes[sample_id[1]].failure
+        self._lost += failure is not None
         if self._lost > self._may_lose:
             raise EnvironmentFailed(
                 f"{self._lost} episodes have lost their environment, which is over a tenth. On "
-                f"{table.problem.origin}, {loss}. `turns.timeout` sets the time that a call has."
+                f"{group.problem.origin}, {failure}. `turns.timeout` sets the time that a call has."
             )
-        if self._world.has_environment and not loss:
-            self._world.ask(seat, Close(), 0)
+        if self._environments.has_environment and not failure:
+            self._environments.ask(sample_id, Close(), 0)
         else:
-            self._leave(seat)
+            self._leave(sample_id)
 
-    def _leave(self, seat: Seat) -> None:
-        (at, copy), table = seat, self._tables[seat[0]]
-        self._world.end(seat)
-        self._playing -= 1
-        table.playing.remove(copy)
-        if table.playing:
+    def _leave(self, sample_id: SampleId) -> None:
+        (at, copy), group = sample_id, self._pending[sample_id[0]]
+        self._environments.end(sample_id)
+        self._episodes -= 1
+        group.unfinished.remove(copy)
+        if group.unfinished:
             return
-        assignment, problem, request = table.assignment, table.problem, self._tables.pop(at).request
+        assignment, problem, request = group.assignment, group.problem, self._pending.pop(at).request
         assert request
         self._pixel_bytes -= request.pixels.nbytes if request.pixels else 0
         self._groups[at] = Group(
@@ -162,7 +167,7 @@ class _Rollout:
             assignment.problem_index,
             problem.text,
             request.prompt_ids,
-            tuple(play.completion() for play in table.plays),
+            tuple(episode.completion() for episode in group.episodes),
             None if problem.answer is None else str(problem.answer),
             images=problem.images,
         )

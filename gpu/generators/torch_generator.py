@@ -10,15 +10,15 @@ from transformers import Cache, PreTrainedModel
 
 from checkpoints.tensor_files import SafetensorsFolder, TensorsInMemory
 from checkpoints.tensor_names import TensorNames
-from gpu.cpu_linear import packed_weights
 from gpu.generators import decode_attention, group_cache
 from gpu.generators.decoding import Decoder, decode, sample
 from gpu.generators.protocol import Request, Sample, Stream
 from gpu.generators.waves import Waves
-from gpu.models import attention, unusual_attention
-from gpu.vision import Shown, position_shift, seeing
-from grpo.errors import LastingFault
-from grpo.rollouts import Sampling
+from gpu.models.cpu_linear import packed_weights
+from gpu.models.transformers_model import attention, unusual_attention
+from gpu.models.vision import Shown, position_shift, seeing
+from grpo.algorithm.rollouts import Sampling
+from grpo.errors import PermanentError
 
 
 class TorchGenerator:
@@ -39,7 +39,7 @@ class TorchGenerator:
             except torch.OutOfMemoryError as error:
                 rows = min(self._max_batch, len(requests) * sampling.completions)
                 if rows < 2 * sampling.completions:
-                    raise LastingFault(
+                    raise PermanentError(
                         f"The GPU is out of memory even for the {sampling.completions} completions of one prompt. "
                         f"Lower `max_new_tokens`, or use vLLM. {error}"
                     ) from None

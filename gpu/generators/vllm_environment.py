@@ -10,9 +10,9 @@ from typing import Any
 from vllm import envs
 from vllm.utils.flashinfer import has_flashinfer
 
-from gpu.environment import RANK_VARIABLE
+from gpu.processes.variables import RANK_VARIABLE
 from grpo.errors import BadInput
-from grpo.plan import Plan
+from grpo.planning.plan import Plan
 
 _DEFAULTS = {
     "VLLM_USE_FLASHINFER_SAMPLER": "0",  # It never serves a seeded request, but vLLM would import FlashInfer for it.

@@ -17,10 +17,10 @@ from gpu.generators.protocol import Stream
 from gpu.generators.vllm_environment import prepare_process, skip_router_warmup
 from gpu.generators.vllm_sampling import VllmStream
 from gpu.generators.vllm_settings import engine_arguments
-from gpu.ranks import Ranks
+from gpu.workers.ranks import Ranks
+from grpo.algorithm.rollouts import Sampling
 from grpo.errors import RefitFailed, some_of
-from grpo.plan import Plan
-from grpo.rollouts import Sampling
+from grpo.planning.plan import Plan
 
 _LARGEST_CONSTANT = 2**16
 

@@ -6,7 +6,7 @@ from transformers import BatchFeature
 from vllm.inputs.engine import MultiModalInput, mm_input
 from vllm.multimodal.inputs import MultiModalFieldConfig, MultiModalKwargsItems, PlaceholderRange
 
-from grpo.images.processor import Pixels
+from grpo.data.images.processor import Pixels
 
 
 def prompt_with_images(ids: list[int], pixels: Pixels) -> MultiModalInput:

@@ -8,9 +8,9 @@ from vllm.inputs import tokens_input
 from vllm.v1.engine import FinishReason
 from vllm.v1.engine.llm_engine import LLMEngine
 
-from gpu.generators.protocol import Request, Sample, Seat
+from gpu.generators.protocol import Request, Sample, SampleId
 from gpu.generators.vllm_images import prompt_with_images
-from grpo.rollouts import Sampling
+from grpo.algorithm.rollouts import Sampling
 
 
 class VllmStream:
@@ -19,25 +19,25 @@ class VllmStream:
     def __init__(self, engine: LLMEngine, sampling: Sampling, stop_ids: frozenset[int], names: Iterator[int]) -> None:
         """`names` go on from the last stream's, some of whose passes may still be under way."""
         self._engine, self._sampling, self._stop_ids, self._names = engine, sampling, sorted(stop_ids), names
-        self._drawn: dict[str, tuple[Seat, list[int], list[float]]] = {}
+        self._drawn: dict[str, tuple[SampleId, list[int], list[float]]] = {}
 
     @property
     def is_busy(self) -> bool:
         return bool(self._drawn)
 
-    def add(self, request: Request, seats: Sequence[Seat]) -> None:
+    def add(self, request: Request, sample_ids: Sequence[SampleId]) -> None:
         ids = request.prompt_ids.tolist()
         prompt = prompt_with_images(ids, request.pixels) if request.pixels else tokens_input(ids)
-        for copy, seat in enumerate(seats):
+        for copy, sample_id in enumerate(sample_ids):
             name, parameters = str(next(self._names)), self._parameters(request, copy)
             checked = self._engine.input_processor.process_inputs(name, prompt, parameters, ("generate",))
             self._engine.engine_core.add_request(checked)
-            self._drawn[name] = seat, [], []
+            self._drawn[name] = sample_id, [], []
 
-    def advance(self) -> dict[Seat, Sample]:
+    def advance(self) -> dict[SampleId, Sample]:
         finished = {}
         for output in self._engine.engine_core.get_output().outputs:
-            seat, ids, logprobs = self._drawn[output.request_id]
+            sample_id, ids, logprobs = self._drawn[output.request_id]
             if output.new_token_ids:  # One at a time, as speculation is refused.
                 ids += output.new_token_ids
                 logprobs.append(output.new_logprobs.logprobs.item())
@@ -45,7 +45,7 @@ class VllmStream:
                 if output.finish_reason not in (FinishReason.STOP, FinishReason.LENGTH):
                     raise RuntimeError(f"vLLM gave a completion up, with the reason `{output.finish_reason}`.")
                 del self._drawn[output.request_id]
-                finished[seat] = Sample(np.array(ids, np.int32), np.array(logprobs, np.float32))
+                finished[sample_id] = Sample(np.array(ids, np.int32), np.array(logprobs, np.float32))
         return finished
 
     def _parameters(self, request: Request, copy: int) -> SamplingParams:

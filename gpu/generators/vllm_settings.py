@@ -13,7 +13,7 @@ from vllm.platforms import current_platform
 from checkpoints.model_config import read_config
 from gpu.generators.vllm_environment import prepare_process
 from grpo.errors import BadInput, suggestion
-from grpo.plan import Plan
+from grpo.planning.plan import Plan
 
 _RESERVED = {
     "`model.name` and `model.revision` decide it": (

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from gpu.generators.protocol import Request, Sample, Seat
-from grpo.rollouts import Sampling
+from gpu.generators.protocol import Request, Sample, SampleId
+from grpo.algorithm.rollouts import Sampling
 
 
 class Waves:
@@ -13,19 +13,21 @@ class Waves:
 
     def __init__(self, decode: Callable[[Sequence[Request], Sampling], list[list[Sample]]], sampling: Sampling) -> None:
         self._decode, self._sampling = decode, sampling
-        self._waiting: dict[tuple[Seat, ...], Request] = {}
+        self._waiting: dict[tuple[SampleId, ...], Request] = {}
 
     @property
     def is_busy(self) -> bool:
         return bool(self._waiting)
 
-    def add(self, request: Request, seats: Sequence[Seat]) -> None:
-        self._waiting[tuple(seats)] = request
+    def add(self, request: Request, sample_ids: Sequence[SampleId]) -> None:
+        self._waiting[tuple(sample_ids)] = request
 
-    def advance(self) -> dict[Seat, Sample]:
+    def advance(self) -> dict[SampleId, Sample]:
         copies = max(map(len, self._waiting))
-        wave = sorted(seats for seats in self._waiting if len(seats) == copies)
+        wave = sorted(sample_ids for sample_ids in self._waiting if len(sample_ids) == copies)
         results = self._decode([*map(self._waiting.pop, wave)], replace(self._sampling, completions=copies))
         return {
-            s: sample for seats, row in zip(wave, results, strict=True) for s, sample in zip(seats, row, strict=True)
+            s: sample
+            for sample_ids, row in zip(wave, results, strict=True)
+            for s, sample in zip(sample_ids, row, strict=True)
         }

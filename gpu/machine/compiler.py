@@ -9,8 +9,8 @@ import tempfile
 from pathlib import Path
 
 from gpu.cluster.topology import node_name
-from gpu.environment import python_module
 from gpu.machine.fault import MachineFault
+from gpu.processes.variables import python_module
 
 _BUILD_SECONDS = 120
 _SOURCE = """

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from grpo.cluster.placement import Request
 from grpo.errors import RefitFailed, some_of
+from grpo.planning.placement import Request
 
 # Calls a method of `ModelWorker` on the first ranks of a team, each with its own arguments.
 CallRanks = Callable[[str, Sequence[tuple[Any, ...]]], list[Any]]

@@ -7,7 +7,7 @@ import torch
 from checkpoints.tensor_files import checksum
 from gpu.generators.protocol import Generator
 from gpu.refit import shared_buffer
-from gpu.refit.link import Link
+from gpu.refit.broadcast_group import BroadcastGroup
 from gpu.refit.relay import Offer, Slot
 from gpu.trainers.protocol import Trainer
 from grpo.errors import RefitFailed, some_of
@@ -26,7 +26,7 @@ class Sender:
         self._tensors: Iterator[tuple[str, torch.Tensor]] = iter(())
         self._next: tuple[str, torch.Tensor] | None = None
 
-    def begin(self, version: int, sends: bool, link: Link | None) -> Offer:
+    def begin(self, version: int, sends: bool, link: BroadcastGroup | None) -> Offer:
         """A rank that does not send still helps to gather the tensors."""
         self.release()  # The generator is about to wake its weights, where the passes' activations were.
         self._link = link
@@ -79,7 +79,7 @@ class Receiver:
         """`expected` comes from the base model's files, so that a trainer that leaves a tensor out is caught."""
         self._generator, self._expected = generator, frozenset(expected)
 
-    def begin(self, offer: Offer, link: Link | None) -> None:
+    def begin(self, offer: Offer, link: BroadcastGroup | None) -> None:
         self._generator.begin_refit()
         self._link, self._missing = link, set(self._expected)
         if link:

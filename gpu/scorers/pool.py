@@ -14,13 +14,13 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from gpu.environment import python_module
+from gpu.processes.supervisor import kill_tree
+from gpu.processes.variables import python_module
 from gpu.scorers.runner import Request, timed_out
-from gpu.tether import kill_tree
+from grpo.config.user_code import Definition
 from grpo.errors import BadInput
 from grpo.rewards.functions import Signature
 from grpo.rewards.results import Failure, Outcome
-from grpo.user_code import Definition
 
 _LOAD_SECONDS = 900
 _MESSAGE_SECONDS = 60
@@ -100,7 +100,7 @@ class Runner:
 
 
 @dataclass(eq=False)
-class Lane:
+class RunnerPool:
     """Processes that hold the same functions, and the calls that wait for them."""
 
     definitions: Sequence[Definition]
@@ -153,9 +153,9 @@ class Lane:
         return finished
 
 
-def advance(lanes: Sequence[Lane]) -> list[tuple[Call, Outcome]]:
+def advance(pools: Sequence[RunnerPool]) -> list[tuple[Call, Outcome]]:
     """Hands out what is waiting, and returns what has finished. If nothing has, it waits a moment."""
-    finished = [outcome for lane in lanes for outcome in lane.advance()]
+    finished = [outcome for pool in pools for outcome in pool.advance()]
     if not finished:
-        wait([runner.connection for lane in lanes for runner in lane.runners], _POLL_SECONDS)
+        wait([runner.connection for pool in pools for runner in pool.runners], _POLL_SECONDS)
     return finished

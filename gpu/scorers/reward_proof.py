@@ -10,12 +10,12 @@ from checkpoints.inputs import Inputs
 from gpu.scorers.pool import RunnerLost
 from gpu.scorers.scorer import Scorer
 from gpu.scorers.trials import WRONG_REPLY, first_step, made_up_group, reference_of
+from grpo.data.problems import Problem
+from grpo.data.tokenizer import Tokenizer
 from grpo.errors import RewardFailed, some_of
-from grpo.problems import Problem
 from grpo.rewards.arguments import Caller
 from grpo.rewards.built_in import NEED_ANSWER
 from grpo.rewards.code import RewardCode
-from grpo.tokenizer import Tokenizer
 
 _ROWS, _ROWS_AT_ONCE = 300, 5
 # A function of the user's may call a service that costs money, and is then slow.

@@ -15,11 +15,11 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from gpu.tether import die_with_parent
+from gpu.processes.supervisor import die_with_parent
+from grpo.config.user_code import Definition
 from grpo.errors import BadInput
 from grpo.rewards.functions import load
 from grpo.rewards.results import Failure, Logged, failure_of, outcome_of
-from grpo.user_code import Definition
 
 
 class Request(NamedTuple):

@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from checkpoints.score_log import ScoreLog
-from gpu.scorers.pool import Call, Lane, Runner, advance
+from gpu.scorers.pool import Call, Runner, RunnerPool, advance
+from grpo.algorithm.rollouts import Score
+from grpo.data.problems import Problem
 from grpo.errors import BadInput, RewardFailed
-from grpo.problems import Problem
-from grpo.rewards.arguments import Caller, Occasion, Reply
+from grpo.rewards.arguments import Caller, Reply, ScoringContext
 from grpo.rewards.built_in import BUILT_IN
 from grpo.rewards.code import RewardCode
 from grpo.rewards.functions import Signature
-from grpo.rewards.results import Failure, Verdict
-from grpo.rollouts import Score
+from grpo.rewards.results import Failure, RewardResult
 
 _ASYNC_CONCURRENCY = 32
 _FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.5, 60.0
@@ -51,7 +51,7 @@ class _Job:
     key: str
     tries: int = 0
     due: float = 0.0
-    verdicts: list[Verdict] | None = None
+    results: list[RewardResult] | None = None
     failure: Failure | None = None
 
 
@@ -68,62 +68,62 @@ class _Batch:
 class Scorer:
     def __init__(self, code: RewardCode, processes: int) -> None:
         self._fingerprints = code.fingerprints
-        shared = Lane(code.definitions, processes)
+        shared = RunnerPool(code.definitions, processes)
         signatures = _read_signatures(code, shared)
         try:
             self.callers = [Caller(reward, signatures[reward.label]) for reward in code.rewards]
         except BadInput:
             shared.close()
             raise
-        self._lanes: dict[str, Lane] = {}
+        self._pools: dict[str, RunnerPool] = {}
         for caller, definition in zip(self.callers, code.definitions, strict=True):
             concurrency = caller.reward.concurrency
             if caller.signature.is_async:
-                self._lanes[definition.label] = Lane([definition], 1, concurrency or _ASYNC_CONCURRENCY)
+                self._pools[definition.label] = RunnerPool([definition], 1, concurrency or _ASYNC_CONCURRENCY)
             else:
-                self._lanes[definition.label] = Lane([definition], concurrency) if concurrency else shared
-        if shared not in self._lanes.values():
+                self._pools[definition.label] = RunnerPool([definition], concurrency) if concurrency else shared
+        if shared not in self._pools.values():
             shared.close()
 
-    def score(self, groups: Sequence[ToScore], occasion: Occasion, log_file: Path | None = None) -> Scored:
+    def score(self, groups: Sequence[ToScore], context: ScoringContext, log_file: Path | None = None) -> Scored:
         """What `log_file` holds is not computed again, and each new result is added to it at once."""
         jobs = [job for group in groups for job in self._jobs(group)]
         with ScoreLog(log_file) as log:
             batch = _Batch(sum(len(group.replies) for group in groups), log)
             for job in jobs:
-                job.verdicts = log.get(job.key)
-                if job.verdicts is None:
+                job.results = log.get(job.key)
+                if job.results is None:
                     reward, count = job.caller.reward, len(job.replies) if job.caller.signature.takes_groups else None
                     call = Call(
-                        reward.label, job.caller.arguments(job.problem, job.replies, occasion), count, reward.timeout
+                        reward.label, job.caller.arguments(job.problem, job.replies, context), count, reward.timeout
                     )
                     batch.jobs[call] = job
-                    self._lanes[call.label].waiting.append(call)
+                    self._pools[call.label].waiting.append(call)
             try:
                 self._work_off(batch)
             except BaseException:
                 self.close()
                 raise
-        verdicts: dict[Reply, list[Verdict | None]] = {reply: [] for group in groups for reply in group.replies}
+        results: dict[Reply, list[RewardResult | None]] = {reply: [] for group in groups for reply in group.replies}
         for job in jobs:
             for at, reply in enumerate(job.replies):
-                verdicts[reply].append(job.verdicts[at] if job.verdicts else None)
+                results[reply].append(job.results[at] if job.results else None)
         warnings = [
             f"{_count(failed)} of {batch.size} completions go without a reward. {_describe(failed[0], brief=True)}"
             for failed in batch.failed.values()
         ]
         for at, caller in enumerate(self.callers):
-            count = sum("gave_up" in verdict.details for own in verdicts.values() if (verdict := own[at]))
+            count = sum("gave_up" in result.details for own in results.values() if (result := own[at]))
             if count and caller.reward.name in BUILT_IN:
                 what = "answers were too large or too broken to compare, and have scored 0"
                 warnings.append(f"For the reward `{caller.reward.label}`, {count} of {batch.size} {what}.")
-        if losses := [reply.episode.loss for reply in verdicts if reply.episode and reply.episode.loss]:
+        if losses := [reply.episode.failure for reply in results if reply.episode and reply.episode.failure]:
             warnings.append(f"{len(losses)} of {batch.size} episodes go without a reward, as {losses[0]}.")
-        return Scored([[self._total(reply, verdicts[reply]) for reply in group.replies] for group in groups], warnings)
+        return Scored([[self._total(reply, results[reply]) for reply in group.replies] for group in groups], warnings)
 
     def close(self) -> None:
-        for lane in self._lanes.values():
-            lane.close()
+        for pool in self._pools.values():
+            pool.close()
 
     def _jobs(self, group: ToScore) -> list[_Job]:
         asked = repr((group.name, group.problem.messages, group.problem.answer, group.problem.answer_is_named))
@@ -138,55 +138,55 @@ class Scorer:
         ]
 
     def _work_off(self, batch: _Batch) -> None:
-        lanes = list(dict.fromkeys(self._lanes.values()))
+        pools = list(dict.fromkeys(self._pools.values()))
         stop: RewardFailed | None = None
         deadline = math.inf
         while batch.jobs and time.monotonic() < deadline:
-            for call, outcome in advance(lanes):
+            for call, outcome in advance(pools):
                 job = batch.jobs[call]
                 if isinstance(outcome, Failure):
                     stop = stop or _after_failure(batch, call, outcome)
                 else:
-                    job.verdicts = outcome
+                    job.results = outcome
                     batch.log.add(job.key, outcome)
                     del batch.jobs[call]
             if stop:
                 deadline = min(deadline, time.monotonic() + _LAST_CALLS_SECONDS)
-                for lane in lanes:
-                    lane.waiting.clear()
-                if not any(runner.running for lane in lanes for runner in lane.runners):
+                for pool in pools:
+                    pool.waiting.clear()
+                if not any(runner.running for pool in pools for runner in pool.runners):
                     break
                 continue
             for call in [call for call in batch.resting if batch.jobs[call].due <= time.monotonic()]:
                 batch.resting.remove(call)
-                self._lanes[call.label].waiting.appendleft(call)
+                self._pools[call.label].waiting.appendleft(call)
         if stop:
             raise stop
 
-    def _total(self, reply: Reply, verdicts: list[Verdict | None]) -> Score:
-        if reply.episode and reply.episode.loss:  # How it would have ended is not known.
+    def _total(self, reply: Reply, results: list[RewardResult | None]) -> Score:
+        if reply.episode and reply.episode.failure:  # How it would have ended is not known.
             return Score(None, dict.fromkeys(caller.reward.label for caller in self.callers))
         parts: dict[str, float | None] = {}
         weighted = []
-        for caller, verdict in zip(self.callers, verdicts, strict=True):
+        for caller, result in zip(self.callers, results, strict=True):
             label = caller.reward.label
-            parts[label] = verdict.score if verdict else None
-            parts |= {f"{label}/{name}": value for name, value in (verdict.details if verdict else {}).items()}
-            if verdict and verdict.score is not None:
-                weighted.append(caller.reward.weight * verdict.score)
+            parts[label] = result.score if result else None
+            parts |= {f"{label}/{name}": value for name, value in (result.details if result else {}).items()}
+            if result and result.score is not None:
+                weighted.append(caller.reward.weight * result.score)
         if not math.isfinite(sum(weighted)):
             raise RewardFailed(f"The weighted sum of the scores {parts} is not a finite number.")
         # Without a score that was due, the sum of the others would count the failure against the completion.
-        return Score(sum(weighted) if weighted and None not in verdicts else None, parts)
+        return Score(sum(weighted) if weighted and None not in results else None, parts)
 
 
-def _read_signatures(code: RewardCode, lane: Lane) -> dict[str, Signature]:
-    lane.runners.append(runner := Runner(code.definitions))
+def _read_signatures(code: RewardCode, pool: RunnerPool) -> dict[str, Signature]:
+    pool.runners.append(runner := Runner(code.definitions))
     try:
         while (signatures := runner.signatures) is None:
-            advance([lane])
+            advance([pool])
     except BaseException:
-        lane.close()
+        pool.close()
         raise
     return signatures
 

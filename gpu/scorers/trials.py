@@ -5,10 +5,10 @@ from itertools import islice
 
 from checkpoints.inputs import Inputs, Trial
 from gpu.scorers.scorer import Scorer, ToScore
-from grpo.problems import Problem
-from grpo.rewards.arguments import Occasion, Reply
-from grpo.rollouts import Episode
-from grpo.tokenizer import Tokenizer
+from grpo.algorithm.rollouts import Episode
+from grpo.data.problems import Problem
+from grpo.data.tokenizer import Tokenizer
+from grpo.rewards.arguments import Reply, ScoringContext
 
 WRONG_REPLY = "I do not know."
 _TRIED_ROWS = 3
@@ -34,8 +34,8 @@ def made_up_group(inputs: Inputs, tokenizer: Tokenizer, problem: Problem, texts:
     return ToScore(problem.origin, problem, [*map(reply, texts)])
 
 
-def first_step(inputs: Inputs) -> Occasion:
-    return Occasion(1, inputs.recipe.steps, inputs.recipe.rollout.max_new_tokens)
+def first_step(inputs: Inputs) -> ScoringContext:
+    return ScoringContext(1, inputs.recipe.steps, inputs.recipe.rollout.max_new_tokens)
 
 
 def reference_of(problem: Problem) -> str | None:

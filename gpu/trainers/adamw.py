@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import torch
 
-from gpu.ranks import Ranks
+from gpu.workers.ranks import Ranks
+from grpo.config.recipe import Optimizer
 from grpo.errors import UnsoundStep
-from grpo.recipe import Optimizer
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from gpu.models import attention, decoder_layers, layers_in
+from gpu.models.transformers_model import attention, decoder_layers, layers_in
+from gpu.models.vision import Shown, seeing
 from gpu.trainers import tree_attention
 from gpu.trainers.rows import Rows
 from gpu.trainers.sharding import ShardedModel
-from gpu.vision import Shown, seeing
+from grpo.data.images.processor import processor_of
 from grpo.errors import BadInput
-from grpo.images.processor import processor_of
-from grpo.plan import Plan
+from grpo.planning.plan import Plan
 
 
 class Backbone:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.nn.attention.flex_attention import BlockMask
 
-from grpo.packing import Shapes
+from grpo.algorithm.packing import Shapes
 
 BLOCK = 128
 """Tokens along each side of a block. The kernel skips empty blocks, and applies no mask inside full ones."""

@@ -11,7 +11,6 @@ import torch
 
 from checkpoints.saving import Snapshot
 from checkpoints.tensor_files import DcpFolder
-from gpu.ranks import Ranks
 from gpu.trainers.adamw import MOMENTS
 from gpu.trainers.backbone import Backbone
 from gpu.trainers.head import Head
@@ -20,12 +19,13 @@ from gpu.trainers.master_weights import MasterWeights
 from gpu.trainers.protocol import Logprobs, Update
 from gpu.trainers.rows import Packer, Rows
 from gpu.trainers.sharding import ShardedModel
-from gpu.trainers.tally import Tally
-from grpo.loss import TokenLogprobs, token_targets
-from grpo.objective import IDLE, Objective, objective_of
-from grpo.packing import Tree, by_completion, completions_in
-from grpo.plan import Plan
-from grpo.rollouts import Completion, Group
+from gpu.trainers.update_stats import UpdateStats
+from gpu.workers.ranks import Ranks
+from grpo.algorithm.loss import TokenLogprobs, token_targets
+from grpo.algorithm.objective import IDLE, Objective, objective_of
+from grpo.algorithm.packing import Tree, by_completion, completions_in
+from grpo.algorithm.rollouts import Completion, Group
+from grpo.planning.plan import Plan
 
 _Network = tuple[Backbone, Head]
 _ALONE = Ranks()
@@ -49,7 +49,7 @@ class FsdpTrainer:
         self._reference = (
             _network(ShardedModel(model_folder, plan, ranks), model_folder, plan) if needs_copy else self._policy
         )
-        self._packer, self.tally = Packer(plan, ranks), Tally(self._device, ranks)
+        self._packer, self.stats = Packer(plan, ranks), UpdateStats(self._device, ranks)
         self.settings: dict[str, Any] = {}
         self._compiled_for: int | None = None
         self._copies_snapshots = not plan.saves_in_place
@@ -65,7 +65,7 @@ class FsdpTrainer:
     def accumulate(self, groups: Sequence[Group], old: Logprobs | None = None) -> Logprobs:
         self._compile_every_length()
         objective = objective_of(groups, self._recipe)
-        self.tally.count(objective)
+        self.stats.count(objective)
         # Left on the device until the end, so that the host can prepare a micro-batch while the last one runs.
         results = [
             (batch, self._backward(batch, objective, old) if batch else self._backward(IDLE.trees, IDLE, None))
@@ -78,10 +78,10 @@ class FsdpTrainer:
         }
 
     def apply(self, lr: float) -> Update:
-        return self.tally.close(partial(self.optimizer.step, lr))
+        return self.stats.close(partial(self.optimizer.step, lr))
 
     def discard(self) -> None:
-        self.tally.clear()
+        self.stats.clear()
         self.optimizer.forget_gradients()
         torch.cuda.empty_cache()
 
@@ -134,7 +134,7 @@ class FsdpTrainer:
                 head.logprobs, chunks, hidden, ids, targets, self._algorithm
             )
             hidden.backward(gradient)
-        self.tally.sums += sums
+        self.stats.sums += sums
         return logprobs
 
     def _tokens(self, batch: list[Tree], length: int = 0) -> tuple[Rows, torch.Tensor]:

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import torch
 
-from grpo.loss import TokenLogprobs
-from grpo.memory import LOGITS_IN_A_CHUNK
-from grpo.plan import Plan
-from grpo.truncation import kept_tokens
+from grpo.algorithm.loss import TokenLogprobs
+from grpo.algorithm.truncation import kept_tokens
+from grpo.planning.memory import LOGITS_IN_A_CHUNK
+from grpo.planning.plan import Plan
 
 # Logits in one chunk. Each chunk also costs a whole gradient of the output layer, so few and large ones are fastest.
 _CHUNK_VALUES = {"cpu": 2**26, "cuda": LOGITS_IN_A_CHUNK}

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
-from grpo.algorithm import Algorithm
-from grpo.loss import TokenLogprobs, TokenTargets, summed_loss
-from grpo.rollouts import Completion
+from grpo.algorithm.loss import TokenLogprobs, TokenTargets, summed_loss
+from grpo.algorithm.rollouts import Completion
+from grpo.algorithm.settings import Algorithm
 
 HeadFunction = Callable[[torch.Tensor, torch.Tensor], TokenLogprobs]
 

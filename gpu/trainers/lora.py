@@ -10,10 +10,10 @@ from transformers.pytorch_utils import Conv1D
 
 from checkpoints.adapters import change_of_weight, factor_names, is_transposed, peft_config
 from checkpoints.rounding import rounded_without_bias
-from gpu.models import decoder_layers
+from gpu.models.transformers_model import decoder_layers
+from grpo.algorithm.seeding import adapter_seed
+from grpo.config.recipe import Lora
 from grpo.errors import BadInput, some_of
-from grpo.recipe import Lora
-from grpo.seeding import adapter_seed
 
 _ROUTING = re.compile(r"\.(router|gate|experts)(\.|$)")
 

@@ -10,7 +10,7 @@ import torch
 from peft.tuners import lora
 
 from checkpoints.adapters import is_transposed
-from gpu.cpu_linear import CpuLinear
+from gpu.models.cpu_linear import CpuLinear
 
 
 class LoraLayer(lora.Linear):

@@ -6,10 +6,10 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from checkpoints.rounding import compute_copy
-from gpu.ranks import Ranks
 from gpu.trainers.adamw import new_adamw, normalise
 from gpu.trainers.host_copies import copy_across, host_copy
-from grpo.recipe import Recipe
+from gpu.workers.ranks import Ranks
+from grpo.config.recipe import Recipe
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:

@@ -14,23 +14,23 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from checkpoints.saving import Snapshot
 from checkpoints.tensor_files import DcpFolder, SafetensorsFolder
-from gpu.megatron.config import in_force
-from gpu.megatron.head import ShardedHead
-from gpu.megatron.layers import TrainingPass
-from gpu.megatron.network import Network
-from gpu.megatron.optimizer import ShardedOptimizer
-from gpu.ranks import Ranks
+from gpu.models.megatron.config import in_force
+from gpu.models.megatron.head import ShardedHead
+from gpu.models.megatron.layers import TrainingPass
+from gpu.models.megatron.network import Network
+from gpu.models.megatron.optimizer import ShardedOptimizer
 from gpu.trainers.adamw import MOMENTS
 from gpu.trainers.head import Head
 from gpu.trainers.head_loss import backward_through_head, chunked_logprobs, completion_ids
 from gpu.trainers.protocol import Logprobs, Update
 from gpu.trainers.rows import Packer, Rows
-from gpu.trainers.tally import Tally
-from grpo.loss import TokenLogprobs, token_targets
-from grpo.objective import IDLE, Objective, objective_of
-from grpo.packing import Tree, by_completion, completions_in
-from grpo.plan import Plan
-from grpo.rollouts import Completion, Group
+from gpu.trainers.update_stats import UpdateStats
+from gpu.workers.ranks import Ranks
+from grpo.algorithm.loss import TokenLogprobs, token_targets
+from grpo.algorithm.objective import IDLE, Objective, objective_of
+from grpo.algorithm.packing import Tree, by_completion, completions_in
+from grpo.algorithm.rollouts import Completion, Group
+from grpo.planning.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class MegatronTrainer:
         head = ShardedHead if split.tensor_parallel > 1 else Head
         self._heads = {net: head(net.own_logits, plan) for net in (self.network, self._reference) if net}
         pieces = 2 * split.context_parallel if split.context_parallel > 1 else 1
-        self._packer, self.tally = Packer(plan, ranks, split.tensor_parallel * pieces), Tally(self._device, ranks)
+        self._packer, self.stats = Packer(plan, ranks, split.tensor_parallel * pieces), UpdateStats(self._device, ranks)
         self._context_rank = parallel_state.get_context_parallel_rank()
         # The tensor-parallel ranks of the last stage all come to the same numbers.
         self._reports = self.network.is_last and parallel_state.get_tensor_model_parallel_rank() == 0
@@ -97,15 +97,15 @@ class MegatronTrainer:
         if not self._reports:
             return {}
         if self.speaks_for_its_copy:
-            self.tally.count(objective)
+            self.stats.count(objective)
         rows = zip(passes, found, strict=True)
         return {c: values for one, row in rows for c, values in by_completion(one.own, row.cpu().numpy()).items()}
 
     def apply(self, lr: float) -> Update:
-        return self.tally.close(partial(self.optimizer.step, lr))
+        return self.stats.close(partial(self.optimizer.step, lr))
 
     def discard(self) -> None:
-        self.tally.clear()
+        self.stats.clear()
         for network in self._heads:
             network.forget_pass()
         self.optimizer.release_gradients()
@@ -161,7 +161,7 @@ class MegatronTrainer:
         chunks = head.chunks(len(ids), self.microbatch_tokens)
         gradient, logprobs, sums = backward_through_head(head.logprobs, chunks, hidden, ids, targets, self._algorithm)
         if self._reports:
-            self.tally.sums += sums
+            self.stats.sums += sums
         return (hidden * gradient).sum(), logprobs
 
     def _run(self, network: Network, passes: list[_Pass], finish: _Finish, *, forward_only: bool) -> list[Any]:

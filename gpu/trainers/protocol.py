@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from checkpoints.saving import Snapshot
-from gpu.ranks import Ranks
-from grpo.rollouts import Completion, Group
+from gpu.workers.ranks import Ranks
+from grpo.algorithm.rollouts import Completion, Group
 
 Logprobs = Mapping[Completion, np.ndarray]
 

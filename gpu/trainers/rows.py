@@ -8,11 +8,11 @@ from itertools import accumulate
 import numpy as np
 import torch
 
-from gpu.ranks import Ranks
 from gpu.trainers import tree_attention
 from gpu.trainers.block_mask import BLOCK, block_mask_of
-from grpo.packing import Shapes, Tree, fill_microbatches, pack
-from grpo.plan import Plan
+from gpu.workers.ranks import Ranks
+from grpo.algorithm.packing import Shapes, Tree, fill_microbatches, pack
+from grpo.planning.plan import Plan
 
 # Compiled code is made for one length. With a few lengths to choose from, there is little padding and little compiling.
 _COMPILED_LENGTHS = 4

@@ -11,13 +11,13 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from checkpoints.rounding import compute_copy
 from checkpoints.tensor_files import SafetensorsFolder, TensorsInMemory, TensorSource
 from checkpoints.tensor_names import TensorNames
-from gpu.cpu_linear import use_cpu_kernels
-from gpu.models import decoder_layers, hollow_model, load_model
-from gpu.ranks import Ranks
+from gpu.models.cpu_linear import use_cpu_kernels
+from gpu.models.transformers_model import decoder_layers, hollow_model, load_model
 from gpu.trainers.host_copies import copy_across, host_copy
 from gpu.trainers.lora import Adapter
 from gpu.trainers.master_weights import local
-from grpo.plan import Plan
+from gpu.workers.ranks import Ranks
+from grpo.planning.plan import Plan
 
 Tensors = Mapping[str, torch.Tensor]
 

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 
 from gpu.trainers.protocol import Logprobs, Trainer
-from grpo.errors import LastingFault, MicrobatchTooLarge
-from grpo.parity import checked_logprob_error, gap_limit
-from grpo.plan import Plan
-from grpo.rollouts import Group
-from grpo.schedule import learning_rate
+from grpo.algorithm.learning_rate import learning_rate
+from grpo.algorithm.parity import checked_logprob_error, gap_limit
+from grpo.algorithm.rollouts import Group
+from grpo.errors import MicrobatchTooLarge, PermanentError
+from grpo.planning.plan import Plan
 
 Result = TypeVar("Result")
 
@@ -65,7 +65,7 @@ def _within_memory(trainer: Trainer, groups: Sequence[Group], passes: Callable[[
             if not isinstance(getattr(error, "inner_exception", error), torch.OutOfMemoryError):
                 raise
             if trainer.microbatch_tokens <= longest:
-                raise LastingFault(
+                raise PermanentError(
                     f"The GPU is out of memory even for one sequence of {longest} tokens. Unless they are in force, "
                     "set `trainer.activation_checkpointing=true` and `trainer.optimizer_offload=true`. "
                     f"Else lower `rollout.max_new_tokens`. {error}"

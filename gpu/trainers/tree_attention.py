@@ -9,7 +9,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from grpo.packing import Shapes
+from grpo.algorithm.packing import Shapes
 
 IMPLEMENTATION = "grpoflow_tree"
 # Short branches share one SDPA call. Beyond this, the scores that its mask throws away cost more than a call.

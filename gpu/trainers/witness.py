@@ -8,8 +8,8 @@ import torch
 from checkpoints.store import Sample, Witness
 from checkpoints.tensor_files import checksum
 from gpu.trainers.protocol import Trainer
-from grpo.plan import Plan
-from grpo.rollouts import Group
+from grpo.algorithm.rollouts import Group
+from grpo.planning.plan import Plan
 
 _CHECKSUMS = 8
 _LARGEST = 2**27

@@ -8,8 +8,8 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from grpo.data.problems import Row
 from grpo.errors import BadInput
-from grpo.problems import Row
 
 _BATCH_ROWS, _BATCH_BYTES = 1024, 2**24
 

@@ -11,14 +11,14 @@ import msgspec
 import numpy as np
 
 from grpo.data.files import read_rows, unreadable
+from grpo.data.images.files import digests, require_header
+from grpo.data.images.references import content_of, name_of
+from grpo.data.problems import Problem, Row
+from grpo.data.row_store import RowStore
 from grpo.data.shapes import Shape
-from grpo.data.spool import Spool
 from grpo.data.text import NumberedRows
 from grpo.data.toy import TOY_DATA
 from grpo.errors import BadInput
-from grpo.images.files import digests, require_header
-from grpo.images.references import content_of, name_of
-from grpo.problems import Problem, Row
 
 MAX_NESTING = 50
 _MOST_COLUMNS = 1000
@@ -33,7 +33,7 @@ class DataSet:
     """Equal for prompts with the same images that differ only in letter case, or in white space around them."""
     has_images: bool
     _positions: np.ndarray
-    _spool: Spool
+    _store: RowStore
     _files: tuple[tuple[str, Path], ...]
     _shape: Shape
     columns: tuple[str, ...]
@@ -43,7 +43,7 @@ class DataSet:
         return len(self._positions)
 
     def __getitem__(self, index: int) -> Problem:
-        at, number, row, seen = self._spool[int(self._positions[index])]
+        at, number, row, seen = self._store[int(self._positions[index])]
         name, file = self._files[at]
         origin = f"{name}, row {number}"
         try:
@@ -83,7 +83,7 @@ def _content_hash(name: str, file: Path) -> bytes:
 
 @functools.lru_cache(maxsize=2)  # The command line reads the data before it starts the flow, and then the flow does.
 def _read(files: tuple[tuple[str, Path, bytes], ...], shape: Shape) -> DataSet:
-    spool, digest, hashes = Spool(), hashlib.sha256(), bytearray()
+    store, digest, hashes = RowStore(), hashlib.sha256(), bytearray()
     has_images, columns = False, set[str]()
     for at, (name, file, _) in enumerate(files):
         for number, row in _rows(name, file, shape):
@@ -100,10 +100,10 @@ def _read(files: tuple[tuple[str, Path, bytes], ...], shape: Shape) -> DataSet:
             except (ValueError, RecursionError) as error:
                 raise BadInput(f"{name}, row {number}: {error}") from None
             digest.update(content + seen)
-            spool.append((at, number, row, seen))
+            store.append((at, number, row, seen))
             has_images |= bool(seen)
             columns.update(row if len(columns) < _MOST_COLUMNS else ())
-    spool.finish()
+    store.finish()
     places = tuple((name, file) for name, file, _ in files)
     if not hashes:
         raise BadInput(f"{places[0][0]} has no rows.")
@@ -113,7 +113,7 @@ def _read(files: tuple[tuple[str, Path, bytes], ...], shape: Shape) -> DataSet:
         np.frombuffer(hashes, "<u8"),
         has_images,
         positions,
-        spool,
+        store,
         places,
         shape,
         tuple(sorted(columns)),

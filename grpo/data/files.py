@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import IO
 
 from grpo.data.json_rows import array_rows, line_rows
+from grpo.data.problems import Row
 from grpo.data.table_rows import table_rows
 from grpo.data.text import BadRow, NumberedRows
 from grpo.errors import BadInput
-from grpo.problems import Row
 
 # In the order of preference, for a folder that holds its data in several.
 FORMATS = ("parquet", "arrow", "jsonl", "ndjson", "json", "csv", "tsv")

@@ -5,8 +5,8 @@ import json
 import re
 from typing import IO, Any
 
+from grpo.data.problems import Row, TypedNumber
 from grpo.data.text import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, NumberedRows, lines_of, require_utf8
-from grpo.problems import Row, TypedNumber
 
 _BLOCK = 2**20
 _SPACE = re.compile(r"\s*")

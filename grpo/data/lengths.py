@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from grpo.data.data_set import DataSet
+from grpo.data.images.files import is_nearly_black
+from grpo.data.problems import Problem
 from grpo.errors import BadInput
-from grpo.images.files import is_nearly_black
-from grpo.problems import Problem
 
 if TYPE_CHECKING:
-    from grpo.tokenizer import Tokenizer
+    from grpo.data.tokenizer import Tokenizer
 
 # Below this, a bound on the longest prompt serves as well as its true length.
 _SURELY_SHORT = 8192
@@ -34,7 +34,7 @@ def examine(
     data: DataSet,
     orders: Iterable[np.ndarray],
     needed: int,
-    gauge: "Gauge",
+    measurer: "PromptMeasurer",
     check: Callable[[Problem], None],
 ) -> Examined:
     """Follows each order until `needed` prompts fit, and has `check` look at them."""
@@ -51,9 +51,9 @@ def examine(
             if not lengths[index]:
                 problem = data[index]
                 check(problem)
-                lengths[index] = gauge.length(problem)
-            fitting += bool(lengths[index] <= gauge.limit)
-    is_long = lengths > gauge.limit
+                lengths[index] = measurer.length(problem)
+            fitting += bool(lengths[index] <= measurer.limit)
+    is_long = lengths > measurer.limit
     return Examined(
         int(np.count_nonzero(lengths)), np.flatnonzero(is_long).tolist(), int(lengths[~is_long].max(initial=0))
     )
@@ -67,7 +67,7 @@ def _require_visible(problem: Problem) -> None:
         )
 
 
-class Gauge:
+class PromptMeasurer:
     def __init__(self, tokenizer: "Tokenizer", limit: int) -> None:
         self._tokenizer, self.limit = tokenizer, limit
         self._template_bytes: dict[tuple[str, ...], int] = {}

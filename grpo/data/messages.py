@@ -6,8 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from grpo.images.references import MARK, PART_TYPES
-from grpo.problems import Messages, Row
+from grpo.data.images.references import MARK, PART_TYPES
+from grpo.data.problems import Messages, Row
 
 _AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:|\[\s*\{\s*"from"\s*:\s*"(human|system)"\s*,""")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from grpo.settings import Count, NonNegative, Settings, Text, TopP, refuse_clashes
+from grpo.config.settings import Count, NonNegative, Settings, Text, TopP, refuse_clashes
 
 PROMPT_SETTINGS = {
     "prompt_column",

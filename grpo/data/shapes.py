@@ -12,11 +12,11 @@ import numpy as np
 from jinja2 import StrictUndefined, Template, TemplateSyntaxError, meta, pass_context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from grpo.data.images.families import TAKING_IMAGES
+from grpo.data.images.references import MAX_IMAGES, Reference, references_in
 from grpo.data.messages import as_messages, image_parts, parsed, with_plain_calls
+from grpo.data.problems import Messages, Problem, Row
 from grpo.errors import BadInput, some_of
-from grpo.images.families import TAKING_IMAGES
-from grpo.images.references import MAX_IMAGES, Reference, references_in
-from grpo.problems import Messages, Problem, Row
 
 _PROMPTS = ("prompt", "question", "problem", "messages", "input", "conversations")
 _ANSWERS = ("answer", "reward_model.ground_truth", "ground_truth", "solution", "output")

@@ -77,7 +77,7 @@ def as_saved(source: Source) -> Source:
 
 
 def _on_hub(name: str, role: str, subset: str | None, split: str | None, revision: str | None) -> Source:
-    from grpo.hub_snapshot import Snapshot
+    from grpo.data.hub_snapshot import Snapshot
 
     parts = name.removeprefix(HUB).rstrip("/").split("/", 2)
     if not name.startswith(HUB) or len(parts) < 2:

@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from grpo.data.data_set import DataSet, read_data_set
+from grpo.data.images.families import TAKING_IMAGES
 from grpo.data.settings import Data
 from grpo.data.shapes import Shape
 from grpo.data.sources import Source, as_saved, locate
 from grpo.data.toy import TOY_DATA
 from grpo.errors import BadInput, suggestion
-from grpo.images.families import TAKING_IMAGES
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,12 @@ def load_splits(
     most_evaluated: int | None = None,
     pinned: Mapping[str, str] | None = None,
     *,
-    sees: bool = False,
-    plays: bool = False,
+    sees_images: bool = False,
+    has_environment: bool = False,
 ) -> Splits:
-    """`pinned` is an earlier call's `commits`. `sees` is for a model that takes images, `plays` for an environment."""
+    """`pinned` is an earlier call's `commits`."""
     for key in ("image_column", "processor_args"):
-        if getattr(settings, key) and not sees:
+        if getattr(settings, key) and not sees_images:
             raise BadInput(f"`data.{key}` is set, and the model takes no images here. {TAKING_IMAGES}")
     revisions = ({settings.train: settings.revision} if settings.revision else {}) | dict(pinned or {})
     wanted = {"train": (settings.train, settings.subset, settings.train_split)}
@@ -60,14 +60,14 @@ def load_splits(
         sources[role] = as_saved(sources[role]) if settings.strict else sources[role]
         if commit := sources[role].commit:
             revisions[name] = commit
-    images = settings.image_column if sees else False
+    images = settings.image_column if sees_images else False
     shape = Shape(
         settings.prompt_column,
         settings.answer_column,
         settings.template,
         settings.system_prompt,
         images,
-        plays,
+        has_environment,
         settings.strict,
     )
     train = read_data_set(sources["train"].files, shape)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import IO
 
-from grpo.problems import Row
+from grpo.data.problems import Row
 
 MAX_ROW_CHARACTERS = 16_000_000
 TOO_LONG = f"it has over {MAX_ROW_CHARACTERS // 10**6} million characters."

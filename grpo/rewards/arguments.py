@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from grpo.algorithm.rollouts import Episode
+from grpo.data.problems import Messages, Problem
 from grpo.errors import BadInput, some_of
-from grpo.problems import Messages, Problem
-from grpo.reasoning import split_reply
 from grpo.rewards.built_in import BUILT_IN, NEED_ANSWER
 from grpo.rewards.functions import Signature
+from grpo.rewards.reasoning import split_reply
 from grpo.rewards.settings import Reward
-from grpo.rollouts import Episode
 
 _NEVER_COLUMNS = {"messages", "completion_ids", "truncated", "max_new_tokens", "transcript", "environment_reward"}
 _VERL_PLURALS = {
@@ -38,7 +38,7 @@ class Reply:
 
 
 @dataclass(frozen=True)
-class Occasion:
+class ScoringContext:
     step: int
     steps: int
     max_new_tokens: int
@@ -53,9 +53,9 @@ class Caller:
             signature = replace(signature, style="trl")  # It takes only **kwargs, which tell nothing.
         self.reward, self.signature = reward, signature
 
-    def arguments(self, problem: Problem, replies: Sequence[Reply], occasion: Occasion) -> dict[str, Any]:
+    def arguments(self, problem: Problem, replies: Sequence[Reply], context: ScoringContext) -> dict[str, Any]:
         """`replies` is a whole group if the function takes one, and else a single reply."""
-        usual, on_request = self._offered(problem, replies, occasion)
+        usual, on_request = self._offered(problem, replies, context)
         wanted = self.signature.names | (usual.keys() if self.signature.takes_all else set())
         offered = (
             on_request
@@ -68,7 +68,7 @@ class Caller:
 
     def check(self, problem: Problem) -> None:
         """Finds now a row that would stop the run when its turn came."""
-        usual, on_request = self._offered(problem, [_NO_REPLY], Occasion(0, 1, 1))
+        usual, on_request = self._offered(problem, [_NO_REPLY], ScoringContext(0, 1, 1))
         start = f"{problem.origin}: the reward `{self.reward.label}` needs"
         if missing := self.signature.required - usual.keys() - on_request.keys():
             raise BadInput(
@@ -91,7 +91,7 @@ class Caller:
         return "text" if isinstance(problem.prompt, str) and self.signature.annotated_form != "messages" else "messages"
 
     def _offered(
-        self, problem: Problem, replies: Sequence[Reply], occasion: Occasion
+        self, problem: Problem, replies: Sequence[Reply], context: ScoringContext
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """What `**kwargs` gets, and what only a parameter of that name gets."""
         # As from `datasets`, a key that this row lacks is None. A parameter's own default comes before that.
@@ -106,7 +106,7 @@ class Caller:
         problem = replace(problem, columns=nulls | problem.columns) if nulls else problem
         style, reply = self.signature.style, replies[0]
         answer = {} if problem.answer is None else {"answer": problem.answer}
-        context = {"step": occasion.step, "max_new_tokens": occasion.max_new_tokens}
+        progress = {"step": context.step, "max_new_tokens": context.max_new_tokens}
         if style == "own":
             about_reply: dict[str, Any] = {"completion_ids": reply.ids.tolist(), "truncated": reply.truncated}
             about_reply |= {
@@ -115,21 +115,21 @@ class Caller:
             }
             about_reply |= split_reply(reply.text, reply.begins_in_reasoning)._asdict()
             usual = problem.row | {"completion": reply.text}
-            return usual, _verl(problem, reply) | about_reply | context | {"messages": problem.messages}
+            return usual, _verl(problem, reply) | about_reply | progress | {"messages": problem.messages}
         if style == "trl":
             columns = problem.columns | answer if problem.answer_is_named else answer | problem.columns
-            return self._trl(problem, columns, replies, occasion), context
+            return self._trl(problem, columns, replies, context), progress
         # An optional parameter such as `score=1.0` is not meant for a column of that name.
         columns = {name: value for name, value in (answer | problem.columns).items() if name in self.signature.required}
         if style == "verl":
-            return _verl(problem, reply), columns | context
+            return _verl(problem, reply), columns | progress
         each = [_verl(problem, reply) for reply in replies]
         return {
             plural: [one[name] for one in each] for plural, name in _VERL_PLURALS.items() if name in each[0]
-        }, context
+        }, progress
 
     def _trl(
-        self, problem: Problem, columns: dict[str, Any], replies: Sequence[Reply], occasion: Occasion
+        self, problem: Problem, columns: dict[str, Any], replies: Sequence[Reply], context: ScoringContext
     ) -> dict[str, Any]:
         as_text, count = self.form(problem) == "text", len(replies)
         return {name: [value] * count for name, value in columns.items() if name not in ("prompt", "completion")} | {
@@ -137,7 +137,7 @@ class Caller:
             "completions": [r.text if as_text else r.transcript for r in replies],
             "completion_ids": [reply.ids.tolist() for reply in replies],
             "trainer_state": SimpleNamespace(
-                global_step=max(occasion.step - 1, 0), max_steps=occasion.steps, epoch=occasion.epoch
+                global_step=max(context.step - 1, 0), max_steps=context.steps, epoch=context.epoch
             ),
             # The reward's process puts functions in the place of these.
             "log_metric": None,

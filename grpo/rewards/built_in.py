@@ -5,12 +5,12 @@ import re
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from grpo.reasoning import split_reply
 from grpo.rewards.final_answer import final_answer
 from grpo.rewards.formulas import TooLarge
 from grpo.rewards.math_equality import is_right
 from grpo.rewards.numbers import numbers_in
 from grpo.rewards.options import as_option, picked_options
+from grpo.rewards.reasoning import split_reply
 from grpo.rewards.results import GAVE_UP
 
 VERSION = 2

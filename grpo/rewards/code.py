@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from grpo.config.redaction import resolved
+from grpo.config.user_code import CodeReader, Definition, digest
 from grpo.errors import BadInput, suggestion
-from grpo.redaction import resolved
 from grpo.rewards.built_in import BUILT_IN
 from grpo.rewards.settings import Reward
-from grpo.user_code import CodeReader, Definition, digest
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from grpo.config.user_code import Definition, find, without_secrets
 from grpo.errors import BadInput, suggestion
-from grpo.user_code import Definition, find, without_secrets
 
 Style = Literal["own", "verl", "trl", "verl batch"]
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, SupportsFloat
 
-from grpo.user_code import without_secrets
+from grpo.config.user_code import without_secrets
 
 
 class _GaveUp(float):
@@ -20,7 +20,7 @@ GAVE_UP = _GaveUp()
 
 
 @dataclass(frozen=True)
-class Verdict:
+class RewardResult:
     score: float | None
     details: dict[str, float]
     """Further numbers that the function reported."""
@@ -33,7 +33,7 @@ class Failure:
     trace: str = ""
 
 
-Outcome = list[Verdict] | Failure
+Outcome = list[RewardResult] | Failure
 Logged = dict[str, list[Any]]
 """All that a call has given to `log_metric`, by name."""
 
@@ -47,7 +47,7 @@ def outcome_of(returned: Any, count: int | None, logged: Logged) -> Outcome:
         if not isinstance(values, list | tuple) or len(values) != count:
             return Failure("wrong type", f"returned {reprlib.repr(returned)}, which is no list of {count} scores")
     numbers = {name: [n for n in map(_number, given) if n is not None] for name, given in logged.items()}
-    means, verdicts = {name: sum(given) / len(given) for name, given in numbers.items() if given}, []
+    means, results = {name: sum(given) / len(given) for name, given in numbers.items() if given}, []
     for value in values:
         is_report = isinstance(value, Mapping) and "score" in value
         score, reported = (value["score"], dict(value)) if is_report else (value, {})
@@ -56,8 +56,10 @@ def outcome_of(returned: Any, count: int | None, logged: Logged) -> Outcome:
             what = f"returned {reprlib.repr(value)}, which is neither a finite number, None, nor a dict with `score`"
             return Failure("wrong type" if number is None else "error", what)
         details = {str(key): _number(item) for key, item in {**means, **reported}.items() if key != "score"}
-        verdicts.append(Verdict(number, {key: n for key, n in details.items() if n is not None and math.isfinite(n)}))
-    return verdicts
+        results.append(
+            RewardResult(number, {key: n for key, n in details.items() if n is not None and math.isfinite(n)})
+        )
+    return results
 
 
 def failure_of(error: BaseException) -> Failure:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from grpo.settings import Positive, Settings, Text
+from grpo.config.settings import Positive, Settings, Text
 
 
 class Reward(Settings):

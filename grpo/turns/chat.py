@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any
 
+from grpo.data.problems import Messages
 from grpo.errors import BadInput
-from grpo.problems import Messages
-from grpo.reasoning import split_reply
+from grpo.rewards.reasoning import split_reply
 from grpo.turns.calls import FORMATS, Schemas
 from grpo.turns.exchange import ToolCall
 

@@ -4,18 +4,18 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from grpo.config.recipe import Recipe
+from grpo.config.user_code import CodeReader, Definition, digest
 from grpo.errors import BadInput
-from grpo.recipe import Recipe
-from grpo.user_code import CodeReader, Definition, digest
 
 
 @dataclass(frozen=True)
-class WorldCode:
+class EnvironmentCode:
     tools: tuple[Definition, ...] = ()
     environment: Definition | None = None
 
     @classmethod
-    def read(cls, recipe: Recipe, reader: CodeReader) -> "WorldCode":
+    def read(cls, recipe: Recipe, reader: CodeReader) -> "EnvironmentCode":
         game = recipe.environment
         tools = tuple(_definition("tool", name, {}, reader) for name in recipe.tools)
         return cls(tools, _definition("environment", game.name, game.args, reader) if game else None)
@@ -28,9 +28,9 @@ class WorldCode:
     def fingerprint(self) -> str | None:
         return digest([definition.identity for definition in self.definitions]) if self.definitions else None
 
-    def without_imports(self) -> "WorldCode":
+    def without_imports(self) -> "EnvironmentCode":
         tools, game = tuple(replace(tool, imports={}) for tool in self.tools), self.environment
-        return WorldCode(tools, game and replace(game, imports={}))
+        return EnvironmentCode(tools, game and replace(game, imports={}))
 
 
 def _definition(kind: str, name: str, args: dict[str, Any], reader: CodeReader) -> Definition:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from grpo.problems import Row
+from grpo.data.problems import Row
 
 MAX_OBSERVATION_CHARACTERS = 1_000_000
 CUT = " [...] "
@@ -47,5 +47,5 @@ class Answer:
     reward: float = 0.0
     is_done: bool = False
     errors: int = 0
-    loss: str | None = None
+    failure: str | None = None
     """What became of the environment, if it is gone."""

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
+from grpo.config.user_code import Definition, find, without_keys, without_secrets
+from grpo.data.problems import Row
 from grpo.errors import BadInput, EnvironmentFailed, some_of
-from grpo.problems import Row
 from grpo.turns.exchange import CUT, MAX_OBSERVATION_CHARACTERS, Answer, Question, Reset, Step, ToolCall, UseTools
 from grpo.turns.tools import Tool, as_observation, error_text
-from grpo.user_code import Definition, find, without_keys, without_secrets
 
 _RESET, _STEP = "the environment's `reset`", "the environment's `step`"
 
@@ -47,7 +47,7 @@ class Session:
             with self._limited():
                 return self._play(question, seed)
         except _TimeIsUp:
-            return Answer([], loss=f"{method} {overran(self._seconds)}")
+            return Answer([], failure=f"{method} {overran(self._seconds)}")
         except EnvironmentFailed:
             raise
         except BaseException as error:

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, model_validator
 
-from grpo.settings import Count, Positive, Settings, Text
+from grpo.config.settings import Count, Positive, Settings, Text
 
 
 class Environment(Settings):

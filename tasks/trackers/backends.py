@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from checkpoints.run_folder import RunFolder
-from grpo.recipe import Recipe
-from grpo.recipe_files import leaves, mlflow_path
-from grpo.redaction import resolved
+from grpo.config.recipe import Recipe
+from grpo.config.recipe_files import leaves, mlflow_path
+from grpo.config.redaction import resolved
 
 _SHARED_SETTINGS = {"model", "data", "steps", "seed", "rollout", "algorithm", "optimizer", "trainer", "evaluate"}
 _LONGEST_PARAMETER = 500

@@ -14,8 +14,8 @@ from pydantic import BaseModel
 
 from checkpoints.files import write_whole
 from checkpoints.run_folder import RunFolder
-from grpo.recipe import Recipe
-from grpo.redaction import scrubbed
+from grpo.config.recipe import Recipe
+from grpo.config.redaction import scrubbed
 from tasks.trackers.backends import TRACKERS, Tracker
 
 RECIPE, SUCCEEDED, FAILED, TROUBLE = "recipe.json", "succeeded", "failed", "trouble"

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from checkpoints.files import write_whole
 from checkpoints.run import Run
-from gpu.environment import child_environment, python_module
-from gpu.tether import Tethered
+from gpu.processes.supervisor import Supervised
+from gpu.processes.variables import child_environment, python_module
 from tasks.trackers.follower import FAILED, RECIPE, SUCCEEDED, TROUBLE
 
 FINISH_SECONDS = 60
@@ -19,7 +19,7 @@ class Followers:
     def __init__(self, run: Run) -> None:
         self._run, self._reported = run, set[str]()
         self._receipts = tempfile.TemporaryDirectory(prefix="grpoflow-trackers-")
-        self._processes: dict[str, tuple[Tethered, Path]] = {}
+        self._processes: dict[str, tuple[Supervised, Path]] = {}
         for name in run.recipe.track.chosen:
             scratch = Path(tempfile.mkdtemp(prefix=f"grpoflow-{name}-"))
             # The one in force. That in the record of a finished run may name a tracker by a relative path.
@@ -27,7 +27,7 @@ class Followers:
             write_whole(scratch / RECIPE, recipe.model_dump_json(), private=True)
             places = run.folder.path, self._receipt(name), run.inputs.workdir
             command = [*python_module("tasks.trackers.follower"), name, *map(str, places)]
-            process = Tethered(command, env=child_environment(), log=self._log(name), scratch=scratch)
+            process = Supervised(command, env=child_environment(), log=self._log(name), scratch=scratch)
             self._processes[name] = process, scratch
 
     def report_trouble(self) -> None:

@@ -12,9 +12,9 @@ from checkpoints.base_model import fetch_model, with_weights
 from checkpoints.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from checkpoints.pinned_model import pin
 from checkpoints.safetensors_index import stored_tensors
-from gpu.model_survey import read_architecture, survey_model
+from gpu.preflight.model_survey import read_architecture, survey_model
+from grpo.config.recipe_files import load_recipe
 from grpo.errors import BadInput
-from grpo.recipe_files import load_recipe
 from tests.support.adapters import edit_json, logits, save_adapter
 from tests.support.models import save_tiny_model
 from tests.support.parts import plain_model

@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 from torch.distributed.checkpoint._consolidate_hf_safetensors import consolidate_safetensors_files
 
 from checkpoints.publishing.delivery import publish_path
+from grpo.config.recipe import Publish
 from grpo.errors import Damaged
-from grpo.recipe import Publish
 from tests.checkpoints import nemo_ranks
 from tests.support.models import byte_tokenizer, save_tiny_model
 from tests.support.parts import plain_model

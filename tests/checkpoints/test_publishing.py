@@ -17,11 +17,11 @@ from checkpoints.publishing.ownership import Claim
 from checkpoints.run_folder import RunFolder
 from checkpoints.safetensors_index import INDEX, stored_tensors
 from checkpoints.space import require_space
-from gpu import preflight
-from grpo import hub_client
+from gpu.preflight import preflight
+from grpo.config.recipe import Publish
+from grpo.config.recipe_files import load_recipe
+from grpo.data import hub_client
 from grpo.errors import BadInput, Damaged, StorageFailed, Unavailable
-from grpo.recipe import Publish
-from grpo.recipe_files import load_recipe
 from tests.support.hub import TOKEN
 from tests.support.inline_cluster import probe_inline
 from tests.support.models import save_tiny_model

@@ -13,10 +13,10 @@ from checkpoints.lines import JsonLines
 from checkpoints.retention import steps_to_keep
 from checkpoints.store import _seal, verify_checkpoint
 from gpu.trainers.fsdp import FsdpTrainer
+from grpo.algorithm.evaluations import Evaluation
+from grpo.algorithm.rollouts import Score
+from grpo.config.recipe import Checkpoint
 from grpo.errors import BadInput, Damaged
-from grpo.evaluations import Evaluation
-from grpo.recipe import Checkpoint
-from grpo.rollouts import Score
 from tests.support.needs import DEVICES
 from tests.support.parts import made_up_groups, plan_for, trained_checkpoint
 

@@ -12,8 +12,8 @@ from safetensors.torch import load
 from checkpoints.store import read_manifest
 from checkpoints.tensor_files import checksum
 from flows.cli import main
-from gpu.megatron import acceptance
-from grpo.recipe import Generator, Trainer
+from gpu.models.megatron import acceptance
+from grpo.config.recipe import Generator, Trainer
 from tests.flows.test_lora_images_turns import turns
 from tests.flows.test_many_workers import kill
 from tests.flows.test_resume import DEMANDING, undisturbed

@@ -2,7 +2,7 @@
 
 import pytest
 
-from grpo.algorithm import PRESETS
+from grpo.algorithm.settings import PRESETS
 from grpo.errors import BadInput, RewardFailed
 from tests.flows.test_resume import interrupt
 from tests.support.shapes import SHAPES

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, GenerationConfig
 
 from flows.publication import publish
-from gpu.megatron import acceptance
+from gpu.models.megatron import acceptance
 from grpo.errors import BadInput
 from tests.flows.test_resume import interrupt
 from tests.support.adapters import edit_json, logits, save_adapter

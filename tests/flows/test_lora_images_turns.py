@@ -12,7 +12,7 @@ from flows.cli import main
 from grpo.errors import BadInput, EnvironmentFailed
 from tests.flows.test_many_workers import VLLM, kill
 from tests.flows.test_resume import APART, DEMANDING, interrupt
-from tests.support import worlds
+from tests.support import environments
 from tests.support.vision_models import noise
 
 pytestmark = pytest.mark.slow
@@ -45,13 +45,13 @@ def images(project, tiny):
 
 
 def turns(project, tiny):
-    file = shutil.copy(worlds.__file__, project.path / "world.py")
+    file = shutil.copy(environments.__file__, project.path / "world.py")
     settings = [f"model.name={tiny('calling')}", f"tools={file}:add", f"environment={file}:Counting"]
     return [*settings, "rollout.max_new_tokens=120", "turns={max: 3, max_reply_tokens: 10}"]
 
 
 def all_three(project, tiny):
-    game = shutil.copy(worlds.__file__, project.path / "world.py")
+    game = shutil.copy(environments.__file__, project.path / "world.py")
     images(project, tiny)
     settings = [f"model.name={tiny('qwen3_vl')}", f"environment={game}:Counting"]
     return [*settings, *lora(project, tiny), "rollout.max_new_tokens=80", "turns={max: 3, max_reply_tokens: 4}"]
@@ -132,7 +132,9 @@ def test_rewards_get_the_transcript_and_lost_episodes_get_no_reward(project, inl
     groups = [group for step in range(1, 5) for group in project.folder.rollouts.read(step).groups]
     assert {c.episode.ending for group in groups for c in group.completions} == {"turns", "lost"}
     for group in groups:
-        assert group.rewards() == [None if c.episode.loss else 300 + 2 * group.problem_index for c in group.completions]
+        assert group.rewards() == [
+            None if c.episode.failure else 300 + 2 * group.problem_index for c in group.completions
+        ]
     assert "`step` ended its process with status 7" in project.events("warning")[0]["message"]
     assert main(["samples", str(project.folder.path)]) == 0
     assert "user: Again." in capsys.readouterr().out

@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from gpu.preflight import preflight
+from gpu.preflight.preflight import preflight
+from grpo.config.recipe_files import load_recipe
 from grpo.errors import BadInput
-from grpo.recipe_files import load_recipe
 from tests.support.needs import require_module
 
 

@@ -100,7 +100,9 @@ def test_a_queue_is_not_time_spent_and_no_case_stops_the_rest(project, inline, m
     def queued(reservation):
         if "refused" in reservation._run.recipe.output:
             raise NeverScheduled("No nodes.")
-        monkeypatch.setattr("grpo.run_clock.time", type("Later", (), {"monotonic": lambda: time.monotonic() + 900}))
+        monkeypatch.setattr(
+            "grpo.planning.run_clock.time", type("Later", (), {"monotonic": lambda: time.monotonic() + 900})
+        )
         return setup(reservation)
 
     monkeypatch.setattr(Reservation, "_setup", queued)

@@ -3,7 +3,7 @@ import torch
 
 from gpu.trainers.fsdp import FsdpTrainer
 from grpo.errors import MicrobatchTooLarge
-from grpo.memory import Fit
+from grpo.planning.memory import Fit
 from tests.support.inline_cluster import Killed
 
 pytestmark = pytest.mark.slow

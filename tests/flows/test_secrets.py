@@ -11,8 +11,8 @@ import pytest
 from flows.commands.status import failed_worker_lines
 from gpu.cluster import reservation
 from gpu.cluster.client import WorkerLost
+from grpo.config.recipe_files import load_recipe
 from grpo.errors import BadInput, RetriesSpent
-from grpo.recipe_files import load_recipe
 from tasks.trackers import following
 from tests.support.needs import require_module
 

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from gpu.workers import Workers
+from gpu.workers.stages import Workers
 from tests.flows.test_many_workers import kill
 
 pytestmark = pytest.mark.slow

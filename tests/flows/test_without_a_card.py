@@ -8,10 +8,10 @@ import psutil
 import pytest
 
 from benchmarks.workload import WORK, prepare
-from gpu import probe
-from gpu.hardware import find_hardware
+from gpu.machine.hardware import find_hardware
+from gpu.preflight import probe
 from gpu.trainers.fsdp import FsdpTrainer
-from grpo.memory import GB
+from grpo.planning.memory import GB
 from tests.support.inline_cluster import Killed, install
 from tests.support.needs import REPOSITORY
 from tests.support.network import private_network

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from gpu.model_worker import ModelWorker
+from gpu.workers.model_worker import ModelWorker
+from grpo.algorithm.rollouts import Sampling
+from grpo.config.user_code import CodeReader
 from grpo.errors import RefitFailed
-from grpo.rollouts import Sampling
-from grpo.turns.code import WorldCode
-from grpo.user_code import CodeReader
+from grpo.turns.code import EnvironmentCode
 from tests.support.models import STOPS
 from tests.support.parts import assignments, plain_logprobs, plain_model, plan_for, refit, scored
 from tests.support.vision_models import IMAGE_ID, noise, saved
@@ -44,7 +44,7 @@ def _started(folder, device, *overrides):
     trainer = ModelWorker(folder, plan)
     generator = trainer if plan.shares_weights else ModelWorker(folder, plan)
     trainer.start_trainer(None, 0)
-    generator.start_generator(code=WorldCode.read(plan.recipe, CodeReader(Path())))
+    generator.start_generator(code=EnvironmentCode.read(plan.recipe, CodeReader(Path())))
     return trainer, generator, plan
 
 
@@ -56,11 +56,15 @@ def check_images(folder, device, *overrides):
 
 
 def check_episodes(folder, device, *overrides):
-    world = ["tools=tests.support.worlds:add", "environment=tests.support.worlds:Counting", "turns.max_reply_tokens=12"]
+    world = [
+        "tools=tests.support.environments:add",
+        "environment=tests.support.environments:Counting",
+        "turns.max_reply_tokens=12",
+    ]
     trainer, generator, plan = _started(
         folder, device, *world, "rollout={max_new_tokens: 150, top_p: 0.95}", *overrides
     )
-    with closing(generator._world):
+    with closing(generator._environments):
         completions = [c for g in _follows_the_trainer(trainer, generator, plan, folder) for c in g.completions]
     assert max(c.episode.turns for c in completions) >= 3
     assert sum(c.episode.calls - c.episode.errors for c in completions) > 3

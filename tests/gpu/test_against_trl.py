@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from trl import GRPOTrainer, RLOOTrainer
 
 from gpu.trainers.fsdp import FsdpTrainer
-from grpo.batch import training_batch
+from grpo.algorithm.batch import training_batch
 from tests.gpu.test_trainer import relative_gap
 from tests.support.needs import DEVICES
 from tests.support.parts import made_up_groups, plain_logprobs, plain_model, plan_for
@@ -95,7 +95,7 @@ def test_loss_and_gradient_are_trls_at_any_microbatch_size(tiny, algorithm, devi
             trainer.accumulate(groups, {c: row for (_, c), row in zip(pairs, old, strict=True)} if noise else None)
             assert (
                 relative_gap(
-                    {n: g.cpu() / trainer.tally.divisor for n, g in trainer.optimizer.gradients().items()}, model
+                    {n: g.cpu() / trainer.stats.divisor for n, g in trainer.optimizer.gradients().items()}, model
                 )
                 < 1e-4
             )
@@ -120,4 +120,4 @@ def test_with_top_p_the_policy_is_truncated_and_the_kl_term_is_not(tiny):
         losses.append((-advantage * plain_logprobs(model, prompt, c.ids, 0.7, 0.8) + 0.3 * (gap.exp() - gap)).mean())
     torch.stack(losses).mean().backward()
     trainer.accumulate(groups)
-    assert relative_gap({n: g / trainer.tally.divisor for n, g in trainer.optimizer.gradients().items()}, model) < 1e-4
+    assert relative_gap({n: g / trainer.stats.divisor for n, g in trainer.optimizer.gradients().items()}, model) < 1e-4

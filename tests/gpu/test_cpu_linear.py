@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 
-from gpu.cpu_linear import packed_weights, use_cpu_kernels
+from gpu.models.cpu_linear import packed_weights, use_cpu_kernels
 
 
 def layers(has_fast_bfloat16, bias=True):

@@ -8,9 +8,9 @@ from unittest import mock
 import pytest
 import torch
 
-from gpu.cluster.actor import Host
+from gpu.cluster.actor import WorkerActor
 from gpu.cluster.messages import Spawn
-from gpu.environment import worker_environment
+from gpu.processes.variables import worker_environment
 from gpu.refit.transfer import Sender
 from grpo.errors import BadInput
 from tests.grpo.test_method import plan_on
@@ -32,7 +32,7 @@ def test_a_worker_drops_only_the_inherited_options_that_break_it(tmp_path, monke
     for name in ("os", "faulthandler", "_print_to_descriptors"):  # It would take over this process's output.
         monkeypatch.setattr(f"gpu.cluster.actor.{name}", mock.Mock(getpid=os.getpid))
     with mock.patch.dict(os.environ, INHERITED):
-        Host().settle_in(pickle.dumps(Spawn("trainer", None, tmp_path / "log", tmp_path, env)))
+        WorkerActor().set_up(pickle.dumps(Spawn("trainer", None, tmp_path / "log", tmp_path, env)))
         assert {name: os.environ[name] for name in INHERITED} == expected
 
 

@@ -18,10 +18,10 @@ from gpu.doctor.results import TimedOut
 from gpu.doctor.tiny_model import tiny_config
 from gpu.doctor.tiny_recipe import tiny_recipe
 from gpu.machine.fault import MachineFault
-from gpu.megatron.acceptance import read_blueprint
-from gpu.megatron.layout import require_divisible
+from gpu.models.megatron.acceptance import read_blueprint
+from gpu.models.megatron.layout import require_divisible
+from grpo.config.recipe_files import load_recipe
 from grpo.errors import BadInput
-from grpo.recipe_files import load_recipe
 from tests.support import forked_cluster
 from tests.support.needs import require_module
 from tests.support.parts import CPU

@@ -9,18 +9,18 @@ import numpy as np
 import psutil
 import pytest
 
+from gpu.environments import processes
+from gpu.environments.pool import EnvironmentPool
 from gpu.generators.protocol import Sample
 from gpu.generators.rollout import roll_out
 from gpu.generators.waves import Waves
-from gpu.model_worker import ModelWorker
-from gpu.world import processes
-from gpu.world.world import World
+from gpu.workers.model_worker import ModelWorker
+from grpo.algorithm.rollouts import Sampling
+from grpo.config.user_code import CodeReader
+from grpo.data.tokenizer import Tokenizer
 from grpo.errors import BadInput, EnvironmentFailed
-from grpo.rollouts import Sampling
-from grpo.tokenizer import Tokenizer
-from grpo.turns.code import WorldCode
+from grpo.turns.code import EnvironmentCode
 from grpo.turns.exchange import ToolCall, UseTools
-from grpo.user_code import CodeReader
 from tests.gpu.generator_checks import check_episodes
 from tests.gpu.test_trainer import gradient_of, relative_gap
 from tests.support.models import EOS
@@ -28,8 +28,12 @@ from tests.support.needs import DEVICES
 from tests.support.parts import assignments, plain_loss, plain_model, plan_for, scored
 from tests.support.project import wait_for
 
-TOOLS = "tools=[" + ", ".join(f"tests.support.worlds:{name}" for name in "add later echo said misbehave".split()) + "]"  # noqa: SIM905
-GAME = "environment=tests.support.worlds:Counting"
+TOOLS = (
+    "tools=["
+    + ", ".join(f"tests.support.environments:{name}" for name in ["add", "later", "echo", "said", "misbehave"])
+    + "]"
+)
+GAME = "environment=tests.support.environments:Counting"
 
 
 def call(name, **arguments):
@@ -49,12 +53,12 @@ class Scripted(Waves):
 
     def advance(self):
         replies, self._waves = {}, self._waves + 1
-        for seats, request in self._waiting.items():
-            for seat in seats:
-                turn = sum(earlier == seat for earlier, _, _ in self.asked)
-                self.asked.append((seat, request, self._waves))
-                ids = np.append(self._tokenizer.encode_reply(self._scripts[seat[1]][turn]), EOS)[: request.limit]
-                replies[seat] = Sample(ids.astype(np.int32), np.full(len(ids), -1, np.float32))
+        for sample_ids, request in self._waiting.items():
+            for sample_id in sample_ids:
+                turn = sum(earlier == sample_id for earlier, _, _ in self.asked)
+                self.asked.append((sample_id, request, self._waves))
+                ids = np.append(self._tokenizer.encode_reply(self._scripts[sample_id[1]][turn]), EOS)[: request.limit]
+                replies[sample_id] = Sample(ids.astype(np.int32), np.full(len(ids), -1, np.float32))
         self._waiting.clear()
         return replies
 
@@ -65,11 +69,11 @@ def play(tiny, monkeypatch):
 
     def play(scripts, *settings, groups=1, tokens=1500):
         recipe = plan_for(tiny(), *settings).recipe
-        with closing(World(WorldCode.read(recipe, CodeReader(Path())), recipe.turns)) as world:
-            play.tokenizer = Tokenizer(tiny(), recipe.data, world.schemas)
+        with closing(EnvironmentPool(EnvironmentCode.read(recipe, CodeReader(Path())), recipe.turns)) as environments:
+            play.tokenizer = Tokenizer(tiny(), recipe.data, environments.schemas)
             play.generator = Scripted(play.tokenizer, scripts)
             sampling = Sampling(len(scripts), tokens, 1.0)
-            play.groups = roll_out(play.generator, play.tokenizer, assignments(groups), sampling, world)
+            play.groups = roll_out(play.generator, play.tokenizer, assignments(groups), sampling, environments)
         return play.groups[0].completions
 
     return play
@@ -89,7 +93,7 @@ def test_ids_are_only_appended_and_only_the_models_own_are_trained_on(play):
     assert (used.logprobs == 0).tolist() == (~used.loss_mask).tolist()
     whole, requests = (
         [*play.groups[0].prompt_ids, *used.ids],
-        [r for seat, r, _ in play.generator.asked if seat == (0, 0)],
+        [r for sample_id, r, _ in play.generator.asked if sample_id == (0, 0)],
     )
     assert all(request.prompt_ids.tolist() == whole[: len(request.prompt_ids)] for request in requests)
     assert len({request.seed for request in requests}) == 3
@@ -138,7 +142,7 @@ def _wait_on_a_stubborn_tool(code, pid_file):
 
 
 def test_a_killed_worker_takes_its_episodes_along_with_what_they_started(tiny, tmp_path):
-    code, pid_file = WorldCode.read(plan_for(tiny(), TOOLS).recipe, CodeReader(Path())), tmp_path / "pid"
+    code, pid_file = EnvironmentCode.read(plan_for(tiny(), TOOLS).recipe, CodeReader(Path())), tmp_path / "pid"
     worker = multiprocessing.get_context("spawn").Process(target=_wait_on_a_stubborn_tool, args=(code, str(pid_file)))
     worker.start()
     try:
@@ -159,7 +163,7 @@ def test_a_kill_from_outside_is_no_observation_but_a_passing_fault(play):
 def test_a_slow_tool_holds_up_only_its_own_episode(play):
     slow, quick = play([[call("later", seconds=4), "Late."], [call("add", a=1)] * 5 + ["Early."]], TOOLS)
     assert (slow.episode.turns, quick.episode.turns) == (2, 6)
-    assert [seat[1] for seat, _, _ in play.generator.asked] == [0, 1, 1, 1, 1, 1, 1, 0]
+    assert [sample_id[1] for sample_id, _, _ in play.generator.asked] == [0, 1, 1, 1, 1, 1, 1, 0]
 
 
 def test_quick_tools_do_not_decide_who_shares_a_wave(play):
@@ -180,7 +184,7 @@ def test_nor_do_they_when_groups_wait_for_a_seat(play, tmp_path):
             "turns.concurrency=8",
             groups=8,
         )
-        waves.add(tuple((seat, wave) for seat, _, wave in play.generator.asked))
+        waves.add(tuple((sample_id, wave) for sample_id, _, wave in play.generator.asked))
     assert len(waves) == 1
 
 
@@ -216,7 +220,7 @@ def test_a_group_starts_alike_and_an_environment_gives_observations_and_rewards(
     assert (done.episode.ending, done.episode.reward, len(seen(done))) == ("done", 4 / 8, 1)
     assert (cut.episode.ending, cut.episode.reward, cut.loss_mask.sum()) == ("turns", 3.0, 24)
     assert seen(done)[0] != seen(cut)[0]
-    assert [seat[0] for seat, _, _ in play.generator.asked] == [0] * 5 + [1] * 5 + [2] * 5
+    assert [sample_id[0] for sample_id, _, _ in play.generator.asked] == [0] * 5 + [1] * 5 + [2] * 5
     prompts = [group.prompt for group in play.groups]
     assert len({prompt.partition("\n\nStart at ")[2] for prompt in prompts}) == 3
     assert len(list(tmp_path.iterdir())) == 6
@@ -230,7 +234,7 @@ def test_a_few_lost_episodes_are_borne_and_many_stop_the_run(play):
         "the environment's `step` ended its process with SIGBUS",
         None,
     ]
-    assert [c.episode.loss for c in completions] == losses
+    assert [c.episode.failure for c in completions] == losses
     with pytest.raises(
         EnvironmentFailed, match=r"over a tenth\. On row \d, the environment's `step` ended its process"
     ):
@@ -278,11 +282,11 @@ def test_the_torch_generator_plays_what_the_trainer_reads(tiny, device):
 @pytest.mark.parametrize("aggregation", ["sequence", "token"])
 def test_the_gradient_of_episodes_equals_the_plain_one(tiny, aggregation):
     folder = tiny("calling")
-    plan = plan_for(folder, "tools=tests.support.worlds:add", f"algorithm.aggregation={aggregation}")
+    plan = plan_for(folder, "tools=tests.support.environments:add", f"algorithm.aggregation={aggregation}")
     worker, model = ModelWorker(folder, plan), plain_model(folder)
     worker.start_trainer(None, 0)
-    worker.start_generator(code=WorldCode.read(plan.recipe, CodeReader(Path())))
-    with closing(worker._world):
+    worker.start_generator(code=EnvironmentCode.read(plan.recipe, CodeReader(Path())))
+    with closing(worker._environments):
         groups = scored(worker.generate(0, assignments(), Sampling(6, 200, 1.0)))
     assert sum(not c.loss_mask.all() for group in groups for c in group.completions) > 3
     plain_loss(model, groups, by_token=aggregation == "token").backward()

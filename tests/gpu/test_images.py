@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import pytest
 import torch
-
-from gpu import ranks
-from gpu.generators import decode_attention, rollout, torch_generator
-from gpu.model_worker import ModelWorker
-from gpu.trainers.fsdp import FsdpTrainer
-from grpo.errors import BadInput
 from grpo.images import processor
-from grpo.rollouts import Sampling
-from grpo.tokenizer import Tokenizer
+
+from gpu.generators import decode_attention, rollout, torch_generator
+from gpu.trainers.fsdp import FsdpTrainer
+from gpu.workers import ranks
+from gpu.workers.model_worker import ModelWorker
+from grpo.algorithm.rollouts import Sampling
+from grpo.data.tokenizer import Tokenizer
+from grpo.errors import BadInput
 from tests.gpu.generator_checks import check_images, token_ids, with_images
 from tests.gpu.test_trainer import gradient_of, relative_gap
 from tests.support.needs import DEVICES

@@ -18,12 +18,12 @@ from checkpoints.publishing.own_checkpoint import from_checkpoint
 from checkpoints.rounding import compute_copy, rounded_without_bias
 from checkpoints.store import read_manifest
 from checkpoints.tensor_files import DcpFolder
-from gpu import ranks
-from gpu.cpu_linear import packed_weights, use_cpu_kernels
+from gpu.models.cpu_linear import packed_weights, use_cpu_kernels
 from gpu.trainers.fsdp import FsdpTrainer
 from gpu.trainers.lora import Adapter
+from gpu.workers import ranks
+from grpo.config.recipe import Lora, Publish
 from grpo.errors import BadInput, Damaged
-from grpo.recipe import Lora, Publish
 from tests.gpu.generator_checks import check_generator
 from tests.support.needs import DEVICES
 from tests.support.parts import (
@@ -57,7 +57,7 @@ def test_the_gradient_with_kl_equals_pefts_own_and_there_is_no_second_model(tiny
     model = PeftModel.from_pretrained(plain_model(tiny(kind)), adapter, is_trainable=True).eval()
     plain_loss(model, made_up_groups(), reference=plain_model(tiny(kind)), kl=0.3).backward()
     trainer.accumulate(made_up_groups())
-    found = {name: g.cpu() / trainer.tally.divisor for name, g in trainer.optimizer.gradients().items()}
+    found = {name: g.cpu() / trainer.stats.divisor for name, g in trainer.optimizer.gradients().items()}
     expected = {name.replace(".default", ""): p.grad for name, p in model.named_parameters() if p.requires_grad}
     torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-3)
     assert trainer.apply(0.0).kl > 1e-4

@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from checkpoints.inputs import read_inputs
-from gpu import probe
 from gpu.machine import cards
 from gpu.machine.compiler import require_compiler
 from gpu.machine.driver import require_usable_cards
 from gpu.machine.fault import MachineFault
-from grpo.recipe_files import load_recipe
+from gpu.preflight import probe
+from grpo.config.recipe_files import load_recipe
 from tests.support.needs import require_program
 from tests.support.old_driver import write_nvidia_smi
 

@@ -10,16 +10,16 @@ from checkpoints.publishing.export import export
 from checkpoints.publishing.own_checkpoint import from_checkpoint
 from checkpoints.saving import join_shares, write_share
 from checkpoints.store import Manifest
-from gpu.backends import new_generator, new_trainer
 from gpu.generators.rollout import roll_out
-from gpu.meeting import Place
-from gpu.ranks import Ranks
 from gpu.trainers.step import train_step
-from grpo.batch import training_batch, worker_shares
-from grpo.memory import GB
-from grpo.plan import Gpu, Hardware
-from grpo.rollouts import Sampling
-from grpo.tokenizer import Tokenizer
+from gpu.workers.backends import new_generator, new_trainer
+from gpu.workers.ranks import Ranks
+from gpu.workers.rendezvous import GroupRank
+from grpo.algorithm.batch import training_batch, worker_shares
+from grpo.algorithm.rollouts import Sampling
+from grpo.data.tokenizer import Tokenizer
+from grpo.planning.memory import GB
+from grpo.planning.plan import Gpu, Hardware
 from tests.gpu.generator_checks import check_generator, token_ids
 from tests.gpu.test_trainer import as_sampled
 from tests.support.models import save_tiny_model
@@ -168,7 +168,7 @@ def _masters_after_an_update(own, folder, plan):
 
 def _generate(own, folder, plan):
     trainer = new_trainer(folder, plan, own)
-    generator = new_generator(folder, plan, (), Place(), trainer)
+    generator = new_generator(folder, plan, (), GroupRank(), trainer)
     return roll_out(generator, Tokenizer(folder, plan.recipe.data), assignments(), Sampling(4, 12, 0.9))
 
 

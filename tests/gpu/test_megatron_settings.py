@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpu.megatron import acceptance
-from gpu.megatron.layout import outer_stages
+from gpu.models.megatron import acceptance
+from gpu.models.megatron.layout import outer_stages
 from grpo.errors import BadInput
-from grpo.plan import Gpu, Hardware
+from grpo.planning.plan import Gpu, Hardware
 from tests.support.models import save_tiny_model
 from tests.support.needs import require_module
 from tests.support.parts import plan_for
@@ -113,7 +113,7 @@ def test_gdn_kernels_need_their_library_and_a_version_that_knows_the_setting(tin
     with pytest.raises(BadInput, match="Transformer Engine"):
         check(tiny("recurrent"), given_as("gdn_kernel_backend: transformer_engine"))
     older = dataclasses.make_dataclass("TransformerConfig", ["num_layers"])
-    monkeypatch.setattr("gpu.megatron.config.TransformerConfig", older)
+    monkeypatch.setattr("gpu.models.megatron.config.TransformerConfig", older)
     with pytest.raises(BadInput, match="gdn_kernel_backend`: the installed megatron-core has no such field"):
         check(tiny("recurrent"), given_as("gdn_kernel_backend: torch"))
 

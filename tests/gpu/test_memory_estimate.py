@@ -5,14 +5,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from gpu.backends import new_trainer
-from gpu.hardware import find_hardware
-from gpu.model_survey import read_architecture
-from gpu.ranks import Ranks
+from gpu.machine.hardware import find_hardware
+from gpu.preflight.model_survey import read_architecture
 from gpu.trainers.step import train_step
-from grpo.memory import GB
-from grpo.plan import make_plan
-from grpo.recipe_files import load_recipe
+from gpu.workers.backends import new_trainer
+from gpu.workers.ranks import Ranks
+from grpo.config.recipe_files import load_recipe
+from grpo.planning.memory import GB
+from grpo.planning.plan import make_plan
 from tests.support.needs import require_module
 from tests.support.null_gpu import counter
 from tests.support.real_shapes import full_groups, save_hollow_model

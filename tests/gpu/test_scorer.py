@@ -10,13 +10,13 @@ import pytest
 
 from gpu.scorers.pool import RunnerLost
 from gpu.scorers.scorer import Scorer, ToScore
+from grpo.algorithm.rollouts import Episode, Score
+from grpo.config.user_code import CodeReader
+from grpo.data.problems import Problem
 from grpo.errors import BadInput, RewardFailed
-from grpo.problems import Problem
-from grpo.rewards.arguments import Occasion, Reply
+from grpo.rewards.arguments import Reply, ScoringContext
 from grpo.rewards.code import RewardCode
 from grpo.rewards.settings import Reward
-from grpo.rollouts import Episode, Score
-from grpo.user_code import CodeReader
 from tests.support.project import wait_for
 
 ROW = {"question": "?", "answer": "2 + 2\n#### 4", "level": 3}
@@ -42,7 +42,7 @@ def scorer(tmp_path):
 
 def score(scorer, *texts, problem=PROBLEM, log=None):
     replies = [Reply(text, np.array([*text.encode(), 0], np.int32), False) for text in texts]
-    return scorer.score([ToScore("group", problem, replies)], Occasion(5, 9, 10), log)
+    return scorer.score([ToScore("group", problem, replies)], ScoringContext(5, 9, 10), log)
 
 
 def totals(scorer, *texts, **options):
@@ -132,7 +132,7 @@ def test_verl_gets_every_turn(scorer):
         {"role": role, "content": text} for role, text in zip(("assistant", "tool", "assistant"), "abc", strict=True)
     ]
     reply = Reply("c", np.ones(3, np.int32), False, Episode(turns, "answered"))
-    assert scorer(code).score([ToScore("", PROBLEM, [reply])], Occasion(1, 1, 9)).scores[0][0].total == 4
+    assert scorer(code).score([ToScore("", PROBLEM, [reply])], ScoringContext(1, 1, 9)).scores[0][0].total == 4
 
 
 def test_rewards_get_the_parts_of_a_reply_and_what_math_gives_up_on_is_counted(scorer):
@@ -141,7 +141,7 @@ def test_rewards_get_the_parts_of_a_reply_and_what_math_gives_up_on_is_counted(s
     )
     texts = "4", "5</think>4", r"</think>\boxed{9^{9^{9}}}"
     replies = [Reply(text, np.ones(at + 1, np.int32), False, None, True) for at, text in enumerate(texts)]
-    scored = made.score([ToScore("", Problem("", "?", "4"), replies)], Occasion(1, 1, 9))
+    scored = made.score([ToScore("", Problem("", "?", "4"), replies)], ScoringContext(1, 1, 9))
     assert [(found.parts["mine"], found.parts["math"]) for found in scored.scores[0]] == [(10, 0), (11, 1), (17, 0)]
     assert "`math`, 1 of 3 answers were too large" in scored.warnings[0]
 

@@ -7,10 +7,10 @@ import torch
 
 from checkpoints.saving import write_share
 from checkpoints.tensor_files import join_dcp
-from gpu import ranks
 from gpu.trainers.fsdp import FsdpTrainer
 from gpu.trainers.step import train_step
-from grpo.batch import training_batch, worker_shares
+from gpu.workers import ranks
+from grpo.algorithm.batch import training_batch, worker_shares
 from tests.gpu.test_trainer import as_sampled
 from tests.support.needs import DEVICES
 from tests.support.parts import made_up_groups, plan_for, whole_gradient

@@ -11,7 +11,7 @@ import pytest
 
 from gpu.cluster.slurm import Allocation, carried, require_accepted, sbatch_options
 from gpu.cluster.srun import Srun
-from gpu.environment import python_module
+from gpu.processes.variables import python_module
 from grpo.errors import BadInput
 from tests.support.parts import plan_for
 from tests.support.project import wait_for

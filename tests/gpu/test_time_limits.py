@@ -1,5 +1,5 @@
-from gpu.time_limits import TimeLimits
-from grpo.recipe import Timeouts
+from gpu.workers.time_limits import TimeLimits
+from grpo.config.recipe import Timeouts
 
 
 def test_a_limit_follows_what_the_call_has_taken_unless_it_is_set_or_cannot_be_foreseen():

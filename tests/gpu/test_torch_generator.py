@@ -5,8 +5,8 @@ import torch
 from gpu.generators import decode_attention, torch_generator
 from gpu.generators.protocol import Request
 from gpu.generators.torch_generator import TorchGenerator
-from gpu.models import load_model
-from grpo.rollouts import Sampling
+from gpu.models.transformers_model import load_model
+from grpo.algorithm.rollouts import Sampling
 from tests.gpu.generator_checks import TRUNCATIONS, check_generator
 from tests.support.models import STOPS
 from tests.support.needs import DEVICES

@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 import torch
 
-from gpu.ranks import Ranks
 from gpu.trainers import host_copies, tree_attention
 from gpu.trainers.fsdp import FsdpTrainer
 from gpu.trainers.rows import Packer
 from gpu.trainers.step import train_step
-from grpo.batch import update_shares
-from grpo.errors import LastingFault, UnsoundStep
-from grpo.objective import IDLE
-from grpo.packing import Tree
+from gpu.workers.ranks import Ranks
+from grpo.algorithm.batch import update_shares
+from grpo.algorithm.objective import IDLE
+from grpo.algorithm.packing import Tree
+from grpo.errors import PermanentError, UnsoundStep
 from tests.support.needs import DEVICES
 from tests.support.parts import made_up_groups, plain_loss, plain_model, plan_for
 
@@ -20,7 +20,7 @@ from tests.support.parts import made_up_groups, plain_loss, plain_model, plan_fo
 def gradient_of(trainer, groups):
     """Normalised, as the optimizer gets it."""
     trainer.accumulate(groups)
-    return {name: g.cpu() / trainer.tally.divisor for name, g in trainer.optimizer.gradients().items()}
+    return {name: g.cpu() / trainer.stats.divisor for name, g in trainer.optimizer.gradients().items()}
 
 
 def relative_gap(gradients, model):
@@ -211,5 +211,5 @@ def test_running_out_of_memory_halves_the_microbatch_and_keeps_the_gradient(tiny
     squeezed = step(room=50)
     assert squeezed["microbatch_tokens"] == 50
     assert squeezed["grad_norm"] == pytest.approx(step(room=100)["grad_norm"], rel=1e-5)
-    with pytest.raises(LastingFault, match="even for one sequence"):
+    with pytest.raises(PermanentError, match="even for one sequence"):
         step(room=10)

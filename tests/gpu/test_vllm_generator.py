@@ -16,11 +16,11 @@ from transformers import AutoProcessor
 
 from checkpoints.publishing.delivery import publish_path
 from gpu.generators.protocol import Request
-from gpu.ranks import Ranks
+from gpu.workers.ranks import Ranks
+from grpo.algorithm.rollouts import Sampling
+from grpo.config.recipe import Publish
 from grpo.errors import BadInput
-from grpo.plan import Gpu, make_plan
-from grpo.recipe import Publish
-from grpo.rollouts import Sampling
+from grpo.planning.plan import Gpu, make_plan
 from tests.gpu.generator_checks import TRUNCATIONS, check_episodes, check_generator, check_images
 from tests.support.parts import plain_logprobs, plan_for, samples_of, trained_checkpoint
 from tests.support.vision_models import VISION_KINDS

@@ -10,11 +10,11 @@ import pytest
 import torch
 
 from checkpoints.tensor_files import SafetensorsFolder
-from gpu.environment import RANK_VARIABLE
 from gpu.generators.protocol import Request
-from gpu.ranks import Ranks
+from gpu.processes.variables import RANK_VARIABLE
+from gpu.workers.ranks import Ranks
+from grpo.algorithm.rollouts import Sampling
 from grpo.errors import BadInput
-from grpo.rollouts import Sampling
 from tests.support.null_gpu import counter
 from tests.support.null_gpu.process import NullGpuProcess
 from tests.support.parts import plan_for

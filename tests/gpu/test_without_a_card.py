@@ -10,14 +10,14 @@ import psutil
 import pytest
 import torch
 
-from gpu.backends import new_trainer
-from gpu.meeting import Place
-from gpu.model_worker import ModelWorker
-from gpu.ranks import Ranks
-from gpu.refit.link import Link
+from gpu.refit.broadcast_group import BroadcastGroup
 from gpu.trainers.step import train_step
-from grpo.errors import LastingFault
-from grpo.rollouts import Sampling
+from gpu.workers.backends import new_trainer
+from gpu.workers.model_worker import ModelWorker
+from gpu.workers.ranks import Ranks
+from gpu.workers.rendezvous import GroupRank
+from grpo.algorithm.rollouts import Sampling
+from grpo.errors import PermanentError
 from tests.gpu.generator_checks import with_images
 from tests.support.needs import require_module
 from tests.support.null_gpu import counter
@@ -139,7 +139,7 @@ def test_a_torch_generator_halves_a_batch_whose_cache_does_not_fit(folder, plan,
     assert 8 < worker._generator._max_batch < 256
     _held()
     counter("capacity").value = counter("used").value
-    with pytest.raises(LastingFault, match="even for the 256 completions of one prompt"):
+    with pytest.raises(PermanentError, match="even for the 256 completions of one prompt"):
         worker.generate(0, prompts[-1:], Sampling(256, 2, 1.0))
 
 
@@ -188,7 +188,7 @@ def shard_and_broadcast(ranks, folder, scratch):
     plan = plan_for(folder, *SMALL, OFFLOAD, device="cuda")
     trainer = new_trainer(folder, plan, ranks)
     train_step(trainer, [full_groups(ranks.rank, 8, 8)], 1, plan)
-    link, bucket = Link(Place(ranks.rank, 2, scratch / "link"), "cuda"), torch.empty(8, device="cuda")
+    link, bucket = BroadcastGroup(GroupRank(ranks.rank, 2, scratch / "link"), "cuda"), torch.empty(8, device="cuda")
     link.receive(bucket) if ranks.rank else link.send(bucket)
     link.finish_sending()
     link.close()

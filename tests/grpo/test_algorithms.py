@@ -7,14 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from grpo.advantages import advantages, deviation
-from grpo.algorithm import PRESETS, Algorithm, Method
-from grpo.batch import training_batch, update_shares, wants_another_round
+from grpo.algorithm.advantages import advantages, deviation
+from grpo.algorithm.batch import training_batch, update_shares, wants_another_round
+from grpo.algorithm.metrics import rollout_metrics, stall_warning
+from grpo.algorithm.rollouts import GroupId
+from grpo.algorithm.settings import PRESETS, Algorithm, Method
+from grpo.algorithm.truncation import kept_tokens
+from grpo.config.recipe_files import load_recipe
 from grpo.errors import BadInput
-from grpo.metrics import rollout_metrics, stall_warning
-from grpo.recipe_files import load_recipe
-from grpo.rollouts import GroupId
-from grpo.truncation import kept_tokens
 from tests.support.parts import made_up_groups
 
 REWARDS = st.floats(-1e12, 1e12)

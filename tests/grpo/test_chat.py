@@ -8,19 +8,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from grpo.data.lengths import Gauge
+from grpo.data.lengths import PromptMeasurer
+from grpo.data.problems import Problem
 from grpo.data.settings import Data
+from grpo.data.tokenizer import Tokenizer
 from grpo.errors import BadInput
-from grpo.problems import Problem
-from grpo.tokenizer import Tokenizer
 from grpo.turns.calls import FORMATS
 from grpo.turns.chat import assistant_message, tool_message
 from grpo.turns.exchange import ToolCall
 from grpo.turns.tools import Tool
-from tests.support import worlds
+from tests.support import environments
 from tests.support.models import byte_tokenizer
 
-SCHEMAS = {name: Tool(name, getattr(worlds, name)).schema for name in ("add", "echo")}
+SCHEMAS = {name: Tool(name, getattr(environments, name)).schema for name in ("add", "echo")}
 ASKED = {"role": "user", "content": "What is 2 + 3?"}
 # By template: its format of calls, and the token that ends a reply.
 TEMPLATES = {
@@ -182,14 +182,14 @@ def test_no_call_is_made_inside_reasoning_that_the_template_has_opened(with_temp
 )
 def test_a_prompt_that_the_template_would_spoil_is_refused(with_template, prompt, message):
     with pytest.raises(BadInput, match=message):
-        Gauge(with_template("qwen3")[0], 10**6).length(Problem("row 7", prompt))
+        PromptMeasurer(with_template("qwen3")[0], 10**6).length(Problem("row 7", prompt))
 
 
 @pytest.mark.parametrize("template", TEMPLATES)
 def test_every_template_takes_a_usual_conversation_and_goes_on_from_the_start_of_a_reply(with_template, template):
     tokenizer, _ = with_template(template)
     problem = Problem("", [ASKED, assistant_message("5", []), ASKED, assistant_message("Step one:", [])])
-    assert Gauge(tokenizer, 10**6).length(problem)
+    assert PromptMeasurer(tokenizer, 10**6).length(problem)
     assert tokenizer.render(problem).endswith("Step one:")
     thinking = Problem(
         "", [ASKED, assistant_message(start := "<think>\nLet me add them one at a time, with care.", [])]

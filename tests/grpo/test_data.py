@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from grpo.config.recipe_files import load_recipe
 from grpo.data import json_rows
 from grpo.data.settings import Data
 from grpo.data.splits import load_splits
 from grpo.errors import BadInput
-from grpo.recipe_files import load_recipe
 from tests.support.shapes import SHAPES
 
 ROWS = [

@@ -2,8 +2,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from checkpoints.retention import milestones_after, steps_to_keep
-from grpo.evaluations import Evaluation, best_of, comparable
-from grpo.recipe import Checkpoint
+from grpo.algorithm.evaluations import Evaluation, best_of, comparable
+from grpo.config.recipe import Checkpoint
 
 
 def evaluation(step, scores, **rest):

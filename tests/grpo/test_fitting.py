@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from grpo.architecture import Architecture
+from grpo.config.recipe_files import load_recipe
 from grpo.errors import BadInput
-from grpo.memory import GB, Fit
-from grpo.plan import Gpu, Hardware, make_plan
-from grpo.recipe_files import load_recipe
+from grpo.planning.architecture import Architecture
+from grpo.planning.memory import GB, Fit
+from grpo.planning.plan import Gpu, Hardware, make_plan
 from tests.grpo.test_method import QWEN, plan_on
 
 QWEN3_8B = Architecture("Qwen3", 8_190_000_000, 40960, 36, 4096, 12288, 151936, 32, 8, 128, False, None, 193_000_000)

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from grpo.config.gates import Gate, NightlyGate, reason_to_stop
+from grpo.config.suite import SuiteFile
 from grpo.errors import BadInput
-from grpo.gates import Gate, NightlyGate, reason_to_stop
-from grpo.suite import SuiteFile
 from tests.support.needs import REPOSITORY
 
 LINES = [{"step": 0, "eval/reward": 0.1}, *({"step": n, "loss": v} for n, v in enumerate([4, 1, None, 9, 2], 1))]

@@ -16,13 +16,13 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from grpo.data import data_set
-from grpo.data.lengths import Gauge
+from grpo.data.images.files import is_nearly_black, picture, whole_size
+from grpo.data.lengths import PromptMeasurer
+from grpo.data.problems import Problem
 from grpo.data.settings import Data
 from grpo.data.splits import load_splits
+from grpo.data.tokenizer import Tokenizer
 from grpo.errors import BadInput
-from grpo.images.files import is_nearly_black, picture, whole_size
-from grpo.problems import Problem
-from grpo.tokenizer import Tokenizer
 from tests.support.vision_models import noise, saved
 
 CAT = saved(noise(0))
@@ -45,7 +45,7 @@ def read(tmp_path):
             pq.write_table(pa.Table.from_pylist(list(rows)), file)
         else:
             file.write_text("".join(json.dumps(row) + "\n" if kind == "jsonl" else row for row in rows))
-        return load_splits(Data(train=str(file), **settings), sees=sees).train
+        return load_splits(Data(train=str(file), **settings), sees_images=sees).train
 
     return read
 
@@ -149,9 +149,9 @@ def test_a_text_model_never_gets_images_silently(read):
     ids=range(6),
 )
 def test_what_only_the_model_can_tell_is_refused_with_its_row(tiny, kind, prompt, images, message):
-    gauge = Gauge(Tokenizer(tiny(kind), Data(train="unused")), 1000)
+    measurer = PromptMeasurer(Tokenizer(tiny(kind), Data(train="unused")), 1000)
     with pytest.raises(BadInput, match=f"row 7: .*{message}"):
-        gauge.length(Problem("row 7", prompt, images=tuple(images)))
+        measurer.length(Problem("row 7", prompt, images=tuple(images)))
 
 
 @pytest.mark.parametrize(
@@ -164,7 +164,7 @@ def test_the_gauge_never_takes_a_prompt_for_shorter_than_it_is(tiny, kind, argum
     @given(st.lists(st.tuples(st.integers(1, 150), st.integers(1, 150)), min_size=1, max_size=3))
     def holds(sizes):
         problem = Problem("row 1", ASKED, images=tuple(saved(noise(0, *size)) for size in sizes))
-        assert Gauge(tokenizer, 100_000).length(problem) >= len(tokenizer.encode(problem))
+        assert PromptMeasurer(tokenizer, 100_000).length(problem) >= len(tokenizer.encode(problem))
 
     holds()
 

@@ -6,17 +6,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from grpo.architecture import Architecture
+from grpo.algorithm.learning_rate import learning_rate
+from grpo.algorithm.packing import Tree, fill_microbatches, pack
+from grpo.algorithm.parity import checked_logprob_error
+from grpo.algorithm.rollouts import Completion, GroupId
+from grpo.algorithm.seeding import ProblemOrder, sampling_seed
+from grpo.config.recipe import Optimizer
+from grpo.config.recipe_files import load_recipe
 from grpo.errors import BadInput, UnsoundStep
-from grpo.memory import GB
-from grpo.packing import Tree, fill_microbatches, pack
-from grpo.parity import checked_logprob_error
-from grpo.plan import Gpu, Hardware, make_plan
-from grpo.recipe import Optimizer
-from grpo.recipe_files import load_recipe
-from grpo.rollouts import Completion, GroupId
-from grpo.schedule import learning_rate
-from grpo.seeding import Walk, sampling_seed
+from grpo.planning.architecture import Architecture
+from grpo.planning.memory import GB
+from grpo.planning.plan import Gpu, Hardware, make_plan
 
 
 @given(
@@ -51,7 +51,7 @@ def test_packing_keeps_every_token_behind_its_predecessor(shapes, budget):
 @given(st.integers(0, 2**62), st.integers(1, 7), st.integers(1, 20))
 def test_every_epoch_has_every_problem_once(seed, prompts, problems):
     walk = [
-        Walk(seed, prompts, problems).problem_index(GroupId(s, 0, slot))
+        ProblemOrder(seed, prompts, problems).problem_index(GroupId(s, 0, slot))
         for s in range(1, 61)
         for slot in range(prompts)
     ]
@@ -61,7 +61,7 @@ def test_every_epoch_has_every_problem_once(seed, prompts, problems):
 
 def test_orders_and_seeds_differ_between_seeds_epochs_and_groups():
     orders = {
-        tuple(Walk(seed, 30, 30).problem_index(GroupId(step, 0, at)) for at in range(30))
+        tuple(ProblemOrder(seed, 30, 30).problem_index(GroupId(step, 0, at)) for at in range(30))
         for seed in (0, 1)
         for step in (1, 2)
     }

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from gpu.cluster.slurm import parse_duration
 from gpu.cluster.topology import domain_in, sortable
-from grpo.batch import worker_shares
-from grpo.cluster.placement import Need, Node, Request, Shortage, nodes_needed, place
-from grpo.recipe_files import load_recipe
+from grpo.algorithm.batch import worker_shares
+from grpo.config.recipe_files import load_recipe
+from grpo.planning.placement import Need, Node, Request, Shortage, nodes_needed, place
 from tests.support.parts import made_up_groups
 
 

@@ -3,15 +3,15 @@ import json
 import numpy as np
 import pytest
 
+from grpo.algorithm.rollouts import GroupId
+from grpo.algorithm.seeding import ProblemOrder, problem_order
 from grpo.data import lengths
-from grpo.data.lengths import Gauge, examine
+from grpo.data.lengths import PromptMeasurer, examine
+from grpo.data.problems import Problem
 from grpo.data.settings import Data
 from grpo.data.splits import load_splits
+from grpo.data.tokenizer import Tokenizer
 from grpo.errors import BadInput
-from grpo.problems import Problem
-from grpo.rollouts import GroupId
-from grpo.seeding import Walk, problem_order
-from grpo.tokenizer import Tokenizer
 from tests.support.models import BOS, STOPS, TEMPLATE, VOCABULARY, save_tiny_model
 
 
@@ -57,19 +57,19 @@ def test_long_prompts_are_found_and_a_template_refuses_early(tiny, data):
     made = tokenizer(tiny())
     true = [len(made.encode(problem)) for problem in data]
     for limit in (60, 500, 1500):
-        found = examine(data, [np.arange(len(data))], 1, Gauge(made, limit), lambda _: None)
+        found = examine(data, [np.arange(len(data))], 1, PromptMeasurer(made, limit), lambda _: None)
         assert found.too_long == [at for at, length in enumerate(true) if length > limit]
         assert max(length for length in true if length <= limit) <= found.longest <= limit
     with pytest.raises(BadInput, match=r"row 9: .*no tools here"):
-        Gauge(made, 5000).length(Problem("row 9", [{"role": "tool", "content": "x"}]))
+        PromptMeasurer(made, 5000).length(Problem("row 9", [{"role": "tool", "content": "x"}]))
 
 
 @pytest.mark.parametrize("steps", [2, 11, 40])
 def test_examining_only_what_a_run_draws_gives_it_the_same_prompts(tiny, data, monkeypatch, steps):
     def drawn():
         orders = [problem_order(3, round, 0, len(data)) for round in (0, 1)]
-        found = examine(data, orders, 4 * steps, Gauge(tokenizer(tiny()), 1000), lambda _: None)
-        walk = Walk(3, 4, len(data), found.too_long)
+        found = examine(data, orders, 4 * steps, PromptMeasurer(tokenizer(tiny()), 1000), lambda _: None)
+        walk = ProblemOrder(3, 4, len(data), found.too_long)
         ids = [GroupId(step + 1, round, slot) for step in range(steps) for round in (0, 1) for slot in range(4)]
         return found.count, list(map(walk.problem_index, ids))
 

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from grpo.config.recipe_files import built_in_recipes, dump_recipe, load_recipe
 from grpo.errors import BadInput
-from grpo.recipe_files import built_in_recipes, dump_recipe, load_recipe
 
 MINIMAL = "model: {name: some/model}\ndata: {train: train.jsonl}\nrewards: [math]\n"
 

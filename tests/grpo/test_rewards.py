@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from grpo.data.settings import Data
 from grpo.data.splits import load_splits
-from grpo.reasoning import split_reply
 from grpo.rewards.built_in import choice, exact, json_schema, math, number, overlong, regex
 from grpo.rewards.patterns import matcher
+from grpo.rewards.reasoning import split_reply
 from grpo.rewards.results import GAVE_UP
 from tests.support.needs import gsm8k_folder
 

@@ -6,7 +6,7 @@ from importlib.resources import files
 import pytest
 
 from grpo.data.settings import Data
-from grpo.tokenizer import Tokenizer
+from grpo.data.tokenizer import Tokenizer
 from tests.support.models import byte_tokenizer
 
 ENDS = {

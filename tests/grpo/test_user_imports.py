@@ -1,8 +1,8 @@
 import pytest
 
+from grpo.config.user_code import CodeReader
 from grpo.rewards.code import RewardCode
 from grpo.rewards.settings import Reward
-from grpo.user_code import CodeReader
 
 CHANGED = "project/helpers/grading.py"
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from prefect.client.base import PrefectHttpxSyncClient
 
-from gpu.environment import python_module
+from gpu.processes.variables import python_module
 from tests.support.project import wait_for
 
 

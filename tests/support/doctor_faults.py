@@ -11,8 +11,8 @@ import torch
 from checkpoints.tensor_files import DcpFolder
 from gpu.doctor.collectives_worker import CollectivesWorker
 from gpu.doctor.trainer_worker import TrainerWorker
-from gpu.model_worker import ModelWorker
 from gpu.trainers import tree_attention
+from gpu.workers.model_worker import ModelWorker
 
 
 class LosesAnExchange(CollectivesWorker):

@@ -14,10 +14,10 @@ from multiprocessing import forkserver
 from unittest import mock
 
 from gpu.cluster import client, reservation
-from gpu.cluster.actor import Host
+from gpu.cluster.actor import WorkerActor
+from gpu.cluster.heartbeat import DRIVER, beat, heartbeat_file
 from gpu.cluster.messages import Call, Reply, Spawn
-from gpu.cluster.pulse import DRIVER, beat, pulse_file
-from gpu.tether import kill_tree
+from gpu.processes.supervisor import kill_tree
 from tests.support.inline_cluster import probe_inline
 
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -32,9 +32,9 @@ def start_fork_server(env):
 
 def _work(connection, spawn):
     sys.path += os.environ["PYTHONPATH"].split(os.pathsep)
-    host = Host()
+    host = WorkerActor()
     request, message = spawn
-    connection.send(Reply(request, host.settle_in(pickle.dumps(message))))
+    connection.send(Reply(request, host.set_up(pickle.dumps(message))))
     with suppress(EOFError):
         while True:
             request, message = connection.recv()
@@ -55,7 +55,7 @@ class _Driver:
             self._flow.recv()
             while True:
                 for name in (DRIVER, *self._workers):
-                    beat(pulse_file(self._scratch, name))
+                    beat(heartbeat_file(self._scratch, name))
                 if self._flow.poll(0.5):
                     self._handle(*self._flow.recv())
 
@@ -120,7 +120,7 @@ def install(monkeypatch, env):
             return super().submit(calls)
 
     start_fork_server(env)
-    monkeypatch.setattr(client, "Tethered", _Driver)
+    monkeypatch.setattr(client, "Supervised", _Driver)
     monkeypatch.setattr(reservation, "Cluster", Cluster)
     probe_inline(monkeypatch)
     # vLLM is imported only where it has its plugin. Its own tests cover this check.

@@ -10,10 +10,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from gpu import preflight, probe
 from gpu.cluster import reservation
-from gpu.cluster.actor import Host
+from gpu.cluster.actor import WorkerActor
 from gpu.cluster.client import Ticket, WorkerLost
+from gpu.preflight import preflight, probe
 from gpu.scorers.scorer import Scorer
 from tests.support.parts import CPU
 
@@ -65,7 +65,7 @@ def install(monkeypatch):
         def spawn(self, spawns):
             for spawn in spawns:
                 spawn.log.write_text(f"output of {spawn.worker}\n")
-                self._hosts[spawn.worker] = Host()
+                self._hosts[spawn.worker] = WorkerActor()
             return [("this-host", os.getpid())] * len(spawns)
 
         def submit(self, calls):
@@ -90,8 +90,8 @@ def install(monkeypatch):
                 held = getattr(self._hosts.pop(worker), "_object", None)
                 if isinstance(held, Scorer):
                     held.close()
-                if world := getattr(held, "_world", None):
-                    world.close()
+                if environments := getattr(held, "_environments", None):
+                    environments.close()
                 if saver := getattr(held, "_saver", None):  # A thread cannot be killed as its process would be.
                     saver.shutdown()
 

@@ -15,7 +15,7 @@ def when_needed():
     class Watcher:
         @staticmethod
         def find_spec(name, path, target=None):
-            if name == "gpu.megatron.config":
+            if name == "gpu.models.megatron.config":
                 apply()
 
     sys.meta_path.insert(0, Watcher)

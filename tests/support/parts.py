@@ -12,16 +12,16 @@ from checkpoints.base_model import fetch_model
 from checkpoints.model_config import auto_class
 from checkpoints.saving import join_shares, write_share
 from checkpoints.store import CheckpointStore, Manifest
-from gpu.hardware import find_hardware
-from gpu.model_survey import read_architecture
+from gpu.machine.hardware import find_hardware
+from gpu.preflight.model_survey import read_architecture
 from gpu.refit.relay import relay_refit
 from gpu.trainers.fsdp import FsdpTrainer
-from grpo.cluster.placement import Need, Request
-from grpo.evaluations import Evaluation
-from grpo.plan import Hardware, make_plan
-from grpo.problems import Problem
-from grpo.recipe_files import load_recipe
-from grpo.rollouts import Assignment, Completion, Group, GroupId, Score
+from grpo.algorithm.evaluations import Evaluation
+from grpo.algorithm.rollouts import Assignment, Completion, Group, GroupId, Score
+from grpo.config.recipe_files import load_recipe
+from grpo.data.problems import Problem
+from grpo.planning.placement import Need, Request
+from grpo.planning.plan import Hardware, make_plan
 from tests.support.models import EOS
 
 CPU = Hardware(cores=1, gpu=None, has_bfloat16=False, has_vllm=True)
@@ -88,12 +88,12 @@ def _plain_image_inputs(model, sequence, images):
 
 def samples_of(generator, requests, sampling, stop_ids=frozenset()):
     stream, found = generator.stream(sampling, frozenset(stop_ids)), {}
-    seats = [[(at, copy) for copy in range(sampling.completions)] for at in range(len(requests))]
-    for request, own in zip(requests, seats, strict=True):
+    sample_ids = [[(at, copy) for copy in range(sampling.completions)] for at in range(len(requests))]
+    for request, own in zip(requests, sample_ids, strict=True):
         stream.add(request, own)
     while stream.is_busy:
         found |= stream.advance()
-    return [[found[seat] for seat in own] for own in seats]
+    return [[found[sample_id] for sample_id in own] for own in sample_ids]
 
 
 def plain_logprobs(model, prompt_ids, ids, temperature=1.0, top_p=1.0, top_k=None, images=()):

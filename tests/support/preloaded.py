@@ -6,7 +6,7 @@ import os
 
 from tests.support import megatron_cpu
 
-_NAMES = ["gpu.model_worker", "flows.training"]
+_NAMES = ["gpu.workers.model_worker", "flows.training"]
 _NAMES += [f"transformers.models.{kind}.modeling_{kind}" for kind in ("llama", "qwen3", "qwen3_moe", "qwen3_next")]
 if importlib.util.find_spec("vllm") and "VLLM_CPU_OMP_THREADS_BIND" in os.environ:
     _NAMES += ["gpu.generators.vllm_generator", "tests.support.vllm_cpu.worker"]

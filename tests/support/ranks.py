@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
-from gpu import ranks
-from gpu.meeting import Place
+from gpu.workers import ranks
+from gpu.workers.rendezvous import GroupRank
 from tests.support import parts
 from tests.support.forked_cluster import CONTEXT
 
@@ -17,7 +17,7 @@ from tests.support.forked_cluster import CONTEXT
 def on_ranks(size, device, function, *arguments):
     context = CONTEXT if device == "cpu" else multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(size, context) as pool:
-        places = [Place(rank, size, Path(folder, "meeting")) for rank in range(size)]
+        places = [GroupRank(rank, size, Path(folder, "rendezvous")) for rank in range(size)]
         futures = [pool.submit(_joined, place, device, function, arguments) for place in places]
         try:
             for future in wait(futures, 600, FIRST_EXCEPTION).done:

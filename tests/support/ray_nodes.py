@@ -7,8 +7,8 @@ import uuid
 import psutil
 
 from gpu.cluster.ray_start import new_scratch
-from gpu.environment import NO_TELEMETRY
-from gpu.tether import kill_tree
+from gpu.processes.supervisor import kill_tree
+from gpu.processes.variables import NO_TELEMETRY
 from tests.support.project import wait_for
 
 HEAD = "127.0.0.2:6390"
@@ -46,7 +46,7 @@ class RayNodes:
         children = [
             child for node in self._nodes.values() for child in psutil.Process(node.pid).children(recursive=True)
         ]
-        return [child for child in children if child.is_running() and child.name().startswith("ray::Host")]
+        return [child for child in children if child.is_running() and child.name().startswith("ray::WorkerActor")]
 
     def _start(self, name, options, env=None, prefix=()):
         command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--node-ip-address=127.0.0.2"]

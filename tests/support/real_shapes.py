@@ -8,7 +8,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from benchmarks.workload import QWEN_1_5B
 from checkpoints.tensor_names import empty_model
-from grpo.rollouts import Completion, Group, GroupId, Score
+from grpo.algorithm.rollouts import Completion, Group, GroupId, Score
 from tests.support.models import byte_tokenizer
 
 _QWEN3 = {"vocab_size": 151936, "num_attention_heads": 32, "head_dim": 128, "tie_word_embeddings": False}

@@ -14,10 +14,10 @@ def when_needed():
     class Watcher:
         @staticmethod
         def find_spec(name, path, target=None):
-            if name == "gpu.backends":
+            if name == "gpu.workers.backends":
                 _fill_masks()
                 importlib.import_module("torch").backends.cudnn.enabled = False  # It brings a runtime of its own.
-            if name == "gpu.megatron.network":
+            if name == "gpu.models.megatron.network":
                 _route_evenly()
 
     sys.meta_path.insert(0, Watcher)

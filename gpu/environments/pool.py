@@ -1,0 +1,41 @@
+"""The tools and the environment as all ranks of an engine see them. The first runs them, and tells the others."""
+
+from gpu.environments.processes import EpisodeProcesses
+from gpu.generators.protocol import SampleId
+from gpu.workers.ranks import Ranks
+from grpo.errors import EnvironmentFailed
+from grpo.turns.code import EnvironmentCode
+from grpo.turns.exchange import Answer, Question
+from grpo.turns.settings import Turns
+
+_ALONE = Ranks()
+
+
+class EnvironmentPool:
+    def __init__(self, code: EnvironmentCode, turns: Turns, ranks: Ranks = _ALONE) -> None:
+        is_empty = not code.definitions
+        self.turns, self.has_environment = None if is_empty else turns, code.environment is not None
+        self._ranks = _ALONE if is_empty else ranks
+        self._processes = None if is_empty or ranks.rank else EpisodeProcesses(code, turns.timeout)
+        self.schemas = self._ranks.each(self._processes.schemas if self._processes else {})[0]
+
+    def ask(self, sample_id: SampleId, question: Question, seed: int) -> None:
+        if self._processes:
+            self._processes.ask(sample_id, question, seed)
+
+    def answers(self, patience: float, *, at_least_one: bool) -> list[tuple[SampleId, Answer | EnvironmentFailed]]:
+        """In the order of the sample_ids. See `EpisodeProcesses.answers`."""
+        return sorted(
+            self._ranks.each(self._processes.answers(patience, at_least_one) if self._processes else {})[0].items()
+        )
+
+    def end(self, sample_id: SampleId) -> None:
+        if self._processes:
+            self._processes.end(sample_id)
+
+    def close(self) -> None:
+        if self._processes:
+            self._processes.close()
+
+
+NO_ENVIRONMENTS = EnvironmentPool(EnvironmentCode(), Turns())

@@ -1,0 +1,1 @@
+"""Builds models from transformers and from megatron-core."""

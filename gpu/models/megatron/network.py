@@ -1,0 +1,123 @@
+"""A rank's part of a model on megatron-core."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.models.gpt import GPTModel
+from megatron.core.tensor_parallel import CheckpointWithoutOutput
+from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
+
+from checkpoints.rounding import compute_copy
+from checkpoints.tensor_files import SafetensorsFolder
+from checkpoints.tensor_names import TensorNames, empty_model
+from gpu.models.megatron.acceptance import require_accepted
+from gpu.models.megatron.config import transformer_config
+from gpu.models.megatron.families import Blueprint
+from gpu.models.megatron.layers import stage_layers
+from gpu.models.megatron.weights import Weights
+from gpu.workers.ranks import TIMEOUT, Ranks, backend_for
+from grpo.config.parallelism import Megatron
+from grpo.planning.plan import Plan
+
+
+class Network:
+    def __init__(self, folder: Path, plan: Plan, split: Megatron, ranks: Ranks) -> None:
+        theirs, files = empty_model(folder), SafetensorsFolder(folder)
+        trained = TensorNames(theirs, files.described).trained
+        require_accepted(folder, plan, trained, is_worker=True)
+        _form_groups(split, plan.device)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a plan for each new shape.
+        blueprint, self.device = Blueprint(theirs.config), torch.device(plan.device)
+        self.config = transformer_config(blueprint, plan, split)
+        self.is_last = parallel_state.is_pipeline_last_stage()
+        self.module = GPTModel(
+            self.config,
+            stage_layers(self.config, blueprint),
+            theirs.config.vocab_size,
+            theirs.config.max_position_embeddings,
+            pre_process=parallel_state.is_pipeline_first_stage(),
+            post_process=self.is_last,
+            share_embeddings_and_output_weights=theirs.config.tie_word_embeddings,
+            position_embedding_type="none",
+        ).to(self.device)
+        # From transformers, so that each kind of rope scaling is the very one that the model was made with.
+        self._frequencies = type(theirs.model.rotary_emb)(theirs.config).inv_freq.to(self.device)
+        self.parameters = {self._name_in_whole(name): p for name, p in self.module.named_parameters()}
+        self.weights = Weights(blueprint, trained, self.parameters, ranks)
+        for name, parameter in self.parameters.items():
+            values = torch.empty_like(parameter, dtype=torch.float32) if plan.narrows_files else parameter
+            self.weights.read(files, name, values)
+            if plan.narrows_files:
+                parameter.detach().copy_(compute_copy(values, parameter.dtype, "unbiased"))
+
+    def hidden_states(self, ids: torch.Tensor, positions: torch.Tensor, **arguments: Any) -> torch.Tensor:
+        """This stage's output for rows x tokens of `ids`, as tokens x rows x width. The rows share `positions`."""
+        angles = torch.outer(positions.float(), self._frequencies).repeat(1, 2)[:, None, None]
+        embedded = self.module.embedding(ids, None) if self.module.pre_process else None
+        hidden: torch.Tensor = self.module.decoder(embedded, rotary_pos_emb=angles, **arguments)
+        return hidden
+
+    def own_logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        """Of this rank's part of the vocabulary."""
+        is_tied = self.module.share_embeddings_and_output_weights
+        weight = self.module.shared_embedding_or_output_weight() if is_tied else self.module.output_layer.weight
+        return torch.nn.functional.linear(hidden, weight)
+
+    @contextmanager
+    def generating(self) -> Iterator[None]:
+        """With sequence parallelism off, as one new token cannot be split."""
+        switches = [
+            (owner, name)
+            for owner in (self.config, *self.module.modules())
+            for name in ("sequence_parallel", "reduce_scatter_embeddings")
+            if getattr(owner, name, False) is True
+        ]
+        for owner, name in switches:
+            setattr(owner, name, False)
+        self.module.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self.module.train()
+            for owner, name in switches:
+                setattr(owner, name, True)
+
+    def forget_pass(self) -> None:
+        """Layers keep their input until a pass is through them. After a failed one, that holds all its activations."""
+        for layer in self.module.decoder.layers:
+            layer.attn_norm_manager = layer.mlp_norm_manager = None
+            if dispatcher := getattr(layer.mlp, "token_dispatcher", None):
+                dispatcher.probs = None
+        for module in self.module.modules():  # With `recompute_modules`.
+            for name in [name for name, value in vars(module).items() if isinstance(value, CheckpointWithoutOutput)]:
+                setattr(module, name, None)
+
+    def _name_in_whole(self, name: str) -> str:
+        """Each rank counts its own layers and experts from 0."""
+        layers, experts = self.module.decoder.layers, self.config.num_moe_experts or 0
+        earlier = parallel_state.get_expert_model_parallel_rank() * experts // self.config.expert_model_parallel_size
+        name = re.sub(r"(?<=\.layers\.)\d+", lambda at: str(layers[int(at[0])].layer_number - 1), name)
+        return re.sub(r"(?<=\.local_experts\.)\d+", lambda at: str(earlier + int(at[0])), name)
+
+
+def _form_groups(split: Megatron, device: str) -> None:
+    if not dist.is_initialized():
+        dist.init_process_group(backend_for(device), store=dist.HashStore(), rank=0, world_size=1)
+    if not parallel_state.model_parallel_is_initialized():
+        parallel_state.initialize_model_parallel(
+            tensor_model_parallel_size=split.tensor_parallel,
+            pipeline_model_parallel_size=split.pipeline_parallel,
+            context_parallel_size=split.context_parallel,
+            expert_model_parallel_size=split.expert_parallel,
+            expert_tensor_parallel_size=1,
+            distributed_timeout_minutes=int(TIMEOUT.total_seconds() // 60),
+            create_gloo_process_groups=False,
+        )
+        model_parallel_cuda_manual_seed(0)  # Nothing is drawn, but its layers fork these generators.

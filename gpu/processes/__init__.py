@@ -1,0 +1,1 @@
+"""What every child process gets: its variables, its supervisor and its allocator's settings."""

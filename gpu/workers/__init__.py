@@ -1,0 +1,1 @@
+"""The worker processes, and the flow's way of calling them."""

@@ -1,0 +1,1 @@
+"""From scored rollouts to the loss and the metrics."""

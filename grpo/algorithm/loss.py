@@ -1,0 +1,110 @@
+"""The one loss. It is a sum over tokens, and the trainer divides once, when it updates."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from grpo.algorithm.objective import Objective
+from grpo.algorithm.rollouts import Completion
+from grpo.algorithm.settings import Algorithm
+
+# exp() of a larger log-ratio would let one token swamp the gradient, or overflow.
+_MAX_LOG_RATIO = 20.0
+
+
+class TokenLogprobs(NamedTuple):
+    sampled: torch.Tensor
+    """Under the distribution that tokens are drawn from, with top-p and top-k."""
+    whole: torch.Tensor
+    """Over the whole vocabulary. The KL term needs these, as the base model would keep other tokens."""
+
+
+@dataclass(frozen=True)
+class TokenTargets:
+    """One value for each completion token."""
+
+    advantage: torch.Tensor
+    weight: torch.Tensor
+    owner: torch.Tensor
+    """The number of the token's completion."""
+    length: torch.Tensor
+    """How many tokens of that completion are trained on."""
+    generator_logprobs: torch.Tensor
+    old_logprobs: torch.Tensor | None
+    """None in a step's first update, where the old policy is the current one."""
+    reference_logprobs: torch.Tensor | None
+    mean_log_ratio: torch.Tensor | None = None
+    """Over the token's completion. With it, the loss can be taken in chunks that cut through completions."""
+
+    def __getitem__(self, rows: slice | torch.Tensor) -> "TokenTargets":
+        return TokenTargets(*(None if values is None else values[rows] for values in vars(self).values()))  # type: ignore[arg-type]
+
+    def needs_whole_completions(self, algorithm: Algorithm) -> bool:
+        return algorithm.method.ratio != "token" and self.old_logprobs is not None
+
+    def knowing(self, logprobs: torch.Tensor) -> "TokenTargets":
+        """With `mean_log_ratio`, from the current log-probabilities of all the tokens."""
+        assert self.old_logprobs is not None
+        shares = (logprobs - self.old_logprobs) * (self.weight > 0) / self.length
+        return replace(self, mean_log_ratio=torch.zeros_like(shares).index_add_(0, self.owner, shares)[self.owner])
+
+
+def token_targets(
+    completions: Sequence[Completion],
+    objective: Objective,
+    old: Mapping[Completion, np.ndarray] | None,
+    reference: torch.Tensor | None,
+    device: torch.device,
+) -> TokenTargets:
+    def joined(arrays: list[np.ndarray]) -> torch.Tensor:
+        return torch.from_numpy(np.concatenate(arrays)).to(device)
+
+    def repeated(values: Sequence[float], dtype: type) -> torch.Tensor:
+        return joined([np.repeat(np.array(values, dtype), [len(c.ids) for c in completions])])
+
+    return TokenTargets(
+        advantage=repeated([objective.advantages[c] for c in completions], np.float32),
+        weight=joined([objective.weights[c] for c in completions]),
+        owner=repeated(range(len(completions)), np.int64),
+        length=repeated([c.loss_mask.sum() for c in completions], np.float32),
+        generator_logprobs=joined([c.logprobs for c in completions]),
+        old_logprobs=None if old is None else joined([old[c] for c in completions]),
+        reference_logprobs=reference,
+    )
+
+
+def summed_loss(
+    logprobs: TokenLogprobs, targets: TokenTargets, algorithm: Algorithm
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The loss, and three sums for the metrics: the loss, the KL estimate within it, and the clipped tokens."""
+    method, current, advantage = algorithm.method, logprobs.sampled, targets.advantage
+    old = current.detach() if targets.old_logprobs is None else targets.old_logprobs
+    log_ratio = current - old
+    if targets.needs_whole_completions(algorithm):
+        assert targets.mean_log_ratio is not None
+        # The completion's value, and the token's own gradient. Summed over the tokens, that is the completion's.
+        log_ratio = targets.mean_log_ratio + (current - current.detach())
+    ratio = _bounded_exp(log_ratio * targets.length if method.ratio == "product" else log_ratio)
+    low, high = 1 - method.clip, 1 + method.clip_high
+    if method.clipping == "weight":
+        surprise = -current * targets.length if method.ratio == "product" else -current
+        loss, is_clipped = ratio.detach().clamp(max=high) * advantage * surprise, (ratio > high) & (advantage != 0)
+    else:
+        loss = -torch.minimum(ratio * advantage, ratio.clamp(low, high) * advantage)
+        is_clipped = ((ratio > high) & (advantage > 0)) | ((ratio < low) & (advantage < 0))
+    if isinstance(algorithm.importance_cap, float):
+        loss = loss * _bounded_exp(old - targets.generator_logprobs).clamp(max=algorithm.importance_cap)
+    kl = torch.zeros_like(loss)
+    if targets.reference_logprobs is not None:
+        gap = (targets.reference_logprobs - logprobs.whole).clamp(max=_MAX_LOG_RATIO)
+        kl = (gap.expm1() - gap) * (_bounded_exp(current - old) if algorithm.kl_corrected else 1)
+    total = ((loss + algorithm.kl * kl) * targets.weight).sum()
+    clipped = (is_clipped & (targets.weight > 0)).sum()
+    return total, torch.stack([total, (kl * targets.weight).sum(), clipped]).detach()
+
+
+def _bounded_exp(log_ratio: torch.Tensor) -> torch.Tensor:
+    return log_ratio.clamp(max=_MAX_LOG_RATIO).exp()

@@ -1,0 +1,47 @@
+"""Which completions an update learns from, and how much each token counts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from grpo.algorithm.advantages import advantages
+from grpo.algorithm.packing import Tree
+from grpo.algorithm.rollouts import Completion, Group
+from grpo.config.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Objective:
+    trees: list[Tree]
+    """Only the completions whose gradient can differ from zero."""
+    advantages: dict[Completion, float]
+    weights: dict[Completion, np.ndarray]
+    divisor: float
+    """What the summed loss is divided by. Like `tokens`, it counts the completions left out of `trees` too."""
+    tokens: int
+
+
+_NOTHING = Completion(np.zeros(1, np.int32), np.zeros(1, np.float32), np.ones(1, bool), "", False)
+IDLE = Objective([Tree(np.zeros(1, np.int32), (_NOTHING,))], {_NOTHING: 0.0}, {_NOTHING: np.zeros(1, np.float32)}, 0, 0)
+"""One token without weight, for a rank that has to take part in a pass and has no work left."""
+
+
+def objective_of(groups: Sequence[Group], recipe: Recipe) -> Objective:
+    algorithm, method = recipe.algorithm, recipe.algorithm.method
+    trees, signal, weights, divisor, all_tokens = [], {}, {}, 0.0, 0
+    for group in groups:
+        found = advantages(group.rewards(), method, group.batch_deviation)
+        for completion, advantage in zip(group.completions, found, strict=True):
+            tokens = int(completion.loss_mask.sum())
+            if advantage is None or not tokens or (algorithm.mask_truncated and completion.truncated):
+                continue
+            divisor += {"sequence": 1, "token": tokens, "constant": recipe.rollout.max_new_tokens}[method.aggregation]
+            all_tokens += tokens
+            if advantage or algorithm.kl:
+                signal[completion] = advantage
+                weight = 1 / tokens if method.aggregation == "sequence" else 1
+                weights[completion] = completion.loss_mask * np.float32(weight)
+        if branches := tuple(completion for completion in group.completions if completion in signal):
+            trees.append(Tree(group.prompt_ids, branches, group.images))
+    return Objective(trees, signal, weights, divisor, all_tokens)

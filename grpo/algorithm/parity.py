@@ -1,0 +1,40 @@
+"""Compares the trainer's log-probabilities with the generator's. If they differ, the gradient is for another model."""
+
+import numpy as np
+
+from grpo.config.recipe import ComputeDtype, Recipe
+from grpo.errors import UnsoundStep
+
+_LIMITS: dict[ComputeDtype, float] = {"float32": 0.01, "bfloat16": 0.15}
+# What one step may change. Weights that were never refit are off by over twice as much.
+_ONE_STEP = 0.5
+_OUTLIER_SHARE = 0.02
+
+
+def gap_limit(recipe: Recipe, dtype: ComputeDtype, is_stale: bool = False) -> float:
+    return recipe.algorithm.max_logprob_gap or rounding_limit(recipe, dtype, _ONE_STEP * is_stale)
+
+
+def rounding_limit(recipe: Recipe, dtype: ComputeDtype, more: float = 0.0) -> float:
+    # A low temperature magnifies the rounding in the logits.
+    return (_LIMITS[dtype] + more) / min(recipe.rollout.temperature, 1.0)
+
+
+def typical_gap(gaps: np.ndarray) -> float:
+    """Leaves the largest out: one token can be far off for an innocent reason, such as a near tie in a router."""
+    usual = np.sort(np.abs(gaps.astype(np.float64)))[: -max(1, int(len(gaps) * _OUTLIER_SHARE))]
+    return float(usual.mean()) if usual.size else 0.0
+
+
+def checked_logprob_error(gaps: np.ndarray, limit: float) -> float:
+    """The mean of exp of the absolute gaps, where 1.0 is perfect. Raises if the typical gap is past `limit`."""
+    if not np.isfinite(gaps).all():
+        raise UnsoundStep("Some log-probabilities are not finite, so the model has diverged or its weights are broken.")
+    if (usual := typical_gap(gaps)) > limit:
+        raise UnsoundStep(
+            f"The trainer's log-probabilities differ from the generator's by {usual:.3g} nats a token, and "
+            f"the limit is {limit:.3g}. Most likely the generator sampled from other weights, or computes this model "
+            "differently: look at `generator.vllm`, or try `generator.backend=torch` or `model.dtype=float32`. "
+            "`algorithm.max_logprob_gap` sets the limit."
+        )
+    return float(np.exp(np.minimum(np.sort(np.abs(gaps.astype(np.float64))), 80)).mean())

@@ -1,0 +1,108 @@
+"""The nouns of a step. The unit of work is the group: one prompt and its completions."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from grpo.data.problems import Messages, Problem
+
+Ending = Literal["answered", "done", "turns", "tokens", "lost"]
+
+
+class GroupId(NamedTuple):
+    step: int
+    round: int
+    slot: int
+
+
+@dataclass(frozen=True)
+class Sampling:
+    completions: int
+    max_new_tokens: int
+    temperature: float
+    """0 is greedy."""
+    top_p: float = 1.0
+    top_k: int | None = None
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """A group that is yet to be generated."""
+
+    id: GroupId
+    problem_index: int
+    problem: Problem
+    seed: int
+
+
+@dataclass(frozen=True)
+class Score:
+    total: float | None
+    """None if no reward gave a score, or one failed. The completion then takes no part in training."""
+    parts: dict[str, float | None] = field(default_factory=dict)
+    """Each function's score by its label, and what else it reported as `label/name`."""
+
+
+@dataclass(frozen=True)
+class Episode:
+    """Of a completion with tools or an environment."""
+
+    messages: Messages
+    """The model's replies, and what it was shown between them."""
+    ending: Ending
+    reward: float | None = None
+    """The sum of the environment's."""
+    calls: int = 0
+    errors: int = 0
+    """Calls that were malformed, raised, or ran out of time."""
+    failure: str | None = None
+    """What became of the environment, if the ending is `lost`."""
+
+    @property
+    def turns(self) -> int:
+        return sum(message["role"] == "assistant" for message in self.messages)
+
+
+@dataclass(frozen=True, eq=False)
+class Completion:
+    ids: np.ndarray
+    """As sampled, with the stop token if one came, and with the observations between the replies."""
+    logprobs: np.ndarray
+    """Of each id under the distribution that it was sampled from."""
+    loss_mask: np.ndarray
+    """True for the ids that the model chose itself."""
+    text: str
+    """Of the last reply."""
+    truncated: bool
+    score: Score = Score(None)
+    episode: Episode | None = None
+    begins_in_reasoning: bool = False
+    """The template has opened the reasoning before `text`."""
+
+    @property
+    def transcript(self) -> str:
+        """For people."""
+        if self.episode is None:
+            return self.text
+        return "\n".join(f"{message['role']}: {message['content']}" for message in self.episode.messages)
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    id: GroupId
+    problem_index: int
+    prompt: str
+    prompt_ids: np.ndarray
+    completions: tuple[Completion, ...]
+    answer: str | None = None
+    """The reference answer, for people who read the journal."""
+    batch_deviation: float | None = None
+    """The standard deviation of the whole step's rewards. The group carries it to whichever worker trains it."""
+    images: tuple[bytes, ...] = ()
+
+    def rewards(self, label: str | None = None) -> list[float | None]:
+        return [c.score.total if label is None else c.score.parts.get(label) for c in self.completions]
+
+    def has_spread(self, label: str | None = None) -> bool:
+        return len(set(self.rewards(label)) - {None}) > 1

@@ -1,0 +1,102 @@
+"""The `algorithm` section of a recipe. Each named algorithm is a preset over the settings of the one loss."""
+
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from grpo.config.settings import Count, NonNegative, Positive, Settings, Text, refuse_clashes
+
+USUAL_IMPORTANCE_CAP = 2.0
+
+Baseline = Literal["mean", "leave_one_out"]
+Scale = Literal["group", "batch", "none"]
+Ratio = Literal["token", "sequence", "product"]
+Clipping = Literal["objective", "weight"]
+Aggregation = Literal["sequence", "token", "constant"]
+
+
+@dataclass(frozen=True)
+class Method:
+    """The settings that a preset decides, as they are in force. The defaults are GRPO's."""
+
+    baseline: Baseline = "mean"
+    scale: Scale = "group"
+    ratio: Ratio = "token"
+    clipping: Clipping = "objective"
+    clip: float = 0.2
+    clip_high: float = 0.2
+    aggregation: Aggregation = "sequence"
+    rounds: int = 1
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "grpo": {},
+    "dr_grpo": {"scale": "none", "aggregation": "constant"},
+    "dapo": {"clip_high": 0.28, "aggregation": "token", "rounds": 8},
+    "gspo": {"ratio": "sequence", "clip": 3e-4, "clip_high": 4e-4},
+    "cispo": {"clipping": "weight", "clip_high": 4.0, "aggregation": "token"},
+    "rloo": {"baseline": "leave_one_out", "scale": "none", "ratio": "product"},
+}
+
+
+class Algorithm(Settings):
+    name: Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo"] = "grpo"
+    """The [preset](algorithms.md) that decides the next eight settings where they are unset."""
+    baseline: Baseline | None = None
+    """What a reward is compared with: the mean of its group, or of the others in its group."""
+    scale: Scale | None = None
+    """The rewards whose standard deviation divides the advantage."""
+    ratio: Ratio | None = None
+    """The probability ratio: each token's own, or the geometric mean or the product over its completion."""
+    clipping: Clipping | None = None
+    """`objective` is PPO's clip. `weight` caps the ratio from above, and keeps every token's gradient."""
+    clip: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """How far the ratio may fall below 1. The ratio is 1 in a step's first update."""
+    clip_high: Positive | None = None
+    """How far it may rise above 1. Unset, and if the preset has no value for it: as `clip`."""
+    aggregation: Aggregation | None = None
+    """How token losses are averaged: per completion, over all tokens, or over `rollout.max_new_tokens` (`constant`)."""
+    rounds: Annotated[int, Field(ge=1, le=100)] | None = None
+    """Dynamic sampling: generate up to this many batches, until `rollout.prompts` groups have rewards that differ."""
+    spread_of: Text | None = None
+    """The reward whose scores must differ for dynamic sampling. Unset: the total."""
+    updates: Count = 1
+    """Optimizer updates a step, each on its share of the groups."""
+    kl: NonNegative = 0.0
+    """Weight of the KL penalty towards the base model. Above 0, a second copy of the model is loaded."""
+    kl_corrected: bool = False
+    """Multiply the KL estimate by the token's ratio, which makes its gradient that of the divergence itself."""
+    importance_cap: Annotated[float, Field(ge=1)] | Literal["auto"] | None = "auto"
+    """The most that importance sampling weighs a token up by. `auto` is 2 with vLLM. Staleness always has it."""
+    mask_truncated: bool = False
+    """Completions that were cut off count in their group's baseline, and not in the loss."""
+    max_logprob_gap: Positive | None = None
+    """Most nats a token between trainer and generator. Unset: 0.01 in float32, 0.15 in bfloat16, +0.5 if stale."""
+
+    @property
+    def method(self) -> Method:
+        given = {field.name: value for field in fields(Method) if (value := getattr(self, field.name)) is not None}
+        chosen = PRESETS[self.name] | given
+        return Method(**{"clip_high": chosen.get("clip", Method.clip)} | chosen)
+
+    def in_force(self, *, uses_vllm: bool, is_stale: bool) -> Self:
+        """With a number or None for `importance_cap`."""
+        cap = self.importance_cap
+        if cap in ("auto", None):
+            cap = USUAL_IMPORTANCE_CAP if is_stale or (cap == "auto" and uses_vllm) else None
+        return self.model_copy(update={"importance_cap": cap})
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        method = self.method
+        refuse_clashes(
+            {
+                "`clipping: weight` has no lower bound, so set `clip_high` and not `clip`": (
+                    method.clipping == "weight" and self.clip
+                ),
+                "`spread_of` needs `rounds` above 1": self.spread_of and method.rounds == 1,
+                "`kl_corrected` needs `kl` above 0": self.kl_corrected and not self.kl,
+            }
+        )
+        return self

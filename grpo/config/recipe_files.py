@@ -1,0 +1,250 @@
+"""From a YAML file or built-in name, with `extends` and overrides, to a `Recipe`."""
+
+import io
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from pydantic import ValidationError
+from ruamel.yaml import YAML, YAMLError
+
+from grpo.config.recipe import Recipe
+from grpo.config.recipe_messages import explain
+from grpo.config.redaction import HIDDEN, names_a_variable, redacted, require_usable_references
+from grpo.config.settings import Settings
+from grpo.config.stored_recipe import at_its_place
+from grpo.data.sources import HUB, is_hub_name
+from grpo.errors import BadInput, suggestion
+
+BUILT_IN = Path(__file__).parent / "recipes"
+MAX_BYTES = 256_000
+MAX_VALUES = 20_000
+MAX_DEPTH = 20
+MAX_EXTENDS = 20
+
+_PATH_KEYS = ("output", "branch_from", "data.train", "data.eval", "publish.to")
+# In an override these are taken as typed: `output=2026` names a folder.
+_DATA_TEXTS = ("subset", "eval_subset", "train_split", "eval_split", "revision", "prompt_column", "answer_column")
+_PROSE_KEYS = ("data.template", "data.system_prompt")
+_MODEL_TEXTS = ("model.name", "model.base", "model.revision")
+_TEXT_KEYS = (*_PATH_KEYS, *_PROSE_KEYS, *_MODEL_TEXTS, *(f"data.{key}" for key in _DATA_TEXTS))
+_SECTIONS = {key for key, field in Recipe.model_fields.items() if isinstance(field.default, Settings)}
+_NOT_A_PATH = ("hf://", "builtin:")
+_MLFLOW_URI = "track.mlflow.uri"
+_SQLITE_URI = re.compile(r"(?P<start>sqlite(\+\w+)?:///(file:)?)(?!:memory:|file:)(?P<path>[^?]+)(?P<options>\?.*)?")
+
+Tree = dict[str, Any]
+
+
+def built_in_recipes() -> list[str]:
+    return sorted(file.stem for file in BUILT_IN.glob("*.yaml"))
+
+
+def load_recipe(
+    name: str, overrides: Sequence[str] = (), *, workdir: Path | None = None, output_suffix: str = ""
+) -> Recipe:
+    """Paths come back absolute: a file's start at that file, and an override's at `workdir`."""
+    workdir = workdir or Path.cwd()
+    file = find_recipe(name, workdir)
+    tree = _merged({"output": str(workdir / "runs" / f"{file.stem}{output_suffix}")}, _read(file, ()))
+    for override in overrides:
+        tree = _merged(tree, _anchored(_parse_override(override), workdir))
+    require_usable_references(tree)
+    try:
+        return Recipe.model_validate(tree)
+    except ValidationError as error:
+        raise BadInput(f"{name}: {explain(error)}") from None
+
+
+def redacted_override(override: str) -> str:
+    key = override.partition("=")[0]
+    try:
+        tree = _parse_override(override)
+    except BadInput:
+        return f"{key}={HIDDEN}"
+    if (shown := redacted(tree)) == tree:
+        return override
+    for part in key.split("."):
+        shown = shown[part]
+    return f"{key}={json.dumps(shown, default=str)}"
+
+
+def dump_recipe(settings: Tree) -> str:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.default_flow_style = False
+    yaml.width = 4096
+    yaml.representer.sort_base_mapping_type_on_output = False
+    text = io.StringIO()
+    yaml.dump(settings, text)
+    return text.getvalue()
+
+
+def read_yaml(file: Path) -> Any:
+    try:
+        if file.stat().st_size > MAX_BYTES:
+            raise BadInput(f"{file} is over {MAX_BYTES // 1000} kB, which is too large for a recipe or a suite.")
+        return _parse(file.read_bytes(), str(file))
+    except OSError as error:
+        raise BadInput(f"{file} cannot be read: {error.strerror}.") from None
+
+
+def differences(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:
+    """Old and new value by dotted key. A secret that has changed is no difference."""
+    before, after = (dict(leaves(redacted(recipe.model_dump()))) for recipe in (old, new))
+    # A stored recipe may hold a relative location, and no longer tells where that started.
+    stored, now = (mlflow_path(settings.get(_MLFLOW_URI, "")) for settings in (before, after))
+    if stored and now and not stored.startswith("/") and Path(stored).name == Path(now).name:
+        del before[_MLFLOW_URI], after[_MLFLOW_URI]
+    return {key: (before.get(key), after.get(key)) for key in before | after if before.get(key) != after.get(key)}
+
+
+def mlflow_path(uri: str) -> str | None:
+    """The database file or the folder that a tracking URI names, if it is on this machine."""
+    if database := _SQLITE_URI.fullmatch(uri):
+        return database["path"]
+    if uri.startswith("file:"):
+        return unquote(re.sub(r"^file:(//(localhost(?=/))?)?", "", uri))
+    return None if re.match(r"[\w+.-]+:", uri) or uri in ("", "databricks") else uri
+
+
+def leaves(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            yield from leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def find_recipe(name: str, folder: Path) -> Path:
+    file = Path(absolute(name, folder))
+    if os.path.isfile(file):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
+        return file
+    if name in built_in_recipes():
+        return BUILT_IN / f"{name}.yaml"
+    raise BadInput(
+        f"There is no recipe file {file}, and the built-in recipes are {', '.join(built_in_recipes())}."
+        + suggestion(name, built_in_recipes())
+    )
+
+
+def _read(file: Path, children: tuple[Path, ...]) -> Tree:
+    if file in children:
+        raise BadInput(f"`extends` goes in a circle: {' -> '.join(map(str, (*children, file)))}")
+    if len(children) > MAX_EXTENDS:
+        raise BadInput(f"{children[0]}: `extends` goes more than {MAX_EXTENDS} recipes deep.")
+    tree = read_yaml(file)
+    if not isinstance(tree, dict):
+        raise BadInput(f"{file} must hold settings such as `model:`, `data:` and `rewards:`.")
+    parent = tree.pop("extends", None)
+    # A section whose every line is commented out reads as null.
+    tree = {key: value for key, value in tree.items() if value is not None or key not in _SECTIONS}
+    tree = _anchored(at_its_place(tree, file), file.parent)
+    if parent is None:
+        return tree
+    if not isinstance(parent, str):
+        raise BadInput(f"{file}: `extends` takes one recipe file or built-in name.")
+    return _merged(_read(find_recipe(parent, file.parent), (*children, file)), tree)
+
+
+def _parse(text: bytes | str, origin: str) -> Any:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.max_depth = MAX_DEPTH
+    try:
+        return _plain_copy(yaml.load(text), origin, iter(range(MAX_VALUES)), 0)
+    except (YAMLError, ValueError, TypeError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f", line {mark.line + 1}" if mark else ""
+        cause = getattr(error, "problem", None) or str(error).partition("\n")[0]
+        advice = " Within braces or brackets, put quotes around ${env:NAME}." * ("${env:" in repr(text))
+        raise BadInput(f"{origin}{place} is not valid YAML: {cause}{'.' * bool(advice)}{advice}") from None
+
+
+def _plain_copy(value: Any, origin: str, allowance: Iterator[int], depth: int) -> Any:
+    """Unfolds YAML's aliases, a few lines of which can stand for billions of values."""
+    if next(allowance, None) is None or depth > MAX_DEPTH:
+        raise BadInput(f"{origin} has more than {MAX_VALUES:,} values, or nests deeper than {MAX_DEPTH} levels.")
+    if isinstance(value, dict):
+        return {str(key): _plain_copy(item, origin, allowance, depth + 1) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain_copy(item, origin, allowance, depth + 1) for item in value]
+    return value
+
+
+def _parse_override(override: str) -> Tree:
+    key, equals, text = override.partition("=")
+    if not equals or not re.fullmatch(rf"[\w-]+(\.[\w-]+){{0,{MAX_DEPTH}}}", key) or not text.strip():
+        raise BadInput(f"`{override}` is no override. Write dotted.key=value, such as optimizer.lr=1e-6.")
+    value = text if key in _TEXT_KEYS and text != "null" else _parse(text, f"The value of `{key}`")
+    for part in reversed(key.split(".")):
+        value = {part: value}
+    assert isinstance(value, dict)
+    return value
+
+
+def _merged(base: Tree, changes: Tree) -> Tree:
+    merged = dict(base)
+    for key, value in changes.items():
+        both_sections = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merged(base[key], value) if both_sections else value
+    return merged
+
+
+def _anchored(tree: Tree, folder: Path) -> Tree:
+    """Makes the paths in `tree` absolute. Values of the wrong type are left for validation to name."""
+    for dotted in _PATH_KEYS:
+        section, _, key = dotted.rpartition(".")
+        holder = tree.get(section) if section else tree
+        if isinstance(holder, dict) and _is_text(holder.get(key)) and not holder[key].startswith(_NOT_A_PATH):
+            on_hub = section == "data" and is_hub_name(holder[key], folder)
+            holder[key] = HUB + holder[key] if on_hub else absolute(holder[key], folder)
+    cluster = tree.get("cluster")
+    if isinstance(cluster, dict) and _is_text(cluster.get("py_executable")):
+        # Without following links: an environment's Python is a link to the one that it was made from.
+        cluster["py_executable"] = os.path.normpath(folder / os.path.expanduser(cluster["py_executable"]))  # noqa: PTH111
+    tracker = tree["track"].get("mlflow") if isinstance(tree.get("track"), dict) else None
+    if isinstance(tracker, dict) and _is_text(tracker.get("uri")) and not names_a_variable(tracker["uri"]):
+        tracker["uri"] = _anchored_uri(tracker["uri"], folder)
+    model = tree.get("model")
+    for key in ("name", "base"):
+        if isinstance(model, dict) and _is_text(model.get(key)):
+            path = absolute(model[key], folder)
+            if model[key].startswith((".", "/", "~")) or os.path.isdir(path):  # noqa: PTH112
+                model[key] = path
+    for key in ("rewards", "tools"):
+        if isinstance(named := tree.get(key), str | list):
+            tree[key] = [_anchored_code(entry, folder) for entry in ([named] if isinstance(named, str) else named)]
+    if environment := tree.get("environment"):
+        tree["environment"] = _anchored_code({"name": environment} if _is_text(environment) else environment, folder)
+    return tree
+
+
+def _anchored_uri(uri: str, folder: Path) -> str:
+    path = mlflow_path(uri)
+    if not path or path.startswith("/"):
+        return uri
+    if database := _SQLITE_URI.fullmatch(uri):
+        return database["start"] + absolute(path, folder) + (database["options"] or "")
+    return Path(absolute(path, folder)).as_uri()
+
+
+def _anchored_code(entry: Any, folder: Path) -> Any:
+    if isinstance(entry, dict) and _is_text(entry.get("name")):
+        return entry | {"name": _anchored_code(entry["name"], folder)}
+    if _is_text(entry) and ".py:" in entry:
+        file, _, function = entry.rpartition(":")
+        return f"{absolute(file, folder)}:{function}"
+    return entry
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) and bool(value)
+
+
+def absolute(path: str, folder: Path) -> str:
+    if "\0" in path:
+        raise BadInput(f"The path {path!r} holds a null character.")
+    return os.path.realpath(folder / os.path.expanduser(path))  # noqa: PTH111 (Path's raises on an unknown user)

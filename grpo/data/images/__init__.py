@@ -1,0 +1,1 @@
+"""Images in the data, and the processors that turn them into tokens."""

@@ -1,0 +1,296 @@
+"""What a recipe comes to on given hardware. `check` prints it, and the reservation follows it."""
+
+import hashlib
+import json
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from typing import Literal
+
+from grpo.algorithm.settings import Algorithm
+from grpo.config.recipe import ComputeDtype, Generator, Recipe
+from grpo.data.settings import PROMPT_SETTINGS
+from grpo.errors import BadInput
+from grpo.planning.architecture import Architecture
+from grpo.planning.cuda_allocator import require_shareable
+from grpo.planning.fitting import fits_to_try, unhindered_fit
+from grpo.planning.generator_memory import engine_bytes, require_room_to_generate
+from grpo.planning.memory import GB, STATE_BYTES, Fit, Workload, compiles_head, compiles_layers
+from grpo.planning.placement import Need, Request
+
+Device = Literal["cpu", "cuda"]
+Engine = Literal["torch", "vllm", "megatron"]
+ModelRole = Literal["trainer", "generator"]
+Refit = Literal["shared weights", "shared memory", "CUDA IPC", "broadcast"]
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    total_bytes: int
+    free_bytes: int
+
+
+@dataclass(frozen=True)
+class Hardware:
+    cores: int
+    gpu: Gpu | None
+    has_bfloat16: bool
+    has_vllm: bool
+    gpu_ids: tuple[str, ...] = ("0",)
+    processor: str = ""
+    host_bytes: int | None = None
+
+    @property
+    def summary(self) -> str:
+        return f"{self.gpu.name if self.gpu else 'no GPU'}, {self.cores} cores {self.processor}".strip()
+
+
+@dataclass(frozen=True)
+class Plan:
+    recipe: Recipe
+    hardware: Hardware
+    """Of the machine that the plan was made on. On a cluster of other nodes, each worker puts in its own."""
+    architecture: Architecture
+    device: Device
+    dtype: ComputeDtype
+    generator: Engine
+    refit: Refit
+    request: Request
+    longest_sequence: int
+    evaluation_prompts: int
+    fit: Fit
+    engine_memory_share: float | None = None
+    """The share of the GPU that vLLM takes while it is awake."""
+
+    def on(self, hardware: Hardware, fit: Fit | None = None, role: ModelRole | None = None) -> "Plan":
+        """With the memory shared out for the GPU of `hardware`. Raises if that cannot hold the run.
+
+        `fit` is given where it was chosen for another GPU, as all trainers must have the same. `role` is that of the
+        worker on this GPU, which needs no room for the other unless they are colocated.
+        """
+        plan = replace(self, hardware=hardware, fit=fit or self.fit)
+        roles = {role} if role and not self.recipe.generator.colocated else {"trainer", "generator"}
+        if "generator" in roles and self.generator == "vllm" and not hardware.has_vllm:
+            raise BadInput("`generator.backend` is vllm, which the workers' Python lacks. Install grpoflow[vllm].")
+        if self.device == "cpu":
+            return plan
+        if (gpu := hardware.gpu) is None:
+            raise BadInput("The workers find no GPU. Set `cluster.device=cpu` to do without.")
+        *faster, last = [fit] if fit else fits_to_try(self.workload, gpu.free_bytes)
+        for option in faster:
+            with suppress(BadInput):
+                return _shared_out(replace(plan, fit=option), gpu, roles)
+        return _shared_out(replace(plan, fit=last), gpu, roles)
+
+    def with_microbatch_limit(self, tokens: int | None) -> "Plan":
+        planned = self.fit.microbatch_tokens
+        return replace(self, fit=replace(self.fit, microbatch_tokens=min(planned, tokens or planned)))
+
+    @property
+    def algorithm(self) -> Algorithm:
+        is_stale = bool(self.recipe.rollout.staleness)
+        return self.recipe.algorithm.in_force(uses_vllm=self.generator == "vllm", is_stale=is_stale)
+
+    @property
+    def workload(self) -> Workload:
+        return Workload(self.recipe, self.architecture, self.dtype, self.longest_sequence)
+
+    @property
+    def narrows_files(self) -> bool:
+        """Such files may hold an earlier run's training, which loading them to the nearest bfloat16 would lose."""
+        is_wider = self.architecture.stored_as_float32 and self.dtype == "bfloat16"
+        return is_wider and self.recipe.model.rounding != "nearest"
+
+    @property
+    def shares_weights(self) -> bool:
+        return self.refit == "shared weights"
+
+    @property
+    def engine_size(self) -> int:
+        """Ranks that generate together, and get the same prompts."""
+        return self.request.trainer.slots if self.shares_weights else self.request.generator.group
+
+    @property
+    def saves_in_place(self) -> bool:
+        """An offloaded optimizer's state is written from where it is, since a copy would double the host's memory."""
+        return self.fit.optimizer_offload and self.recipe.trainer.workers == 1
+
+    @property
+    def compiles_layers(self) -> bool:
+        return self.device == "cuda" and compiles_layers(self.recipe, self.architecture)
+
+    @property
+    def compiles_head(self) -> bool:
+        return self.device == "cuda" and compiles_head(self.recipe)
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the settings that decide what a step samples and learns. The others change only how fast."""
+        recipe, method = self.recipe, asdict(self.recipe.algorithm.method)
+        settings = recipe.model_dump(include={"rollout", "optimizer"})
+        settings["freeze_router"] = recipe.trainer.megatron.freeze_router
+        settings["turns"] = recipe.turns.model_dump(exclude={"timeout", "concurrency"})
+        if self.dtype == "bfloat16" and recipe.model.rounding_in_force != "nearest":
+            settings["rounding"] = recipe.model.rounding_in_force
+        algorithm = recipe.algorithm.model_dump(exclude={"name", "max_logprob_gap"}) | method
+        data = recipe.data.model_dump(include={*PROMPT_SETTINGS, *recipe.data.readings})
+        horizon = None if recipe.optimizer.schedule == "constant" else recipe.steps
+        return _digest([settings, algorithm, data, self.dtype, horizon, prompt_limit(recipe, self.architecture)])
+
+    @property
+    def evaluation_fingerprint(self) -> str:
+        return _digest([self.fingerprint, self.recipe.evaluate.model_dump(exclude={"every"})])
+
+
+def _digest(described: object) -> str:
+    return hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def prompt_limit(recipe: Recipe, architecture: Architecture) -> int:
+    wanted, context, new = recipe.data.max_prompt_tokens, architecture.context, recipe.longest_completion
+    if context is None:
+        return wanted or 2**31
+    if new + (wanted or 1) > context:
+        raise BadInput(
+            f"`max_new_tokens` ({new}) and {f'`data.max_prompt_tokens` ({wanted})' if wanted else 'a prompt'} "
+            f"do not fit in the model's context of {context} tokens."
+        )
+    return wanted or context - new
+
+
+def make_plan(
+    recipe: Recipe, hardware: Hardware, architecture: Architecture, longest_prompt: int, evaluation_prompts: int = 0
+) -> Plan:
+    cluster = recipe.cluster
+    usual: Device = "cuda" if hardware.gpu or not cluster.is_local else "cpu"
+    device = usual if cluster.device == "auto" else cluster.device
+    generator = _generator(recipe.generator, device, hardware.has_vllm or not cluster.is_local)
+    # Other nodes' hardware is not known yet, and the type must not change with the node that a run resumes on.
+    has_bfloat16 = hardware.has_bfloat16 if cluster.is_local and device == usual else device == "cuda"
+    native: ComputeDtype = "bfloat16" if has_bfloat16 else "float32"
+    if architecture.sees_images and "megatron" in (recipe.trainer.backend, generator):
+        raise BadInput(
+            f"{architecture.name} takes images, which the megatron backends do not. "
+            "Set `trainer.backend=fsdp`, and `generator.backend` to vllm or torch."
+        )
+    plan = Plan(
+        recipe=recipe,
+        hardware=hardware,
+        architecture=architecture,
+        device=device,
+        dtype=native if recipe.model.dtype == "auto" else recipe.model.dtype,
+        generator=generator,
+        refit=_refit(recipe, generator, device),
+        request=_request(recipe),
+        longest_sequence=longest_prompt + recipe.longest_completion,
+        evaluation_prompts=evaluation_prompts,
+        fit=unhindered_fit(recipe.trainer),
+    )
+    if plan.refit == "CUDA IPC":
+        require_shareable(cluster.variables)
+    if not cluster.is_local:
+        return plan
+    if device == "cuda" and hardware.gpu and plan.request.slots > len(hardware.gpu_ids):
+        raise BadInput(
+            f"The run needs {plan.request.slots} GPUs, and this machine has {len(hardware.gpu_ids)}. "
+            "Lower `trainer.workers` or `generator.workers`, or set `generator.colocated` or `cluster.kind`."
+        )
+    return plan.on(hardware)
+
+
+def _generator(settings: Generator, device: Device, has_vllm: bool) -> Engine:
+    fastest: Engine = "vllm" if device == "cuda" and has_vllm else "torch"
+    backend = fastest if settings.backend == "auto" else settings.backend
+    for key in {"torch": ("vllm", "wake", "tensor_parallel"), "megatron": ("vllm", "wake"), "vllm": ()}[backend]:
+        if getattr(settings, key) != getattr(Generator(), key):
+            raise BadInput(
+                f"`generator.{key}` is for vLLM, but the generator here is {backend}. "
+                "Remove it, or set `generator.backend=vllm`."
+            )
+    return backend
+
+
+def _refit(recipe: Recipe, generator: Engine, device: Device) -> Refit:
+    """The table of routes."""
+    trainer, settings = recipe.trainer, recipe.generator
+    if not settings.colocated:
+        return "broadcast"
+    if generator == "megatron":
+        if trainer.backend != "megatron":
+            raise BadInput(
+                "A colocated megatron generator uses the weights of a megatron trainer. "
+                "Set `trainer.backend=megatron` or `generator.colocated=false`."
+            )
+        if settings.workers or settings.tensor_parallel > 1:
+            raise BadInput(
+                "A colocated megatron generator is split as its trainer is. "
+                "Remove `generator.workers` and `generator.tensor_parallel`."
+            )
+        return "shared weights"
+    if (generator, trainer.backend, trainer.workers) == ("torch", "fsdp", 1):
+        return "shared weights"
+    return "CUDA IPC" if device == "cuda" else "shared memory"
+
+
+def _request(recipe: Recipe) -> Request:
+    trainers, generator, cluster = recipe.trainer.workers, recipe.generator, recipe.cluster
+    engines = generator.workers or (max(trainers // generator.tensor_parallel, 1) if generator.colocated else 1)
+    need = Need(engines * generator.tensor_parallel, generator.tensor_parallel)
+    if generator.colocated and need.slots > trainers:
+        raise BadInput(
+            f"A colocated generator runs on the trainer's {trainers} worker(s), and this one needs {need.slots}. "
+            "Raise `trainer.workers`, or set `generator.colocated=false`."
+        )
+    training = Need(trainers, recipe.trainer.megatron.neighbours)
+    request = Request(training, need, generator.colocated, cluster.gpus_per_node, cluster.segment_size)
+    for role, own in zip(("trainer", "generator"), request.needs, strict=True):
+        if own.slots % request.segment_slots:
+            raise BadInput(
+                f"The {role}'s {own.slots} GPU(s) are no whole number of segments, which have "
+                f"{cluster.segment_size} x {cluster.gpus_per_node} by `cluster.segment_size` and `gpus_per_node`."
+            )
+    return request
+
+
+def _shared_out(plan: Plan, gpu: Gpu, roles: Collection[str]) -> Plan:
+    """Raises unless the trainer's state fits, and the generator fits in what that leaves between its steps."""
+    memory, is_colocated = plan.workload.memory(plan.fit), plan.recipe.generator.colocated
+    if "trainer" in roles:
+        if (least := memory.peak - memory.activations) > gpu.free_bytes:
+            raise BadInput(
+                f"Training needs {least / GB:.1f} GB before any activations, and the {gpu.name} has "
+                f"{gpu.free_bytes / GB:.1f} GB free. {_advice(plan)}"
+            )
+        _require_host_memory(plan)
+    if "generator" not in roles:
+        return plan
+    spare = gpu.free_bytes - (memory.resident + memory.overhead) * is_colocated
+    if plan.generator != "vllm":
+        require_room_to_generate(plan, spare)
+        return plan
+    share = engine_bytes(plan, spare, gpu.total_bytes, _advice(plan) * is_colocated) / gpu.total_bytes
+    return replace(plan, engine_memory_share=share)
+
+
+def _require_host_memory(plan: Plan) -> None:
+    workers, cluster, available = plan.recipe.trainer.workers, plan.recipe.cluster, plan.hardware.host_bytes
+    uses = ["The offloaded optimizer"] * plan.fit.optimizer_offload + ["A checkpoint's copy"] * (
+        not plan.saves_in_place
+    )
+    neighbours = workers if cluster.is_local else min(cluster.gpus_per_node or 1, workers)
+    needed = len(uses) * plan.architecture.trained_parameters * STATE_BYTES * neighbours // workers
+    if available and needed > available:
+        raise BadInput(
+            f"{' and '.join(uses).capitalize()} would take {needed / GB:.1f} GB of the host's memory, and that has "
+            f"{available / GB:.1f} GB. Set `model.lora`, or use more machines."
+        )
+
+
+def _advice(plan: Plan) -> str:
+    recipe = plan.recipe
+    if recipe.trainer.backend == "megatron":
+        return "Split the model further under `trainer.megatron`."
+    if not plan.fit.optimizer_offload:
+        return "Set `trainer.optimizer_offload=true`."
+    return "Set `algorithm.kl=0`." if recipe.algorithm.kl and not recipe.model.lora else "Raise `trainer.workers`."

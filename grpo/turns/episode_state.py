@@ -1,0 +1,101 @@
+"""One completion while it grows, reply by reply. Its ids are only ever appended to."""
+
+import numpy as np
+
+from grpo.algorithm.rollouts import Completion, Ending, Episode
+from grpo.data.problems import Messages
+from grpo.data.tokenizer import Tokenizer
+from grpo.turns.chat import assistant_message, tool_message
+from grpo.turns.exchange import Answer, Question, Step, ToolCall, UseTools
+from grpo.turns.settings import Turns
+
+MAX_CALLS_A_TURN = 16
+
+
+class EpisodeState:
+    def __init__(self, tokenizer: Tokenizer, turns: Turns | None, has_environment: bool, most_tokens: int) -> None:
+        """Without `turns` it is a plain completion, which ends with its first reply."""
+        self._tokenizer, self._settings, self._has_environment = tokenizer, turns, has_environment
+        self._room, self._reward, self.text, self._is_cut = most_tokens, 0.0, "", False
+        self._pieces: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
+        self._messages: Messages = []
+        self._calls: list[ToolCall] = []
+        self.turns = self._calls_made = self._errors = 0
+        self.begins_in_reasoning = False
+        """Of the reply under way, or of the last."""
+        self.ending: Ending | None = None
+        self.failure: str | None = None
+        """What became of the environment, if it is gone."""
+
+    @property
+    def ids(self) -> np.ndarray:
+        return np.concatenate([ids for ids, _, _ in self._pieces])
+
+    @property
+    def reply_limit(self) -> int:
+        return min(self._room, (self._settings and self._settings.max_reply_tokens) or self._room)
+
+    def after_reply(self, ids: np.ndarray, logprobs: np.ndarray) -> Question | None:
+        """None if that was the end."""
+        self._append(ids, logprobs, is_own=True)
+        self.turns += 1
+        self.text, self._is_cut = self._tokenizer.decode(ids), int(ids[-1]) not in self._tokenizer.stop_ids
+        self._calls = self._tokenizer.calls_in(ids, self.begins_in_reasoning)
+        if len(self._calls) > MAX_CALLS_A_TURN:
+            self._calls = [ToolCall("", {}, f"one reply may make {MAX_CALLS_A_TURN} calls at most")]
+        self._messages.append(assistant_message(self.text, self._calls))
+        if self.failure:
+            self.ending = "lost"
+        elif self._calls:
+            self.ending = self._limit_reached()
+        elif not self._has_environment:
+            self.ending = "tokens" if self._is_cut else "answered"
+        if self.ending:
+            return None
+        return UseTools(self._calls) if self._calls else Step(self.text)
+
+    def after_answer(self, answer: Answer) -> None:
+        assert self._settings
+        self._reward, self._errors = self._reward + answer.reward, self._errors + answer.errors
+        self._calls_made += len(self._calls)
+        if answer.failure:
+            self.ending, self.failure = "lost", answer.failure
+            return
+        texts = [
+            self._tokenizer.as_observation(text, self._settings.max_observation_tokens) for text in answer.observations
+        ]
+        results = [tool_message(call.name, text) for call, text in zip(self._calls, texts, strict=False)]
+        observations = results or [{"role": "user", "content": texts[0]}]
+        self.ending = "done" if answer.is_done else self._limit_reached()
+        if self.ending:
+            return
+        ids = self._tokenizer.encode_observations(observations, after_stop=not self._is_cut)
+        if len(ids) >= self._room:
+            self.ending = "tokens"
+            return
+        self._messages += observations
+        self.begins_in_reasoning = self._tokenizer.leaves_reasoning_open(ids)
+        self._append(ids, np.zeros(len(ids), np.float32), is_own=False)
+
+    def completion(self) -> Completion:
+        assert self.ending
+        ids, logprobs, mask = map(np.concatenate, zip(*self._pieces, strict=True))
+        reward = self._reward if self._has_environment else None
+        episode = Episode(self._messages, self.ending, reward, self._calls_made, self._errors, self.failure)
+        return Completion(
+            ids,
+            logprobs,
+            mask,
+            self.text,
+            self.ending == "tokens",
+            episode=episode if self._settings else None,
+            begins_in_reasoning=self.begins_in_reasoning,
+        )
+
+    def _limit_reached(self) -> Ending | None:
+        assert self._settings
+        return "turns" if self.turns >= self._settings.max else None if self._room else "tokens"
+
+    def _append(self, ids: np.ndarray, logprobs: np.ndarray, *, is_own: bool) -> None:
+        self._pieces.append((ids, logprobs, np.full(len(ids), is_own)))
+        self._room -= len(ids)
