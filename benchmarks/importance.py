@@ -9,10 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.in_process import InProcessWorker
 from checkpoints.inputs import read_inputs
 from gpu.machine.hardware import find_hardware
 from gpu.preflight.model_survey import read_architecture
-from gpu.workers.model_worker import ModelWorker
+from gpu.trainers.witness import witness_of
 from grpo.algorithm.rollouts import Assignment, GroupId, Sampling
 from grpo.algorithm.seeding import sampling_seed
 from grpo.algorithm.settings import USUAL_IMPORTANCE_CAP
@@ -28,13 +29,15 @@ def ratios(overrides: list[str]) -> np.ndarray:
     recipe = load_recipe("quickstart", [*_SETTINGS, *overrides])
     inputs, rollout = read_inputs(recipe, Path.cwd(), None), recipe.rollout
     plan = make_plan(recipe, find_hardware(), read_architecture(inputs.model.folder, recipe.model), _LONGEST_PROMPT)
-    worker = ModelWorker(inputs.model.folder, plan)
+    worker = InProcessWorker(inputs.model.folder, plan)
     worker.start_trainer(None, 0)
     worker.start_generator()
     ids = [GroupId(1, 0, slot) for slot in range(rollout.prompts)]
     assignments = [Assignment(at, at.slot, inputs.data.train[at.slot], sampling_seed(recipe.seed, at)) for at in ids]
-    groups = worker.generate(0, assignments, Sampling(rollout.group, rollout.max_new_tokens, rollout.temperature))
-    samples = worker.witness(groups).samples
+    groups = worker.generate_groups(
+        0, assignments, Sampling(rollout.group, rollout.max_new_tokens, rollout.temperature)
+    )
+    samples = witness_of(worker._trainer, groups, plan).samples
     theirs = np.concatenate([completion.logprobs for group in groups for completion in group.completions])
     return np.exp(np.concatenate([sample.logprobs for sample in samples]) - theirs)
 

@@ -10,11 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
+from benchmarks.in_process import InProcessWorker
 from checkpoints.inputs import read_inputs
 from gpu.machine.hardware import find_hardware
 from gpu.preflight.model_survey import read_architecture
-from gpu.workers.model_worker import ModelWorker
-from grpo.algorithm.batch import training_batch, worker_shares
 from grpo.algorithm.rollouts import Assignment, Group, GroupId, Sampling, Score
 from grpo.algorithm.seeding import ProblemOrder, evaluation_seed, sampling_seed
 from grpo.config.recipe_files import load_recipe
@@ -30,7 +29,7 @@ def learn(name: str, overrides: list[str]) -> dict[str, object]:
     train, held_out = inputs.data.train, inputs.data.eval or ()
     function, signature = load(inputs.rewards.definitions[0])
     architecture = read_architecture(inputs.model.folder, recipe.model)
-    worker = ModelWorker(inputs.model.folder, make_plan(recipe, find_hardware(), architecture, _LONGEST_PROMPT))
+    worker = InProcessWorker(inputs.model.folder, make_plan(recipe, find_hardware(), architecture, _LONGEST_PROMPT))
     worker.start_trainer(None, 0)
     worker.start_generator()
 
@@ -40,7 +39,7 @@ def learn(name: str, overrides: list[str]) -> dict[str, object]:
             pairs = zip(group.completions, totals, strict=True)
             return replace(group, completions=tuple(replace(c, score=Score(total)) for c, total in pairs))
 
-        return [*map(judged, worker.generate(version, assignments, sampling))]
+        return [*map(judged, worker.generate_groups(version, assignments, sampling))]
 
     def mean(groups: list[Group]) -> float:
         return fmean(c.score.total or 0 for group in groups for c in group.completions)
@@ -51,7 +50,7 @@ def learn(name: str, overrides: list[str]) -> dict[str, object]:
         chosen = zip(ids, map(walk.problem_index, ids), strict=True)
         assignments = [Assignment(group, at, train[at], sampling_seed(recipe.seed, group)) for group, at in chosen]
         groups = scored(step - 1, assignments, Sampling(rollout.group, rollout.max_new_tokens, rollout.temperature))
-        errors.append(worker.train(step, worker_shares(training_batch(groups, recipe), recipe)[0])["logprob_error"])
+        errors.append(worker.train_on(step, groups)["logprob_error"])
         rewards.append(round(mean(groups), 3))
     asked = [Assignment(GroupId(0, 0, at), at, p, evaluation_seed(recipe.seed, at)) for at, p in enumerate(held_out)]
     greedy = mean(scored(recipe.steps, asked, Sampling(1, rollout.max_new_tokens, 0.0)))

@@ -143,7 +143,7 @@ def record_file(file: Path) -> FileRecord:
         return FileRecord(bytes=file.stat().st_size, sha256=hashlib.file_digest(stream, "sha256").hexdigest())
 
 
-def verify_files(folder: Path, records: Mapping[str, FileRecord]) -> None:
+def verify_files(folder: Path, records: Mapping[str, FileRecord], *, hashes: bool = True) -> None:
     def problem(name: str) -> str | None:
         file, expected = folder / name, records[name]
         if leaves_folder(name):
@@ -152,7 +152,8 @@ def verify_files(folder: Path, records: Mapping[str, FileRecord]) -> None:
             return f"{name} is missing"
         if file.stat().st_size != expected.bytes:
             return f"{name} has {file.stat().st_size:,} bytes instead of {expected.bytes:,}"
-        return None if record_file(file) == expected else f"{name} has changed: its SHA-256 is not the recorded one"
+        has_changed = hashes and record_file(file) != expected
+        return f"{name} has changed: its SHA-256 is not the recorded one" if has_changed else None
 
     with ThreadPoolExecutor(8) as pool:
         problems = [found for found in pool.map(problem, records) if found]

@@ -25,8 +25,8 @@ from grpo.errors import BadInput, some_of
 
 # The others, such as PiSSA, take the adapter's first values out of the base model's weights.
 _LEAVING_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
-# PEFT writes these beside a resized embedding that is trained whole, and never reads them.
-_SPARE_COPY = re.compile(r"\.(modules_to_save|original_module)\.")
+# PEFT writes these beside a resized embedding that is trained, and never reads them.
+_SPARE_COPY = re.compile(r"\.(modules_to_save|original_module|lm_head\.token_adapter)\.")
 _REMEDY = "Merge it with PEFT, and give the result as `model.name`."
 
 
@@ -47,15 +47,16 @@ class GivenAdapter:
             if not self._was_tied and self._saved_rows(self._head) != rows:
                 raise BadInput(f"`model.name`: the adapter has an embedding for {rows:,} tokens, but no output layer.")
             self.config_changes["vocab_size"] = rows
+            model.resize_token_embeddings(rows, mean_resizing=False)
+            ends = model.get_input_embeddings(), model.get_output_embeddings()
         for name, parameter in [*model.named_parameters(remove_duplicate=False)]:
-            is_resized = name in (self._embedding, self._head)
-            shape = (rows, *parameter.shape[1:]) if rows and is_resized else parameter.shape
-            _set(model, name, torch.zeros(()).expand(shape))
+            _set(model, name, torch.zeros(()).expand(parameter.shape))
         if self._was_tied:
             ends[1].weight = ends[0].weight
         adapted = _load(model, folder)
         if self._was_tied and ends != (model.get_input_embeddings(), model.get_output_embeddings()):
             self.config_changes["tie_word_embeddings"] = False  # The adapter changes one of them.
+        self._has_own_embedding = isinstance(model.get_input_embeddings(), ModulesToSaveWrapper)
         self._layers: dict[torch.nn.Module, list[Any]] = defaultdict(list)
         for layer in [*adapted.modules()]:
             if isinstance(layer, BaseTunerLayer):
@@ -63,6 +64,11 @@ class GivenAdapter:
             elif isinstance(layer, ModulesToSaveWrapper):  # Unloading would put the untrained module back.
                 layer.original_module = layer.modules_to_save["default"]
         self._model: Any = adapted.unload()
+        for module, (layer, *_) in self._layers.items():
+            if getattr(layer, "lora_bias", {}).get("default") and getattr(module, "bias", None) is None:
+                raise BadInput(
+                    "`model.name`: the adapter has `lora_bias` on a layer without a bias, and cannot be merged."
+                )
 
     def factors(self) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
         """By layer, the A and B whose product it adds. Raises `BadInput` if it does more than that."""
@@ -97,13 +103,13 @@ class GivenAdapter:
         for name in (name for unit in names.units for name in unit):
             layers[layer_of(name)].append(name)
         for members in layers.values():
-            values = {name: torch.empty(self._model.get_parameter(name).shape) for name in members}
             # Whatever the adapter's file holds whole has taken its placeholder's place.
+            values = {name: self._model.get_parameter(name).detach().float().contiguous() for name in members}
             names.load(files, {name: values[name] for name in members if _is_placeholder(self._model, name)})
             is_untied = self._embedding in values and "tie_word_embeddings" in self.config_changes
             if is_untied:
                 values[self._head] = values[self._embedding].clone()
-                if _is_placeholder(self._model, self._head) and not _is_placeholder(self._model, self._embedding):
+                if _is_placeholder(self._model, self._head) and self._has_own_embedding:
                     names.load(files, {self._embedding: values[self._head]})
             merged = self._merge_into(values)
             head = revert_weight_conversion(self._model, {self._head: merged.pop(self._head)}) if is_untied else {}

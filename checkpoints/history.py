@@ -56,6 +56,6 @@ def _completed(line: Line, folder: RunFolder, events: list[Line], shift: int) ->
     counts = [[int(word.replace(",", "")) for word in text.split()[:4:3]] for text in warnings]
     trained_on = next((shared / total for shared, total in counts), 0.0)
     with suppress(Damaged):
-        if (entry := folder.evaluations.read(line["step"])) and entry.stamp.scored:
-            return evaluation_metrics(entry.groups, series, trained_on) | line
+        if (entry := folder.evaluations.entry(line["step"])) and entry.stamp.scored:
+            return evaluation_metrics(entry.summaries, series, trained_on) | line
     return line | {"eval/series": series, "eval/trained_on": trained_on}

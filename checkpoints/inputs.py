@@ -126,8 +126,8 @@ def _pinned_base(recipe: Recipe, workdir: Path) -> SourceModel | None:
             continue
         model = record.model.model_copy(update={"name": stored.name})
         is_same = (stored.revision, stored.base) == (recipe.model.revision, recipe.model.base)
-        own = pinned(model, path) if is_same else None
-        return None if own and was_changed_by_user(own) else own
+        if is_same and (own := pinned(model, path)):
+            return None if was_changed_by_user(own) else own
     return None
 
 

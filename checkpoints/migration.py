@@ -1,10 +1,14 @@
 """Reads what earlier releases have stored as today's code would have stored it."""
 
+import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, WrapSerializer
 
+from checkpoints.journal.journal import Journal
+from checkpoints.journal.score_log import log_file
 from checkpoints.versions import require_known_format
 from grpo.config.former_defaults import FORMAT_1_DEFAULTS, with_former_defaults
 from grpo.config.recipe import Recipe
@@ -14,6 +18,16 @@ StoredRecipe = Annotated[
     Recipe, AfterValidator(Recipe.redacted), WrapSerializer(lambda recipe, write: write(recipe.redacted()))
 ]
 """Without secrets, whether it is written or read from a file of format 1, which holds them."""
+
+
+def adopt_score_log(run: Path, journals: Sequence[Journal]) -> None:
+    """Format 1 kept the finished reward calls of the batch under way in one file. Their keys tell their batch."""
+    if (stored := run / "scores-under-way.jsonl").exists():
+        for journal in journals:
+            for step in journal.steps()[-2:]:
+                journal.commits(step).mkdir(exist_ok=True)
+                shutil.copyfile(stored, log_file(journal.commits(step), "format-1"))
+        stored.unlink()
 
 
 def migrated(fields: dict[str, Any], path: Path) -> dict[str, Any]:

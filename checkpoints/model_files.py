@@ -12,15 +12,11 @@ from checkpoints.safetensors_index import INDEX, SINGLE_FILE
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _VOCABULARY = ("tokenizer.json", "vocab.*", "merges.txt", "*.model")
-_TOKENIZER_SETTINGS = (
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.*",
-    "additional_chat_templates/*.jinja",
-)
+_TOKEN_LISTS = ("special_tokens_map.json", "added_tokens.json")
+_TEMPLATES = ("chat_template.*", "additional_chat_templates/*.jinja")
 # Everything but the weights that a published model takes over.
 COMPANIONS = (
-    *("config.json", "generation_config.json", "tokenizer*.json", *_VOCABULARY, *_TOKENIZER_SETTINGS),
+    *("config.json", "generation_config.json", "tokenizer*.json", *_VOCABULARY, *_TOKEN_LISTS, *_TEMPLATES),
     *("*processor_config.json", "LICENSE*", "NOTICE*"),
 )
 
@@ -48,7 +44,9 @@ def adapted_companions(base: Path, adapter: Path) -> dict[str, Path]:
     """The adapter's own files win, as its training may have added tokens. Two tokenizers' files must not mix."""
     own = {name: file for name, file in companion_files(adapter).items() if name != "config.json"}
     has_vocabulary = any(matches(name, _VOCABULARY) for name in own)
-    replaced = _VOCABULARY * has_vocabulary + _TOKENIZER_SETTINGS * ("tokenizer_config.json" in own)
+    settings = json.loads(own["tokenizer_config.json"].read_bytes()) if "tokenizer_config.json" in own else {}
+    has_template = "chat_template" in settings or any(matches(name, _TEMPLATES) for name in own)
+    replaced = _VOCABULARY * has_vocabulary + _TOKEN_LISTS * bool(settings) + _TEMPLATES * has_template
     return {name: file for name, file in companion_files(base).items() if not matches(name, replaced)} | own
 
 

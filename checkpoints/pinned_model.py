@@ -35,14 +35,18 @@ _ORIGIN = "origin"
 def pin(model: SourceModel, run: Path, config_changes: Mapping[str, Any]) -> SourceModel:
     if known := pinned(model, run):
         return known
-    if not (model.is_published or needs_view(model, config_changes)):
+    is_another_runs = model.folder.name == PINNED and pinned(model, model.folder.parent) is not None
+    if not (model.is_published or is_another_runs or needs_view(model, config_changes)):
         return model
     with whole_folder(run / PINNED) as scratch:
-        if model.adapts:
+        if model.adapts and model.is_unmerged:
             _write_merged(model, model.adapts, scratch, config_changes)
         else:
             write_view(model.folder, scratch, config_changes, _link_or_copy)
-        if _have_changed([model, model.adapts]):
+        if model.adapts:
+            adapter = model.folder if model.is_unmerged else model.folder / MERGED_ADAPTER
+            copy_files({name: adapter / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)}, scratch / MERGED_ADAPTER)
+        if not is_another_runs and _have_changed([model, model.adapts]):
             raise BadInput(f"`model.name`: {model.name} was replaced while the run started. Start it again.")
         (scratch / _ORIGIN).write_text(_seal(model, scratch))
     return model.model_copy(update={"folder": run / PINNED})
@@ -92,9 +96,8 @@ def _write_merged(model: SourceModel, base: SourceModel, target: Path, base_chan
         write_view(base.folder, Path(view), base_changes)
         adapter = GivenAdapter(model.folder, Path(view))
         copy_files(adapted_companions(Path(view), model.folder), target)
-        change_config(target, adapter.config_changes | {"dtype": "float32"})
+        change_config(target, adapter.config_changes)
         adapter.write_merged(Path(view), target)
-    copy_files({name: model.folder / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)}, target / MERGED_ADAPTER)
 
 
 def _link_or_copy(file: Path, target: Path) -> None:

@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field
 
 from checkpoints.base_model import SourceModel
 from checkpoints.files import remove_scratch, set_aside, write_whole, writing_to
-from checkpoints.journal import Journal
+from checkpoints.journal.journal import Journal
 from checkpoints.lines import JsonLines, Line
 from checkpoints.migration import StoredRecipe, migrated
 from checkpoints.store import CheckpointStore
@@ -120,9 +120,9 @@ class RunFolder:
         self.record_file = path / "run.json"
         self.recipe_file = path / "recipe.yaml"
         self.logs = path / "logs"
+        self.functions = path / "functions"
         self.model = path / "model"
         self.report = path / "report.html"
-        self.score_log = path / "scores-under-way.jsonl"
         self.metrics = JsonLines(path / "metrics.jsonl")
         self.events = JsonLines(path / "events.jsonl")
         self.rollouts = Journal(path / "rollouts")
@@ -198,12 +198,16 @@ class RunFolder:
         target = set_aside(path, self.path / "set-aside")
         self.note("set aside", f"{reason} Moved {path.relative_to(self.path)} to {target.relative_to(self.path)}.")
 
+    def set_step_aside(self, journal: Journal, step: int, reason: object) -> None:
+        for path in journal.paths(step):
+            self.set_aside(path, reason)
+
     def require_usable(self) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise BadInput(f"`output`: {self.path} is a file.")
         if self.path.exists() and not self.record_file.exists():
             visible = {path.name for path in self.path.iterdir() if not path.name.startswith(".")}
-            if visible - {self.logs.name, "lost+found"}:
+            if visible - {self.logs.name, self.functions.name, "lost+found"}:
                 raise BadInput(f"`output`: {self.path} holds files, and is no run folder. Choose a new `output`.")
 
     def is_in_use(self) -> bool:

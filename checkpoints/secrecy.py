@@ -4,27 +4,26 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from checkpoints.lines import Line
-from checkpoints.run import Run
-from checkpoints.run_folder import RunFolder
+from checkpoints.run_folder import RunFolder, RunRecord
 from grpo.config.recipe import Recipe
 from grpo.config.recipe_files import read_yaml
 from grpo.config.redaction import HIDDEN, redacted
 from grpo.errors import BadInput
 
 
-def protect_secrets(run: Run) -> None:
+def protect_secrets(folder: RunFolder, record: RunRecord, recipe: Recipe) -> None:
     """The user's code may print its key, and format 1 stored the whole recipe in several files."""
-    folder, settings = run.folder, run.recipe.model_dump()
-    if not (run.recipe.secrets or settings != redacted(settings)):
+    settings = recipe.model_dump()
+    if not (recipe.secrets or settings != redacted(settings)):
         return
     with suppress(OSError):  # A finished run may be someone else's.
-        if run.recipe.cluster.kind != "ray":  # Its workers may be another user's.
+        if recipe.cluster.kind != "ray":  # Its workers may be another user's.
             folder.logs.chmod(0o700)
         folder.checkpoints.protect_secrets()
         if settings != redacted(settings):
             folder.recipe_file.chmod(0o600)
-        if run.record.format == 1:
-            folder.write_record(run.record)
+        if record.format == 1:
+            folder.write_record(record)
         events = folder.events.read()
         if (kept := [*map(_without_secrets, events)]) != events:
             folder.events.replace(kept)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -82,16 +83,23 @@ def read_manifest(folder: Path) -> Manifest:
     return manifest
 
 
-def verify_checkpoint(folder: Path) -> Manifest:
+def verify_checkpoint(folder: Path, *, hashes: bool = True) -> Manifest:
+    """Without `hashes`, it finds only files that are missing or have another size."""
     manifest = read_manifest(folder)
-    verify_files(folder, manifest.files)
+    verify_files(folder, manifest.files, hashes=hashes)
     return manifest
+
+
+def verify_share(folder: Path, rank: int, ranks: int) -> None:
+    """Hashes one trainer's files: those that it wrote and reads back, if there are as many trainers as then."""
+    files = read_manifest(folder).files
+    writers = {name: int(found[1]) if (found := re.search(r"__(\d+)_\d+\.distcp$", name)) else 0 for name in files}
+    verify_files(folder, {name: record for name, record in files.items() if writers[name] % ranks == rank})
 
 
 class CheckpointStore:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._verified: dict[int, list[tuple[Path, int]]] = {}
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:06d}"
@@ -119,26 +127,22 @@ class CheckpointStore:
                 remove_folder(self.path(step))
 
     def whole(
-        self, choose: Callable[[list[int]], int | None], on_damage: Callable[[Path, Damaged], None]
+        self,
+        choose: Callable[[list[int]], int | None],
+        on_damage: Callable[[Path, Damaged], None],
+        verify: Callable[[Path], object] = verify_checkpoint,
     ) -> int | None:
         """The step that `choose` picks among the checkpoints, after those that it picked and were damaged."""
         candidates = self.steps()
         while candidates and (step := choose(candidates)) is not None:
             try:
-                self._verify(step)
+                verify(self.path(step))
             except Damaged as damage:
                 on_damage(self.path(step), damage)
                 candidates.remove(step)
             else:
                 return step
         return None
-
-    def _verify(self, step: int) -> None:
-        # Hashing takes minutes for a large model, and opening a run and restoring its trainer both ask.
-        last_changes = sorted((file, file.stat().st_ctime_ns) for file in self.path(step).rglob("*"))
-        if self._verified.get(step) != last_changes:
-            verify_checkpoint(self.path(step))
-            self._verified = {step: last_changes}
 
 
 def _seal(content: bytes) -> bytes:

@@ -6,9 +6,10 @@ import io
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 from checkpoints.versions import own_version
 from flows.terminal import say
@@ -18,6 +19,18 @@ from grpo.errors import BadInput, Paused, PermanentError, Unavailable
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = vars(_parser().parse_args(argv))
+    status, message = outcome_of(lambda: run_command(arguments.pop("command"), arguments))
+    if message:
+        say(f"grpoflow: {message}", file=sys.stderr)
+    return status
+
+
+def run_command(name: str, arguments: dict[str, Any]) -> int:
+    return importlib.import_module(f"flows.commands.{name}").main(**arguments) or 0
+
+
+def outcome_of(command: Callable[[], int]) -> tuple[int, str]:
+    """Sets this process up, and runs the command. Returns its exit status, with a message if it has failed."""
     os.environ.update(NO_TELEMETRY)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -25,19 +38,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, _interrupt)
     try:
-        return importlib.import_module(f"flows.commands.{arguments.pop('command')}").main(**arguments) or 0
+        return command(), ""
     except (PermanentError, Unavailable) as fault:
-        say(f"grpoflow: {fault}", *getattr(fault, "__notes__", ()), file=sys.stderr)
-        return 2 if isinstance(fault, BadInput) else 1
+        return 2 if isinstance(fault, BadInput) else 1, "\n".join([str(fault), *getattr(fault, "__notes__", ())])
     except Paused as pause:
-        say(f"grpoflow: {pause}", file=sys.stderr)
-        return os.EX_TEMPFAIL
+        return os.EX_TEMPFAIL, str(pause)
     except KeyboardInterrupt:
-        say("grpoflow: Interrupted. The same command goes on from here.", file=sys.stderr)
-        return 1
+        return 1, "Interrupted. The same command goes on from here."
     except BrokenPipeError:  # As after `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    return 0
+    return 0, ""
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:

@@ -7,7 +7,6 @@ from typing import Any
 
 from prefect import Flow
 
-from checkpoints.run import Run
 from checkpoints.run_folder import evaluation_rewards, home_of
 from flows.deployment_context import output_suffix, working_folder
 from grpo.config.recipe_files import load_recipe, redacted_override
@@ -15,6 +14,7 @@ from tasks.display import Display
 from tasks.opening import open_run
 from tasks.publication import publish
 from tasks.reservation import pausing_with_the_job, reserved_workers, stay_within_time_limit
+from tasks.run import Run
 from tasks.steps import checkpoint, commit, evaluate, generate, refit, score, train
 
 
@@ -49,26 +49,26 @@ def grpo(recipe: str, overrides: Sequence[str] = ()) -> RunSummary:
         if run.remaining_steps():
             _train(run, display)
         publish(run)
-    published_to = [publication.to for publication in run.record.publications]
-    paused = run.record.cause if run.record.state == "paused" else None
-    return RunSummary(settings.output, run.record.step, evaluation_rewards(run.metrics), published_to, paused)
+    published_to = [publication.to for publication in run.log.record.publications]
+    paused = run.log.record.cause if run.log.record.state == "paused" else None
+    return RunSummary(settings.output, run.log.record.step, evaluation_rewards(run.log.metrics), published_to, paused)
 
 
 def _train(run: Run, display: Display) -> None:
     with reserved_workers(run) as workers:
         for step in run.remaining_steps():
-            while run.needs_rollouts(step):
-                generate(run, workers, step)
-                score(run, workers, step)
+            while run.rollouts.are_needed(step):
+                generate(run, workers, step=step)
+                score(run, workers, step=step)
             if step:  # Step 0 is only the first evaluation.
-                train(run, workers, step)
-                if run.needs_rollouts_ahead(step):  # With staleness, they were sampled meanwhile.
-                    generate(run, workers, step + 1)
-                if run.checkpoints_at(step):
-                    checkpoint(run, workers, step)
-                refit(run, workers, step)
-            if run.evaluates_at(step):
-                evaluate(run, workers, step)
-            commit(run, workers, step)
+                train(run, workers, step=step)
+                if run.schedule.generates_ahead_at(step):  # With staleness, they were sampled meanwhile.
+                    generate(run, workers, step=step + 1)
+                if run.schedule.checkpoints_at(step):
+                    checkpoint(run, workers, step=step)
+                refit(run, workers, step=step)
+            if run.schedule.evaluates_at(step):
+                evaluate(run, workers, step=step)
+            commit(run, workers, step=step)
             display.refresh()
             stay_within_time_limit(run, workers, step)

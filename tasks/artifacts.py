@@ -14,8 +14,8 @@ from prefect.runtime import flow_run
 
 from checkpoints.history import breaks_in, evaluations_of
 from checkpoints.report.charts import reward_chart
-from checkpoints.run import Run
 from checkpoints.run_folder import Publication
+from tasks.run import Run
 
 _SAMPLES = 8
 _CHARACTERS = 600
@@ -30,26 +30,26 @@ class Artifacts:
 
     def draw(self) -> None:
         run = self._run
-        step, steps = run.record.step, run.recipe.steps
+        step, steps = run.log.record.step, run.recipe.steps
         self._show("progress", 100 * step / steps, f"Step {step} of {steps}")
-        evaluations = evaluations_of(run.folder, run.metrics)
-        if curve := reward_chart(run.metrics, evaluations, breaks_in(run.folder, evaluations), 640, 320):
+        evaluations = evaluations_of(run.folder, run.log.metrics)
+        if curve := reward_chart(run.log.metrics, evaluations, breaks_in(run.folder, evaluations), 640, 320):
             image = base64.b64encode(curve.encode()).decode()
             self._show("image", f"data:image/svg+xml;base64,{image}", "Reward by step")
-        if len(run.record.placement) > 2 or not run.recipe.cluster.is_local:
+        if len(run.log.record.placement) > 2 or not run.recipe.cluster.is_local:
             seats = [
                 {key: as_text(value) if isinstance(value, str) else value for key, value in seat}
-                for seat in run.record.placement
+                for seat in run.log.record.placement
             ]
             self._show("table", json.dumps(seats), "Placement")
-        if entry := run.folder.rollouts.read(step):
+        if entry := run.folder.rollouts.entry(step):
             rows = [
                 {
                     "prompt": as_text(group.prompt),
                     "completion": as_text(completion.transcript),
                     "reward": completion.score.total,
                 }
-                for group in entry.groups[:_SAMPLES]
+                for group in run.folder.rollouts.read_groups(entry.groups[:_SAMPLES])
                 for completion in group.completions[:1]
             ]
             self._show("table", json.dumps(rows), f"Samples of step {step}")

@@ -8,8 +8,8 @@ from typing import Self
 from prefect import get_run_logger
 
 from checkpoints.report.page import write_report
-from checkpoints.run import Run
 from tasks.artifacts import Artifacts, link_to
+from tasks.run import Run
 from tasks.trackers.following import Followers
 
 _REFRESH_SECONDS = 15
@@ -34,7 +34,7 @@ class Display:
         if error is None or isinstance(error, Exception):
             tolerantly("An artifact", self._artifacts.draw)
         if error is None:
-            for publication in self._run.record.publications:
+            for publication in self._run.log.record.publications:
                 link_to(publication)
 
     def refresh(self) -> None:
@@ -49,7 +49,7 @@ class Display:
 
 
 def update_report(run: Run) -> None:
-    tolerantly("The report", lambda: write_report(run.folder, run.record, run.metrics))
+    tolerantly("The report", lambda: write_report(run.folder, run.log.record, run.log.metrics))
 
 
 def tolerantly(what: str, update: Callable[[], None]) -> None:

@@ -8,8 +8,6 @@ from pathlib import Path
 from prefect import get_run_logger
 
 from checkpoints.inputs import Inputs, input_warnings
-from checkpoints.resume import reconcile
-from checkpoints.run import Run
 from checkpoints.run_folder import RunFolder, RunRecord
 from gpu.preflight.preflight import preflight, survey
 from grpo.config.recipe import Recipe
@@ -17,6 +15,8 @@ from grpo.config.redaction import scrubbed
 from grpo.errors import Paused, PermanentError, RetriesSpent, StorageFailed
 from tasks.display import update_report
 from tasks.notification import load_block, notify
+from tasks.resume import reconcile
+from tasks.run import Run
 from tasks.stage import retryable, stage
 
 
@@ -28,7 +28,7 @@ def open_run(recipe: Recipe, workdir: Path) -> Iterator[Run]:
     with folder.locked():
         inputs, earlier = retryable(check, recipe.recovery)(recipe, workdir)
         run = Run(inputs, folder, earlier, partial(survey, inputs))
-        run.on_warning = lambda message: get_run_logger().warning("%s", message)
+        run.log.on_warning = lambda message: get_run_logger().warning("%s", message)
         try:
             resume(run)
             yield run
@@ -38,14 +38,14 @@ def open_run(recipe: Recipe, workdir: Path) -> Iterator[Run]:
         except Exception as error:
             cause = "\n".join([f"{_place(run)} failed: {error}", *getattr(error, "__notes__", ())])
             cause = scrubbed(cause, recipe.secrets)
-            _record_stop(run, state="failed", cause=cause, failed_worker=run.first_failed_worker)
+            _record_stop(run, state="failed", cause=cause, failed_worker=run.log.first_failed_worker)
             notify(block, f"The run in {folder.path} has stopped", cause)
             raise (type(error) if isinstance(error, PermanentError) else RetriesSpent)(cause) from error
         except BaseException:
             _record_stop(run, state="cancelled", cause=f"{_place(run)} was interrupted.")
             raise
         else:
-            run.complete()
+            _complete(run)
         finally:
             update_report(run)
 
@@ -58,19 +58,25 @@ def check(recipe: Recipe, workdir: Path) -> tuple[Inputs, RunRecord | None]:
 def resume(run: Run) -> None:
     reconcile(run)
     run.require_gates_to_hold()
-    if run.recipe.steps not in run.folder.checkpoints.steps() and run.record.state != "completed":
+    if run.recipe.steps not in run.folder.checkpoints.steps() and run.log.record.state != "completed":
         # On a resume too, since other settings may leave other rows out.
         known = {event["message"] for event in run.folder.events.read()}
         for warning in (warning for warning in input_warnings(run.inputs, run.survey) if warning not in known):
-            run.warn(warning)
+            run.log.warn(warning)
+
+
+def _complete(run: Run) -> None:
+    run.log.update(state="completed", workers=[])
+    if run.recipe.checkpoint.drop_after_publish:
+        run.folder.checkpoints.keep_only(set(run.log.record.milestones))
 
 
 def _place(run: Run) -> str:
-    return f"`{run.stage}`" + ("" if run.step is None else f" at step {run.step}")
+    return f"`{run.log.stage}`" + ("" if run.log.step is None else f" at step {run.log.step}")
 
 
 def _record_stop(run: Run, **fields: object) -> None:
     # A full disk must not hide the cause, which is most likely that very disk.
     with suppress(StorageFailed):
-        if run.record.state != "completed":
-            run.update(workers=[], **fields)
+        if run.log.record.state != "completed":
+            run.log.update(workers=[], **fields)

@@ -6,15 +6,15 @@ from typing import Any
 from prefect import get_run_logger
 
 from checkpoints.publishing.ownership import Claim
-from checkpoints.run import Run
 from checkpoints.run_folder import Publication
+from tasks.run import Run
 from tasks.stage import stage
 
 
 @stage
 def publish(run: Run) -> None:
     settings, folder = run.recipe.publish, run.folder
-    if not settings.enabled or (run.record.state == "completed" and folder.model.exists()):
+    if not settings.enabled or (run.log.record.state == "completed" and folder.model.exists()):
         return
     from checkpoints.publishing.delivery import deliver
     from checkpoints.publishing.origins import from_run
@@ -24,12 +24,12 @@ def publish(run: Run) -> None:
         folder, str(run.recipe.steps) if settings.checkpoint == "last" else "best", adapter=settings.adapter
     )
     for to, replaces in [(str(folder.model), True), *([(settings.to, settings.replace)] if settings.to else [])]:
-        publication = deliver(model, to, settings, Claim.of_run(run.record, to, replaces=replaces))
-        run.update(publications=run.record.publications_with(publication))
+        publication = deliver(model, to, settings, Claim.of_run(run.log.record, to, replaces=replaces))
+        run.log.update(publications=run.log.record.publications_with(publication))
         get_run_logger().info("Published step %s to %s. %s", publication.step, to, publication.proof)
-    run.update(may_replace=None)
+    run.log.update(may_replace=None)
     for remark in model.remarks:
-        run.warn(remark)
+        run.log.warn(remark)
 
 
 def publish_folder(path: Path, to: str | None, checkpoint: str | None, given: dict[str, Any]) -> Publication:

@@ -1,25 +1,26 @@
 """Reserves the workers, hands over from one allocation to the next, and gives them back on every way out."""
 
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-from checkpoints.run import Run
 from gpu.cluster import slurm
-from gpu.workers.stages import Workers
 from grpo.errors import Paused, TimeLimit
 from grpo.planning.deadline import seconds_needed
+from tasks.run import Run
 from tasks.stage import stage
+from tasks.workers import Workers
 
 
 @stage
 def reserve(run: Run, workers: Workers) -> None:
-    workers.start()
-    run.start_clock()
+    workers.recovery.start()
+    run.log.start_timing_step()
 
 
 @stage
-def hand_over(run: Run, workers: Workers, step: int) -> None:
-    workers.begin_save(step)
+def hand_over(run: Run, workers: Workers, *, step: int) -> None:
+    workers.recovery.begin_save(step)
     workers.saves.commit(wait=True)
     workers.release()
     run.folder.note("time limit", f"Saved step {step} and left the allocation before its time limit.", step=step)
@@ -27,13 +28,15 @@ def hand_over(run: Run, workers: Workers, step: int) -> None:
 
 def stay_within_time_limit(run: Run, workers: Workers, step: int) -> None:
     """Leaves an allocation that may not last for another step and a save."""
-    left, saves = workers.reservation.seconds_left(), workers.saves
+    left, saves = workers.manager.reservation.seconds_left(), workers.saves
     if not 0 < step < run.recipe.steps or left == float("inf"):
         return
-    if left > seconds_needed(run.plan, run.metrics, run.evaluates_at(step + 1), saves.slowest, saves.is_under_way):
+    if left > seconds_needed(
+        run.plan, run.log.metrics, run.schedule.evaluates_at(step + 1), saves.slowest, saves.is_under_way
+    ):
         return
-    hand_over(run, workers, step)
-    if workers.reservation.is_inherited:
+    hand_over(run, workers, step=step)
+    if workers.manager.reservation.is_inherited:
         raise Paused(f"Paused after step {step}, before the job's time limit. The same command goes on from here.")
     reserve(run, workers)
 
@@ -51,7 +54,11 @@ def reserved_workers(run: Run) -> Iterator[Workers]:
             error.add_note(f"The checkpoint under way was lost too: {also}")
         raise
     finally:
-        workers.release()
+        if sys.exception() is None:
+            workers.release()
+        else:
+            with suppress(Exception):  # Such as a full disk, which must not hide why the run has stopped.
+                workers.release(is_stop=True)
 
 
 @contextmanager

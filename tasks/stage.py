@@ -2,17 +2,17 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from prefect import Task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State, TaskRun
 
-from checkpoints.run import Run
 from gpu.cluster.slurm import enclosing_job
 from grpo.config.recipe import Recovery
 from grpo.config.redaction import scrubbed
 from grpo.errors import PermanentError, TimeLimit
+from tasks.run import Run
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -37,6 +37,8 @@ def retryable(function: Callable[..., Any], recovery: Recovery) -> Task[..., Any
 
 
 def stage(function: Callable[Concatenate[Run, Arguments], Result]) -> Callable[Concatenate[Run, Arguments], Result]:
+    """A stage that belongs to a step is told it by the keyword `step`."""
+
     @functools.wraps(function)
     def attempt(run: Run, *args: Any, **kwargs: Any) -> Result:
         run.clock.require_time()
@@ -46,18 +48,12 @@ def stage(function: Callable[Concatenate[Run, Arguments], Result]) -> Callable[C
             _hide_secrets(fault, run.recipe.secrets)
             if isinstance(fault, PermanentError):
                 raise
-            run.folder.note(
-                "time limit" if isinstance(fault, TimeLimit) else "fault",
-                str(fault).partition("\n")[0],
-                stage=run.stage,
-                step=run.step,
-            )
+            run.log.note_fault(fault, "time limit" if isinstance(fault, TimeLimit) else "fault")
             raise
 
     @functools.wraps(function)
     def run_as_task(run: Run, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        step = args[-1] if args and isinstance(args[-1], int) else None
-        run.stage, run.step, run.first_failed_worker = function.__name__, step, None
+        run.log.begin_stage(function.__name__, cast(int | None, kwargs.get("step")))
         result: Result = retryable(attempt, run.recipe.recovery)(run, *args, **kwargs)
         return result
 

@@ -10,11 +10,13 @@ from jinja2 import Environment, StrictUndefined, Template
 
 from checkpoints.files import write_whole
 from checkpoints.history import breaks_in, evaluations_of
-from checkpoints.journal import Journal
+from checkpoints.journal.entry import StoredGroup
+from checkpoints.journal.journal import Journal
 from checkpoints.lines import Line
 from checkpoints.report.charts import COLOURS, chart, reward_chart
 from checkpoints.run_folder import RunFolder, RunRecord
 from grpo.algorithm.evaluations import Evaluation, comparable, training_reward_in_words
+from grpo.algorithm.rollouts import Completion, Group
 from grpo.config.recipe_files import dump_recipe
 from grpo.config.redaction import redacted
 from grpo.errors import Damaged
@@ -96,16 +98,19 @@ def _samples(title: str, journal: Journal) -> dict[str, Any] | None:
     """The best and the worst of the latest scored step, from different prompts where there are enough."""
     for step in journal.steps()[:-3:-1]:
         with suppress(Damaged):
-            entry = journal.read(step)
-            scored = [
-                [(c.score.total, group, c) for c in group.completions if c.score.total is not None]
-                for group in (entry.groups if entry else ())
-            ]
-            if groups := [sorted(group, key=lambda sample: sample[0]) for group in scored if group]:
-                best = sorted((group[-1] for group in groups), key=lambda sample: -sample[0])[:_SAMPLES]
-                worst = sorted((group[0] for group in groups), key=lambda sample: sample[0])[:_SAMPLES]
-                return {"title": title, "step": step, "Best": best, "Worst": worst}
+            entry = journal.entry(step)
+            if entry and entry.stamp.scored and (best := _extremes(journal, entry.groups, 1)):
+                return {"title": title, "step": step, "Best": best, "Worst": _extremes(journal, entry.groups, -1)}
     return None
+
+
+def _extremes(journal: Journal, groups: list[StoredGroup], sign: int) -> list[tuple[float, Group, Completion]]:
+    """The summaries tell which they are, so that only their groups are read."""
+    rewards = [[(sign * r, at) for at, r in enumerate(group.summary.rewards()) if r is not None] for group in groups]
+    tops = [(*max(own), group) for own, group in zip(rewards, groups, strict=True) if own]
+    chosen = sorted(tops, key=lambda top: -top[0])[:_SAMPLES]
+    read = journal.read_groups(group for _, _, group in chosen)
+    return [(sign * reward, group, group.completions[at]) for (reward, at, _), group in zip(chosen, read, strict=True)]
 
 
 def _shortened(text: str) -> str:

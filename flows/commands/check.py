@@ -47,6 +47,7 @@ def main(recipe: str, overrides: list[str]) -> None:
         ),
         ("Rewards", ", ".join(r.label + (f" x {r.weight:g}" if r.weight != 1 else "") for r in settings.rewards)),
         ("Tried on", "\n".join(map(_trial, found.trials))),
+        *_left_out(inputs, found),
         ("Stops at", some_of([token or f"id {at}" for at, token in found.stop_tokens.items()], 8) or "no token"),
         ("First prompt", _ends(found.first_prompt, _SHOWN_CHARACTERS).rstrip()),
     ]
@@ -67,6 +68,18 @@ def _trained(plan: Plan) -> list[tuple[str, str]]:
     if plan.architecture.sees_images:
         return [("Trained", f"{count} parameters, {'without' if model.freeze_vision else 'with'} the vision tower")]
     return []
+
+
+def _left_out(inputs: Inputs, found: Survey) -> list[tuple[str, str]]:
+    first = inputs.data.train[0]
+    seen = found.first_prompt + str(first.answer)
+    texts = {
+        name: cell
+        for name, cell in first.columns.items()
+        if isinstance(cell, str) and name in inputs.data.train.columns
+    }
+    unseen = [name for name, text in texts.items() if text.strip() not in seen and not text.endswith(str(first.answer))]
+    return [("Not prompted", f"the first row's {some_of(unseen, 10)}")] if unseen else []
 
 
 def _turns(recipe: Recipe, found: Survey) -> list[tuple[str, str]]:

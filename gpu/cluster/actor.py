@@ -3,17 +3,15 @@
 import faulthandler
 import os
 import pickle
-import pkgutil
 import sys
 import traceback
 from typing import Any
 
+from gpu.cluster.calls import BUILD
 from gpu.cluster.messages import Spawn
 from gpu.cluster.topology import node_name
 from gpu.processes.variables import enter_environment
 from grpo.errors import MicrobatchTooLarge, PermanentError
-
-BUILD = "__init__"
 
 
 class WorkerRaised(Exception):
@@ -40,7 +38,7 @@ class WorkerActor:
         try:
             method, arguments = pickle.loads(payload)
             if method == BUILD:
-                self._object = pkgutil.resolve_name(arguments[0])(*arguments[1:])
+                self._object = arguments[0](*arguments[1:])
             else:
                 result = getattr(self._object, method)(*arguments)
         except (PermanentError, MicrobatchTooLarge) as fault:

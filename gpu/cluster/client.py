@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from gpu.cluster.calls import Invocation
 from gpu.cluster.heartbeat import BEAT_SECONDS, DRIVER, HeartbeatWatch, heartbeat_file
 from gpu.cluster.messages import Call, Inspect, NodeReport, Reply, Request, Reserve, Setup, Shutdown, Spawn, Stop
 from gpu.cluster.ray_start import new_scratch
@@ -43,6 +44,9 @@ class WorkerLost(Exception):
 class OutOfTime(WorkerLost):
     """The worker is alive, and its call has not returned."""
 
+    def __init__(self, worker: str, seconds: float) -> None:
+        super().__init__(worker, f"did not finish within its time limit of {seconds:.0f} s.")
+
 
 @dataclass(eq=False)
 class Ticket:
@@ -54,6 +58,13 @@ class Ticket:
     """In the order in which they came."""
     seconds: float = 0.0
     """Until the latest of them."""
+    results: dict[str, Any] = field(default_factory=dict)
+    """The replies that have been unpickled."""
+    patience_ends: float = math.inf
+
+    @property
+    def awaited(self) -> list[str]:
+        return [worker for worker in self.workers if worker not in self.replies]
 
 
 class Cluster:
@@ -94,28 +105,45 @@ class Cluster:
         self._watches |= {spawn.worker: HeartbeatWatch(heartbeat_file(self.scratch, spawn.worker)) for spawn in spawns}
         return places
 
-    def submit(self, calls: Mapping[str, tuple[str, tuple[Any, ...]]]) -> Ticket:
+    def submit(self, calls: Mapping[str, Invocation], *, is_urgent: bool = False) -> Ticket:
         """Calls a method on each worker at once."""
-        return self._send({name: Call(name, pickle.dumps(call)) for name, call in calls.items()})
+        return self._send({name: Call(name, pickle.dumps(tuple(call)), is_urgent) for name, call in calls.items()})
+
+    def results(self, ticket: Ticket) -> dict[str, Any] | None:
+        """None while they are awaited. What a worker raised is its result, and the others' may then be missing."""
+        for worker, reply in list(ticket.replies.items())[len(ticket.results) :]:
+            if reply.payload is None:
+                raise WorkerLost(worker, f"has died.\n{reply.death}")
+            ticket.results[worker] = pickle.loads(reply.payload)
+            if isinstance(ticket.results[worker], Exception):
+                ticket.patience_ends = min(ticket.patience_ends, time.monotonic() + _CAUSE_SECONDS)
+        is_over = len(ticket.results) == len(ticket.workers) or time.monotonic() > ticket.patience_ends
+        return ticket.results if is_over else None
+
+    def receive(self) -> None:
+        """Waits a moment for a reply to any call, and takes all that have come."""
+        if self._receive(BEAT_SECONDS):
+            while self._receive(0):
+                pass
+
+    def require_life(self, ticket: Ticket) -> None:
+        """Raises if Ray is frozen, or a worker that has yet to reply."""
+        if self._driver_watch.silence() > self._silence_limit + (0 if self._is_up else _START_SECONDS):
+            raise self._lost(f"Ray gave no sign of life for {self._silence_limit:g} s.")
+        for worker in ticket.awaited:
+            is_silent = worker in self._watches and self._watches[worker].silence() > self._silence_limit
+            if is_silent and self._driver_watch.silence() < self._silence_limit / 2:  # Else it is Ray that is frozen.
+                raise WorkerLost(worker, f"is frozen: it gave no sign of life for {self._silence_limit:g} s.")
 
     def collect(self, ticket: Ticket, seconds: float) -> dict[str, Any]:
-        """What a worker raised comes back as its result, and the others' may then be missing."""
-        results: dict[str, Any] = {}
-        deadline, enough = time.monotonic() + seconds, math.inf
-        while True:
-            for worker, reply in list(ticket.replies.items())[len(results) :]:
-                if reply.payload is None:
-                    raise WorkerLost(worker, f"has died.\n{reply.death}")
-                results[worker] = pickle.loads(reply.payload)
-                if isinstance(results[worker], Exception):
-                    enough = min(enough, time.monotonic() + _CAUSE_SECONDS)
-            waiting = [worker for worker in ticket.workers if worker not in results]
-            if not waiting or time.monotonic() > enough:
-                return results
-            if not self._receive():
-                self._require_life(waiting)
+        """Waits for `results`."""
+        deadline = time.monotonic() + seconds
+        while (results := self.results(ticket)) is None:
+            if not self._receive(BEAT_SECONDS):
+                self.require_life(ticket)
                 if time.monotonic() > deadline:
-                    raise OutOfTime(waiting[0], f"did not finish within its time limit of {seconds:.0f} s.")
+                    raise OutOfTime(ticket.awaited[0], seconds)
+        return results
 
     def stop(self, pids: Mapping[str, int]) -> None:
         for worker in pids:
@@ -142,14 +170,14 @@ class Cluster:
                 # After a failed `send`, collecting its traceback crashes Python 3.12.1 and earlier.
                 self._connection.send_bytes(pickle.dumps((request, message)))
             except OSError:
-                while self._receive():  # It may have said why it left.
+                while self._receive(BEAT_SECONDS):  # It may have said why it left.
                     pass
                 raise self._lost("Ray has died.") from None
         return ticket
 
-    def _receive(self) -> bool:
+    def _receive(self, seconds: float) -> bool:
         try:
-            if not self._connection.poll(BEAT_SECONDS):
+            if not self._connection.poll(seconds):
                 return False
             reply: Reply | Shutdown = self._connection.recv()
         except (EOFError, OSError):
@@ -161,14 +189,6 @@ class Cluster:
             ticket, worker = self._open.pop(reply.request)
             ticket.replies[worker], ticket.seconds = reply, time.monotonic() - ticket.began
         return True
-
-    def _require_life(self, workers: list[str]) -> None:
-        if self._driver_watch.silence() > self._silence_limit + (0 if self._is_up else _START_SECONDS):
-            raise self._lost(f"Ray gave no sign of life for {self._silence_limit:g} s.")
-        for worker in workers:
-            is_silent = worker in self._watches and self._watches[worker].silence() > self._silence_limit
-            if is_silent and self._driver_watch.silence() < self._silence_limit / 2:  # Else it is Ray that is frozen.
-                raise WorkerLost(worker, f"is frozen: it gave no sign of life for {self._silence_limit:g} s.")
 
     def _lost(self, reason: str, node: str | None = None) -> ClusterLost:
         return ClusterLost(f"{reason} Ray's output is in {self._log}.", node)

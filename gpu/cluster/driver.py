@@ -59,7 +59,7 @@ class _Driver:
 
     def serve(self) -> None:
         # The heartbeat has a thread of its own, so that a worker answers while it is busy in a call.
-        actors = ray.remote(num_cpus=0, concurrency_groups={"heartbeat": 1})(WorkerActor)
+        actors = ray.remote(num_cpus=0, concurrency_groups={"heartbeat": 1, "urgent": 1})(WorkerActor)
         while True:
             request, message = self._connection.recv()
             match message:
@@ -73,7 +73,9 @@ class _Driver:
                     self._actors[message.worker] = actor, message.node
                     self._answer(request, actor.set_up.remote(pickle.dumps(message)))
                 case Call():
-                    self._answer(request, self._actors[message.worker][0].call.remote(message.payload))
+                    call = self._actors[message.worker][0].call
+                    call = call.options(concurrency_group="urgent") if message.is_urgent else call
+                    self._answer(request, call.remote(message.payload))
                 case Stop():
                     actor, node = self._actors.pop(message.worker)
                     ray.kill(actor)

@@ -65,6 +65,8 @@ class Call:
     worker: str
     payload: bytes
     """Pickled, so that the driver needs none of the classes in it."""
+    is_urgent: bool = False
+    """It runs at once, on a thread of its own, and not after the worker's earlier calls."""
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from checkpoints.files import write_whole
-from checkpoints.run import Run
 from checkpoints.run_folder import RankPlacement
 from gpu.cluster import slurm
 from gpu.cluster.client import Cluster, ClusterLost
+from gpu.cluster.context import RunContext
 from gpu.cluster.messages import Inspect, NodeReport, Reserve, Setup
 from gpu.cluster.shipping import ship_packages, ship_user_code
 from gpu.cluster.topology import node_name
 from gpu.processes.allocator import ONE_HEAP
+from gpu.scorers.limits import most_scorers
 from grpo.errors import BadInput, NeverScheduled, PermanentError, TimeLimit, Unavailable, some_of
 from grpo.planning.placement import Node, Placement, Shortage, nodes_needed, place
 
@@ -41,10 +42,10 @@ class WorkerSlot:
 
 
 class Reservation:
-    def __init__(self, run: Run) -> None:
-        self._run, self._plan, self._settings = run, run.plan, run.recipe.cluster
+    def __init__(self, run: RunContext) -> None:
+        self._run, self._plan, self._settings = run, run.plan, run.plan.recipe.cluster
         self.cluster: Cluster | None = None
-        self.sites: dict[str, list[WorkerSlot]] = {}
+        self.slots: dict[str, list[WorkerSlot]] = {}
         self.rewards, self.environment_code = run.inputs.rewards, run.inputs.environment_code
         self._allocation: slurm.Allocation | None = None
         self._reports: dict[str, NodeReport] = {}
@@ -86,6 +87,11 @@ class Reservation:
         """Whether the flow itself runs in the allocation, and ends with it."""
         return self._settings.kind == "slurm" and slurm.enclosing_job() is not None
 
+    @property
+    def rendezvous_folder(self) -> Path | None:
+        """On one machine, ranks find each other through a file, and open no port for it."""
+        return self.cluster.scratch if self.cluster and self._settings.is_local else None
+
     def seconds_left(self) -> float:
         return self._allocation.seconds_left() if self._allocation else float("inf")
 
@@ -121,7 +127,9 @@ class Reservation:
                 return
             self.release()
         self.close_cluster()
-        self._run.warn(f"The node {name} has failed {_STRIKES} times, and is avoided from now on if others can do.")
+        self._run.listener.warn(
+            f"The node {name} has failed {_STRIKES} times, and is avoided from now on if others can do."
+        )
 
     def _key(self, report: NodeReport) -> str:
         """Slurm's nodes get new ids with each start of Ray, and another cluster's may share a name."""
@@ -139,7 +147,7 @@ class Reservation:
         return True
 
     def _setup(self) -> Setup:
-        settings, silence = self._settings, self._run.recipe.recovery.silence_seconds
+        settings, silence = self._settings, self._plan.recipe.recovery.silence_seconds
         if self._runtime_env is None:
             self._runtime_env = self._ship()
         defaults = ONE_HEAP if self._plan.device == "cpu" else {}
@@ -148,7 +156,7 @@ class Reservation:
         if self._allocation is None:
             self._allocation = allocation = slurm.Allocation(self._plan, self._run.folder.path)
             allocation.submit(self._shunned if self._shunned and self._slurm_can_avoid() else frozenset())
-            self._run.folder.note("allocation", f"Using the Slurm job {allocation.job}.", job=allocation.job)
+            self._run.listener.note("allocation", f"Using the Slurm job {allocation.job}.", job=allocation.job)
         self._allocation.wait_until_granted()
         address, launcher = self._allocation.head_address(), self._allocation.launcher(self._code / "packages")
         carried = slurm.carried(settings.variables)
@@ -202,7 +210,7 @@ class Reservation:
                     kind = ClusterLost if self._suspects(None) else NeverScheduled
                     raise kind(f"{missing} The run has waited {time.monotonic() - began:.0f} s for that.")
                 if not has_said and not self._allocation:
-                    self._run.folder.note("waiting", f"{missing} Waiting up to {patience:g} s.")
+                    self._run.listener.note("waiting", f"{missing} Waiting up to {patience:g} s.")
                 has_said = True
                 time.sleep(min(0.5 + (time.monotonic() - began) / 10, 15))
         finally:
@@ -236,24 +244,23 @@ class Reservation:
         for role in ("trainer", "generator"):
             slots = getattr(placement, role)
             # Trainer and generator take turns, unless the run is stale.
-            at_once = [*placement.trainer, *placement.generator] if self._run.recipe.rollout.staleness else slots
+            at_once = [*placement.trainer, *placement.generator] if self._plan.recipe.rollout.staleness else slots
             sharing = Counter(slot.node for slot in at_once)
-            self.sites[role] = []
+            self.slots[role] = []
             for rank, (node, index) in enumerate(slots):
                 report, gpu = self._reports.get(node.id), gpus[node.id][index] if gpus[node.id] else None
                 cores = max((report.cores if report else self._plan.hardware.cores) // sharing[node], 1)
-                self.sites[role].append(
+                self.slots[role].append(
                     WorkerSlot(node.id or None, report.address if report else "127.0.0.1", gpu, cores)
                 )
                 ranks.append(RankPlacement(role=role, rank=rank, node=node.name, domain=node.domain, gpu=gpu))
-        first, report = self.sites["trainer"][0], self._reports.get(placement.trainer[0].node.id)
-        self.sites["scorer"] = [
-            WorkerSlot(first.node, first.address, None, report.cores if report else self._plan.hardware.cores)
+        nodes = {slot.node: slot.address for role in ("trainer", "generator") for slot in self.slots[role]}
+        scorers = [
+            WorkerSlot(node, address, None, (self._reports[node] if node else self._plan.hardware).cores)
+            for node, address in nodes.items()
         ]
-        if ranks != self._run.record.placement:
-            self._run.update(placement=ranks)
-            for warning in placement.warnings:
-                self._run.warn(warning)
+        self.slots["scorer"] = scorers[: most_scorers(self._plan.recipe)]
+        self._run.listener.ranks_placed(ranks, list(placement.warnings))
 
 
 def _unseen(what: str, nodes: Collection[str]) -> BadInput:

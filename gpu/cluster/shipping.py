@@ -9,7 +9,7 @@ from grpo.config.user_code import Definition
 from grpo.rewards.code import RewardCode
 from grpo.turns.code import EnvironmentCode
 
-_PACKAGES = ("gpu", "checkpoints", "grpo")
+_PACKAGES = ("gpu", "checkpoints", "grpo", "grpoflow")
 _ONLY_SOURCE = shutil.ignore_patterns("__pycache__")
 _MOST_USER_FILES = 2000
 

@@ -80,9 +80,9 @@ class _Examination:
             slurm.require_accepted(run.plan)
         reservation.open()
         slots = f"{run.plan.request.slots} {'GPU(s)' if run.plan.device == 'cuda' else 'CPU worker(s)'}"
-        nodes = len({site.node for sites in reservation.sites.values() for site in sites})
+        nodes = len({slot.node for slots in reservation.slots.values() for slot in slots})
         where = "this machine" if self._cluster.is_local else f"{nodes} node(s) of the {self._cluster.kind} cluster"
-        return " ".join([f"Ray runs, with {slots} on {where}.", *self._session.warnings])
+        return " ".join([f"Ray runs, with {slots} on {where}.", *self._session.listener.warnings])
 
     def driver(self, seconds: float) -> str:
         self._require_gpus()
@@ -118,7 +118,7 @@ class _Examination:
     def refit(self, seconds: float) -> str:
         """It comes last, because its workers stay until the reservation is released."""
         self._require_reservation()
-        return refit_check.refit(self._session.run, self._session.workers, seconds)
+        return refit_check.refit(self._session.run, self._session.workers, self._session.listener, seconds)
 
     def _on_every_node(self, name: str, function: str, arguments: tuple[object, ...], seconds: float) -> str:
         if not self._cluster.is_local:

@@ -3,51 +3,61 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING, TypeVar
 
+from checkpoints.drafts import draft_manifest
 from checkpoints.files import scratch_beside
-from checkpoints.run import Run
+from checkpoints.inputs import Survey
 from checkpoints.safetensors_index import stored_tensors
 from checkpoints.store import CheckpointStore, verify_checkpoint
+from gpu.cluster.context import RunContext
 from gpu.cluster.reservation import Reservation
+from gpu.doctor.builders import collectives_worker, trainer_worker
 from gpu.doctor.made_up_groups import made_up_groups
 from gpu.doctor.results import LeftOut
 from gpu.doctor.worker_group import CheckWorkers, worker_group
 from gpu.machine.fault import MachineFault
+from gpu.workers.rendezvous import GroupRank
 from grpo.algorithm.batch import worker_shares
 from grpo.config.recipe import ComputeDtype
 from grpo.errors import some_of
 from grpo.planning.plan import Plan
 from grpo.units import size
 
-_COLLECTIVES_WORKER = "gpu.doctor.collectives_worker:CollectivesWorker"
-_TRAINER_WORKER = "gpu.doctor.trainer_worker:TrainerWorker"
+if TYPE_CHECKING:
+    from gpu.doctor.rank import Rank
+    from gpu.doctor.trainer_worker import TrainerWorker
+
+AnyRank = TypeVar("AnyRank", bound="Rank")
+
 # Of the worst tensor. Rounding alone comes to about 2e-6 and 0.03.
 _GRADIENT_ERRORS: dict[ComputeDtype, float] = {"float32": 2e-3, "bfloat16": 0.1}
 
 
-def collectives(run: Run, reservation: Reservation, seconds: float) -> str:
+def collectives(run: RunContext, reservation: Reservation, seconds: float) -> str:
     reservation.open()
-    sites = reservation.sites["trainer"] + ([] if run.plan.request.colocated else reservation.sites["generator"])
-    if len(sites) == 1:
+    slots = reservation.slots["trainer"] + ([] if run.plan.request.colocated else reservation.slots["generator"])
+    if len(slots) == 1:
         raise LeftOut("There is only one rank.")
-    with worker_group(run, reservation, "collectives", sites, seconds) as group:
-        group.build(_COLLECTIVES_WORKER, [(run.plan, site.address) for site in sites])
-        group.join()
-        found = group.call_all("wrong_collectives")
+    with worker_group(run, reservation, "collectives", slots, seconds, collectives_worker) as group:
+        _join(group, reservation)
+        found = group.call(lambda worker, _: worker.wrong_collectives())
         if wrong := {name for names in found for name in names}:
             hosts = {host for host, names in zip(group.hosts.values(), found, strict=True) if names}
             raise MachineFault(f"These gave wrong values on {some_of(hosts)}: {some_of(wrong, 5)}.")
-        bandwidth = min(group.call_all("bus_bandwidth"))
-    library, nodes = "NCCL" if run.plan.device == "cuda" else "gloo", len({site.node for site in sites})
+        bandwidth = min(group.call(lambda worker, _: worker.bus_bandwidth()))
+    library, nodes = "NCCL" if run.plan.device == "cuda" else "gloo", len({slot.node for slot in slots})
     return (
-        f"{len(sites)} ranks on {nodes} node(s) exchange the right values through {library}. "
+        f"{len(slots)} ranks on {nodes} node(s) exchange the right values through {library}. "
         f"An all-reduce has {size(bandwidth)}/s of bus bandwidth."
     )
 
 
-def gradient(run: Run, reservation: Reservation, seconds: float) -> str:
+def gradient(run: RunContext, reservation: Reservation, seconds: float) -> str:
     with _trainers_after_an_update(run, reservation, "gradient", seconds) as group:
-        errors = {name: error for own in group.call_all("gradient_errors") for name, error in own.items()}
+        errors = {
+            name: error for own in group.call(lambda worker, _: worker.gradient_errors()) for name, error in own.items()
+        }
     if missing := stored_tensors(run.inputs.model.folder).keys() - errors.keys():
         raise MachineFault(f"The trainers have no gradient for {some_of(missing)}.")
     plan, limit = run.plan, _GRADIENT_ERRORS[run.plan.dtype]
@@ -64,36 +74,47 @@ def gradient(run: Run, reservation: Reservation, seconds: float) -> str:
     )
 
 
-def checkpoint(run: Run, reservation: Reservation, seconds: float) -> str:
+def checkpoint(run: RunContext, reservation: Reservation, seconds: float) -> str:
     # Not among the run's own checkpoints, from which the check of the refit would resume.
     store = CheckpointStore(run.folder.path / "restored")
     scratch = scratch_beside(store.path(1))
     with _trainers_after_an_update(run, reservation, "checkpoint", seconds) as group:
-        saved = group.call_all("save", scratch)
+        saved = group.call(lambda worker, _: worker.save(scratch))
         if zeros := {name for _, names in saved for name in names}:  # They would pass for restored.
             raise MachineFault(
                 f"After an update, the trainers hold only zeros in {some_of(zeros)}.", "Mend `gradient` first."
             )
         files = {name: record for own, _ in saved for name, record in own.items()}
-        draft = run.draft_manifest(1).model_copy(update={"files": files})
-        store.commit(scratch, group.call("join_shares", [(scratch, draft)])[0])
+        draft = draft_manifest(run.inputs, Survey(run.plan, {}, "", [], []), 1).model_copy(update={"files": files})
+        store.commit(scratch, group.call_first(lambda worker, _: worker.join_shares(scratch, draft)))
         verify_checkpoint(store.path(1))
-        if changed := {name for names in group.call_all("restore", store.path(1)) for name in names}:
+        if changed := {name for names in group.call(lambda worker, _: worker.restore(store.path(1))) for name in names}:
             raise MachineFault(f"These tensors were not restored as they were saved: {some_of(changed)}.")
     written = size(sum(record.bytes for record in files.values()))
     return f"{written} of weights and optimizer state were saved, verified, and restored bit for bit."
 
 
 @contextmanager
-def _trainers_after_an_update(run: Run, reservation: Reservation, check: str, seconds: float) -> Iterator[CheckWorkers]:
+def _trainers_after_an_update(
+    run: RunContext, reservation: Reservation, check: str, seconds: float
+) -> Iterator[CheckWorkers["TrainerWorker"]]:
     reservation.open()
-    sites, shares = reservation.sites["trainer"], worker_shares(made_up_groups(run.recipe.trainer.replicas), run.recipe)
-    with worker_group(run, reservation, check, sites, seconds) as group:
-        group.build(_TRAINER_WORKER, [(run.plan, site.address) for site in sites])
-        group.join()
-        group.call_all("start")
-        group.call("update", [(groups,) for (groups,) in shares])
+    slots, shares = (
+        reservation.slots["trainer"],
+        worker_shares(made_up_groups(run.plan.recipe.trainer.replicas), run.plan.recipe),
+    )
+    with worker_group(run, reservation, check, slots, seconds, trainer_worker) as group:
+        _join(group, reservation)
+        group.call(lambda worker, _: worker.start())
+        group.call(lambda worker, rank: worker.update(shares[rank][0]))
         yield group
+
+
+def _join(group: CheckWorkers[AnyRank], reservation: Reservation) -> None:
+    """Makes the workers one group in torch.distributed."""
+    size, folder = len(group.hosts), reservation.rendezvous_folder
+    rendezvous = group.call_first(lambda worker, _: worker.host_rendezvous(folder)) if size > 1 else None
+    group.call(lambda worker, rank: worker.join(GroupRank(rank, size, rendezvous, "doctor")))
 
 
 def _on_compiling(plan: Plan) -> str:

@@ -1,16 +1,18 @@
-"""The check of the refit: a few steps of generate, train and refit, through the `Workers` of a real run."""
+"""The check of the refit: a few steps of generate, train and refit, with the workers of a real run."""
 
 import math
-from dataclasses import replace
 
-from checkpoints.journal import Entry
-from checkpoints.run import Run
+from checkpoints.journal.entry import Entry, Stamp, StoredGroup
+from gpu.cluster.context import RunContext
+from gpu.doctor.listener import DoctorListener
 from gpu.doctor.results import TimedOut, log_tail
 from gpu.doctor.tiny_recipe import GROUP, NEW_TOKENS, PROMPT_TOKENS
+from gpu.generators.dispatch import Generation
 from gpu.machine.fault import MachineFault
-from gpu.workers.stages import Workers
+from gpu.workers.manager import WorkerManager
+from gpu.workers.policy import PolicyWorkers
 from grpo.algorithm.parity import gap_limit
-from grpo.algorithm.rollouts import Assignment, Group, GroupId, Sampling, Score
+from grpo.algorithm.rollouts import Assignment, GroupId, Sampling, Score
 from grpo.algorithm.settings import Algorithm
 from grpo.data.problems import Problem
 from grpo.errors import TimeSpent
@@ -22,26 +24,39 @@ _REFITS = 3
 _LEAST_MOVEMENT = 3
 
 
-def refit(run: Run, workers: Workers, seconds: float) -> str:
+def refit(run: RunContext, manager: WorkerManager, listener: DoctorListener, seconds: float) -> str:
+    def failed_log() -> str:
+        return log_tail(run.folder.path / listener.first_failed_worker.log) if listener.first_failed_worker else ""
+
     run.clock = RunClock(seconds)
     try:
-        return _take_steps(run, workers)
+        found = _take_steps(run, manager)
+        for fault in listener.faults:  # A run would go on with its other engines.
+            raise fault
     except TimeSpent:
-        failed = run.first_failed_worker
+        failed = listener.first_failed_worker
         waited_for = f": {failed.role} {failed.rank} on {failed.host} was still at work" if failed else ""
-        raise TimedOut(f"It did not finish within {seconds:g} s{waited_for}.\n{_failed_log(run)}") from None
+        raise TimedOut(f"It did not finish within {seconds:g} s{waited_for}.\n{failed_log()}") from None
     except Exception as error:
-        error.add_note(_failed_log(run))
+        error.add_note(failed_log())
         raise
+    return found
 
 
-def _take_steps(run: Run, workers: Workers) -> str:
-    plan = run.plan
-    limit = gap_limit(run.recipe.model_copy(update={"algorithm": Algorithm()}), plan.dtype)  # That of a usual run.
+def _take_steps(run: RunContext, manager: WorkerManager) -> str:
+    plan, policy = run.plan, PolicyWorkers(manager, run.plan)
+    limit = gap_limit(plan.recipe.model_copy(update={"algorithm": Algorithm()}), plan.dtype)  # That of a usual run.
+    manager.fill("trainer", "generator")
+    policy.choose_fit(None)
+    policy.start_trainers(None, 0)
     samples, gaps = [], []
     for version in range(_REFITS + 1):
-        samples.append(_sample(run, workers, version))
-        gaps.append(_train(run, workers, version + 1, samples[-1]))
+        policy.start_engines()
+        if len(policy.engines_with(version)) < plan.engines:
+            policy.put_engines_to_sleep()
+            policy.refit()
+        samples.append(_sample(run, manager, version))
+        gaps.append(_train(run, policy, version + 1, samples[-1]))
         if not gaps[-1] <= limit:
             when = f"After refit {version}" if version else "Before any update"
             raise MachineFault(
@@ -49,7 +64,7 @@ def _take_steps(run: Run, workers: Workers) -> str:
                 f"{gaps[-1]:.2g} nats a token, and the limit is {limit:g}."
             )
     # Two models that never change would agree too. So the base model's samples must not fit the trainer any more.
-    moved = _train(run, workers, _REFITS + 2, samples[0])
+    moved = _train(run, policy, _REFITS + 2, samples[0])
     if not moved >= _LEAST_MOVEMENT * limit:
         raise MachineFault(
             f"The updates moved the model by only {moved:.2g} nats a token, so its refits prove nothing.",
@@ -61,27 +76,35 @@ def _take_steps(run: Run, workers: Workers) -> str:
     )
 
 
-def _sample(run: Run, workers: Workers, version: int) -> list[Group]:
+def _sample(run: RunContext, manager: WorkerManager, version: int) -> Entry:
     """Always for the same long prompts, so that a prefix cache that outlives its weights shows."""
-    assignments = [
-        Assignment(GroupId(version + 1, 0, slot), 0, Problem("doctor", _prompt(slot)), 1000 * slot + GROUP * version)
-        for slot in range(run.recipe.rollout.prompts)
-    ]
-    groups, _ = workers.generate(version, assignments, Sampling(GROUP, NEW_TOKENS, 1.0))
-    return [
-        replace(group, completions=tuple(replace(c, score=Score(float(at))) for at, c in enumerate(group.completions)))
-        for group in groups
-    ]
+
+    def assignment(group: GroupId) -> Assignment:
+        return Assignment(group, 0, Problem("doctor", _prompt(group.slot)), 1000 * group.slot + GROUP * version)
+
+    ids, stamp = (
+        [GroupId(version + 1, 0, at) for at in range(run.plan.recipe.rollout.prompts)],
+        Stamp(version, "doctor"),
+    )
+    groups: list[StoredGroup] = []
+    generation, folder = (
+        Generation(manager, run, lambda own, _: groups.extend(own)),
+        run.folder.rollouts.commits(version + 1),
+    )
+    generation.begin(manager.engines, folder, stamp, Sampling(GROUP, NEW_TOKENS, 1.0), ids, ids, assignment)
+    generation.finish()
+    scores = [Score(float(at)) for at in range(GROUP)]
+    return Entry([StoredGroup(summary.with_scores(scores), location) for summary, location in groups], stamp)
 
 
 def _prompt(slot: int) -> str:
     return (f"This is prompt {slot}, and the model goes on from it. " * 3)[:PROMPT_TOKENS]
 
 
-def _train(run: Run, workers: Workers, step: int, groups: list[Group]) -> float:
-    """Returns how far the trainer's log-probabilities were from those in `groups`, before the update."""
-    run.folder.rollouts.write(step, Entry(groups, run.stamp(step - 1, run.plan.fingerprint)))
-    return math.log(workers.train(step)["logprob_error"])
+def _train(run: RunContext, policy: PolicyWorkers, step: int, entry: Entry) -> float:
+    """Returns how far the trainer's log-probabilities were from those in the entry, before the update."""
+    policy.put_engines_to_sleep()
+    return math.log(policy.train(step, run.folder.rollouts.folder, entry)["logprob_error"])
 
 
 def _route(plan: Plan) -> str:
@@ -94,7 +117,3 @@ def _on_sleeping(plan: Plan) -> str:
     if plan.generator != "vllm":
         return f" Left out: vLLM, which is not {'in use' if plan.hardware.has_vllm else 'installed here'}."
     return " It slept and woke for each." if plan.request.colocated else " It has its own GPUs, and does not sleep."
-
-
-def _failed_log(run: Run) -> str:
-    return log_tail(run.folder.path / run.first_failed_worker.log) if run.first_failed_worker else ""

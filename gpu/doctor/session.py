@@ -8,22 +8,25 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from checkpoints.inputs import Survey, read_inputs
-from checkpoints.run import Run
+from checkpoints.inputs import read_inputs
 from checkpoints.run_folder import RunFolder
+from gpu.cluster.context import RunContext
 from gpu.cluster.reservation import WorkerSlot
 from gpu.cluster.shipping import ship_packages
+from gpu.doctor.builders import node_worker
 from gpu.doctor.child_process import ChildProcesses
+from gpu.doctor.listener import DoctorListener
 from gpu.doctor.tiny_model import write_tiny_model
 from gpu.doctor.tiny_recipe import tiny_recipe
 from gpu.doctor.worker_group import worker_group
 from gpu.machine.fault import MachineFault
 from gpu.processes.supervisor import Supervised
 from gpu.processes.variables import child_environment
-from gpu.workers.stages import Workers
+from gpu.workers.manager import WorkerManager
 from grpo.config.recipe import Recipe
 from grpo.errors import BadInput, StorageFailed, some_of
 from grpo.planning.plan import Plan
+from grpo.planning.run_clock import RunClock
 
 # A node's worker outlasts its child process, so that it can say what became of it.
 _REPORTING_SECONDS = 60
@@ -34,7 +37,7 @@ class Session:
         self.recipe, self._cleanup = recipe, cleanup
         self.storage = next(folder for folder in Path(recipe.output).parents if os.path.exists(folder))  # noqa: PTH110
         self.plan: Plan | None = None
-        self.warnings: list[str] = []
+        self.listener = DoctorListener()
         self._children = self._local_children()
 
     def prepare(self, whole_machine: bool, seconds: float) -> None:
@@ -51,11 +54,10 @@ class Session:
         if fault:
             raise fault
         assert self.plan
-        survey, folder = Survey(self.plan, {}, "", [], []), RunFolder(Path(tiny.output))
-        folder.logs.mkdir(parents=True)
-        self.run = Run(read_inputs(self.plan.recipe, Path.cwd(), None), folder, None, lambda: survey)
-        self.run.on_warning = self.warnings.append
-        self.workers = Workers(self.run)
+        (folder := RunFolder(Path(tiny.output))).logs.mkdir(parents=True)
+        inputs = read_inputs(self.plan.recipe, Path.cwd(), None)
+        self.run = RunContext(inputs, self.plan, folder, RunClock(None), self.listener)
+        self.workers = WorkerManager(self.run)
         self._cleanup.callback(self.workers.release)
 
     def on_every_node(self, check: str, function: str, arguments: tuple[Any, ...], seconds: float) -> str:
@@ -65,33 +67,32 @@ class Session:
             if fault:
                 raise fault
             return str(found)
-        sites = self._node_sites()
-        with worker_group(self.run, self.workers.reservation, check, sites, seconds + _REPORTING_SECONDS) as group:
-            group.build("gpu.doctor.child_process:ChildProcesses", [()] * len(sites))
-            outcomes = list(
-                zip(group.hosts.values(), group.call_all("call", function, arguments, seconds), strict=True)
-            )
+        slots = self._node_slots()
+        limit = seconds + _REPORTING_SECONDS
+        with worker_group(self.run, self.workers.reservation, check, slots, limit, node_worker) as group:
+            results = group.call(lambda worker, _: worker.call(function, arguments, seconds))
+            outcomes = list(zip(group.hosts.values(), results, strict=True))
         if faults := [(host, fault) for host, (_, fault) in outcomes if fault]:
             (first, fault), hosts = faults[0], some_of((host for host, _ in faults), 10)
-            where = f"It fails on {len(faults)} of {len(sites)} node(s): {hosts}. On {first}:"
+            where = f"It fails on {len(faults)} of {len(slots)} node(s): {hosts}. On {first}:"
             if isinstance(fault, MachineFault):
                 raise MachineFault(f"{where} {fault.finding}", fault.remedy)
             raise type(fault)(f"{where} {fault}")
         first, (found, _) = outcomes[0]
-        return f"All {len(sites)} node(s) pass. On {first}: {found}"
+        return f"All {len(slots)} node(s) pass. On {first}: {found}"
 
-    def _node_sites(self) -> list[WorkerSlot]:
+    def _node_slots(self) -> list[WorkerSlot]:
         """One for each node, with all the GPUs that are reserved there."""
         reservation = self.workers.reservation
         reservation.open()
         nodes: dict[str | None, list[WorkerSlot]] = {}
-        for site in reservation.sites["trainer"] + reservation.sites["generator"]:
-            nodes.setdefault(site.node, []).append(site)
+        for slot in reservation.slots["trainer"] + reservation.slots["generator"]:
+            nodes.setdefault(slot.node, []).append(slot)
         return [
             WorkerSlot(
-                node, sites[0].address, ",".join(dict.fromkeys(s.gpu for s in sites if s.gpu)) or None, sites[0].cores
+                node, slots[0].address, ",".join(dict.fromkeys(s.gpu for s in slots if s.gpu)) or None, slots[0].cores
             )
-            for node, sites in nodes.items()
+            for node, slots in nodes.items()
         ]
 
     def _write_model(self, parent: Path | None) -> Recipe:

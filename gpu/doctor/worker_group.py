@@ -1,35 +1,39 @@
 """New worker processes for one check, on the reserved nodes. They share one time limit, and are killed at the end."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic
 
-from checkpoints.run import Run
-from gpu.cluster.actor import BUILD, WorkerRaised
+from gpu.cluster.actor import WorkerRaised
+from gpu.cluster.calls import Invocation, build, invocation
 from gpu.cluster.client import Cluster, ClusterLost, OutOfTime, WorkerLost
+from gpu.cluster.context import RunContext
 from gpu.cluster.messages import Spawn
 from gpu.cluster.reservation import Reservation, WorkerSlot
 from gpu.doctor.results import TimedOut, log_tail
 from gpu.processes.variables import worker_environment
-from gpu.workers.rendezvous import GroupRank
+from gpu.workers.groups import Result, Worker
+from grpo.planning.plan import Plan
 
 
-class CheckWorkers:
-    def __init__(self, cluster: Cluster, hosts: dict[str, str], run: Run, seconds: float) -> None:
+class CheckWorkers(Generic[Worker]):
+    def __init__(self, cluster: Cluster, hosts: dict[str, str], run: RunContext, seconds: float) -> None:
         self._cluster, self._run, self.hosts = cluster, run, hosts
         self._seconds, self._deadline = seconds, time.monotonic() + seconds
 
-    def build(self, class_name: str, arguments: Sequence[tuple[Any, ...]]) -> None:
-        self.call(BUILD, [(class_name, *own) for own in arguments])
+    def call(self, call: Callable[[Worker, int], Result]) -> list[Result]:
+        """As `WorkerManager.call`."""
+        return self.invoke([invocation(call, rank) for rank in range(len(self.hosts))])
 
-    def call_all(self, method: str, *arguments: Any) -> list[Any]:
-        return self.call(method, [arguments] * len(self.hosts))
+    def call_first(self, call: Callable[[Worker, int], Result]) -> Result:
+        result: Result = self.invoke([invocation(call, 0)])[0]
+        return result
 
-    def call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        """On as many ranks as there are `arguments`."""
-        calls = {name: (method, own) for name, own in zip(self.hosts, arguments, strict=False)}
+    def invoke(self, invocations: Sequence[Invocation]) -> list[Any]:
+        """On as many ranks as there are `invocations`."""
+        calls, method = dict(zip(self.hosts, invocations, strict=False)), invocations[0].method
         try:
             results = self._cluster.collect(self._cluster.submit(calls), self._deadline - time.monotonic())
         except OutOfTime as fault:
@@ -47,12 +51,6 @@ class CheckWorkers:
             raise WorkerRaised(f"The worker {self._describe(name)} raised {error}") if is_foreign else error
         return [results[name] for name in calls]
 
-    def join(self) -> None:
-        """Makes the workers, which are each a `Rank`, one group in torch.distributed."""
-        size, folder = len(self.hosts), self._cluster.scratch if self._run.recipe.cluster.is_local else None
-        rendezvous = self.call("host_rendezvous", [(folder,)])[0] if size > 1 else None
-        self.call("join", [(GroupRank(rank, size, rendezvous, "doctor"),) for rank in range(size)])
-
     def _describe(self, name: str) -> str:
         return f"{name} on {self.hosts[name]}"
 
@@ -62,18 +60,26 @@ class CheckWorkers:
 
 @contextmanager
 def worker_group(
-    run: Run, reservation: Reservation, check: str, sites: Sequence[WorkerSlot], seconds: float
-) -> Iterator[CheckWorkers]:
-    settings, cluster, spawns = run.recipe.cluster, reservation.open(), []
+    run: RunContext,
+    reservation: Reservation,
+    check: str,
+    slots: Sequence[WorkerSlot],
+    seconds: float,
+    make: Callable[[Plan, str], Worker],
+) -> Iterator[CheckWorkers[Worker]]:
+    """`make` is called in each new process, with the plan and the node's address."""
+    settings, cluster, spawns = run.plan.recipe.cluster, reservation.open(), []
     is_local, by_ipc = settings.is_local, run.plan.refit == "CUDA IPC"
-    for rank, site in enumerate(sites):
+    for rank, slot in enumerate(slots):
         name = f"{check.replace(' ', '-')}-{rank}"
-        env = worker_environment("trainer", rank, site.gpu, site.cores, is_local=is_local, uses_cuda_ipc=by_ipc)
-        spawns.append(Spawn(name, site.node, _log_file(run, name), run.inputs.workdir, env | settings.variables))
+        env = worker_environment("trainer", rank, slot.gpu, slot.cores, is_local=is_local, uses_cuda_ipc=by_ipc)
+        spawns.append(Spawn(name, slot.node, _log_file(run, name), run.inputs.workdir, env | settings.variables))
     try:
         started = dict(zip((spawn.worker for spawn in spawns), cluster.spawn(spawns), strict=True))
         try:
-            yield CheckWorkers(cluster, {name: host for name, (host, _) in started.items()}, run, seconds)
+            group = CheckWorkers[Worker](cluster, {name: host for name, (host, _) in started.items()}, run, seconds)
+            group.invoke([build(make, run.plan, slot.address) for slot in slots])
+            yield group
         finally:
             try:
                 cluster.stop({name: pid for name, (_, pid) in started.items()})
@@ -84,5 +90,5 @@ def worker_group(
         raise
 
 
-def _log_file(run: Run, worker: str) -> Path:
+def _log_file(run: RunContext, worker: str) -> Path:
     return run.folder.logs / f"{worker}.log"

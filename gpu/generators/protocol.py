@@ -11,7 +11,7 @@ from grpo.algorithm.rollouts import Sampling
 from grpo.data.images.processor import Pixels
 
 SampleId = tuple[int, int]
-"""A group's place among those being generated, and a completion's place in it."""
+"""The number of a group among those that an engine has taken, and that of a completion in the group."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Stream(Protocol):
     def is_busy(self) -> bool: ...
 
     def add(self, request: Request, sample_ids: Sequence[SampleId]) -> None:
-        """For a sample a sample_id."""
+        """Draws one sample for each id."""
 
     def advance(self) -> dict[SampleId, Sample]:
         """Does some of the work, and gives the samples that this has finished."""

@@ -1,13 +1,14 @@
 """From assignments to groups, the same for every backend. Each episode goes on as soon as it has what it waits for."""
 
+import itertools
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from gpu.environments.pool import NO_ENVIRONMENTS, EnvironmentPool
+from gpu.environments.pool import EnvironmentPool
 from gpu.generators.protocol import Generator, Request, Sample, SampleId
 from grpo.algorithm.rollouts import Assignment, Group, Sampling
 from grpo.algorithm.seeding import turn_seed
@@ -17,8 +18,6 @@ from grpo.data.tokenizer import Tokenizer
 from grpo.errors import EnvironmentFailed
 from grpo.turns.episode_state import EpisodeState
 from grpo.turns.exchange import Answer, Close, Reset
-
-_LOST_SHARE = 0.1
 
 
 @dataclass
@@ -34,41 +33,57 @@ class _PendingGroup:
     request: Request | None = None
 
 
-def roll_out(
-    generator: Generator,
-    tokenizer: Tokenizer,
-    assignments: Sequence[Assignment],
-    sampling: Sampling,
-    environments: EnvironmentPool = NO_ENVIRONMENTS,
-) -> list[Group]:
-    return _Rollout(generator, tokenizer, sampling, environments).run(assignments)
-
-
-class _Rollout:
+class Rollout:
     def __init__(
-        self, generator: Generator, tokenizer: Tokenizer, sampling: Sampling, environments: EnvironmentPool
+        self,
+        generator: Generator,
+        tokenizer: Tokenizer,
+        sampling: Sampling,
+        environments: EnvironmentPool,
+        *,
+        most_lost: int,
+        awaits_all_calls: bool = False,
     ) -> None:
+        """It fails if more than `most_lost` episodes lose their environment.
+
+        With `awaits_all_calls`, nothing is decoded while a tool is at work, so that timing does not shape a batch.
+        """
         self._stream, self._tokenizer = generator.stream(sampling, tokenizer.stop_ids), tokenizer
-        self._sampling, self._environments = sampling, environments
+        self._sampling, self._environments, self._most_lost = sampling, environments, most_lost
+        self._patience = math.inf if awaits_all_calls else self._stream.patience
+        self._waiting: deque[Assignment] = deque()
         self._pending: dict[int, _PendingGroup] = {}
-        self._groups: dict[int, Group] = {}
+        self._finished: list[Group] = []
+        self._numbers = itertools.count()
         self._pixel_bytes = self._episodes = self._lost = 0
 
-    def run(self, assignments: Sequence[Assignment]) -> list[Group]:
-        waiting, stream, copies = deque(enumerate(assignments)), self._stream, self._sampling.completions
-        self._may_lose = max(math.ceil(_LOST_SHARE * len(assignments) * copies), copies)
-        while waiting or self._pending:
-            while waiting and self._has_room():
-                self._admit(*waiting.popleft())
-            for sample_id, answer in self._environments.answers(stream.patience, at_least_one=not stream.is_busy):
-                self._after_answer(sample_id, answer)
-            for sample_id, sample in stream.advance().items() if stream.is_busy else ():
-                self._after_reply(sample_id, sample)
-        return [self._groups[at] for at in range(len(assignments))]
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._waiting or self._pending)
+
+    @property
+    def unfinished(self) -> int:
+        """Completions, whether they have begun or not."""
+        return self._episodes + len(self._waiting) * self._sampling.completions
+
+    def add(self, assignments: Iterable[Assignment]) -> None:
+        self._waiting.extend(assignments)
+
+    def advance(self) -> list[Group]:
+        """Does some of the work, and returns the groups that this has finished."""
+        stream = self._stream
+        while self._waiting and self._has_room():
+            self._admit(next(self._numbers), self._waiting.popleft())
+        for sample_id, answer in self._environments.answers(self._patience, at_least_one=not stream.is_busy):
+            self._after_answer(sample_id, answer)
+        for sample_id, sample in stream.advance().items() if stream.is_busy else ():
+            self._after_reply(sample_id, sample)
+        finished, self._finished = self._finished, []
+        return finished
 
     def _has_room(self) -> bool:
-        sample_ids = self._environments.turns.concurrency if self._environments.turns else math.inf
-        fits = self._episodes + self._sampling.completions <= sample_ids and self._pixel_bytes < PIXEL_BYTES_AT_ONCE
+        most = self._environments.turns.concurrency if self._environments.turns else math.inf
+        fits = self._episodes + self._sampling.completions <= most and self._pixel_bytes < PIXEL_BYTES_AT_ONCE
         return fits or not self._pending
 
     def _admit(self, at: int, assignment: Assignment) -> None:
@@ -142,7 +157,7 @@ class _Rollout:
         group = self._pending[sample_id[0]]
         failure = group.episodes[sample_id[1]].failure
         self._lost += failure is not None
-        if self._lost > self._may_lose:
+        if self._lost > self._most_lost:
             raise EnvironmentFailed(
                 f"{self._lost} episodes have lost their environment, which is over a tenth. On "
                 f"{group.problem.origin}, {failure}. `turns.timeout` sets the time that a call has."
@@ -162,7 +177,7 @@ class _Rollout:
         assignment, problem, request = group.assignment, group.problem, self._pending.pop(at).request
         assert request
         self._pixel_bytes -= request.pixels.nbytes if request.pixels else 0
-        self._groups[at] = Group(
+        finished = Group(
             assignment.id,
             assignment.problem_index,
             problem.text,
@@ -171,3 +186,4 @@ class _Rollout:
             None if problem.answer is None else str(problem.answer),
             images=problem.images,
         )
+        self._finished.append(finished)

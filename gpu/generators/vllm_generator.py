@@ -52,6 +52,7 @@ class VllmGenerator:
         self._files = SafetensorsFolder(model_folder)
         self._untrained = sorted(self._files.described.keys() - set(trained))
         self._renames = plan.architecture.sees_images and hasattr(self._model, "hf_to_vllm_mapper")
+        self._is_on_cpu = plan.device == "cpu"
         self._staged = plan.recipe.generator.wake == "staged"
         # Other MoE kernels keep the experts in a layout of their own, which vLLM can rebuild layer by layer.
         self._rebuilds_layers = plan.architecture.has_experts and arguments.get("moe_backend", "triton") != "triton"
@@ -59,6 +60,8 @@ class VllmGenerator:
         self._constants: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def stream(self, sampling: Sampling, stop_ids: frozenset[int]) -> Stream:
+        if self._is_on_cpu:  # What it has cached would change how a wave rounds, from one engine to another.
+            self._llm.reset_prefix_cache()
         return VllmStream(self._llm.llm_engine, sampling, stop_ids, self._names)
 
     def sleep(self) -> None:

@@ -52,7 +52,7 @@ def survey_model(model: SourceModel, recipe: Recipe, scratch: Path) -> SurveyedM
     elif (model.folder / ADAPTER_CONFIG).exists():
         warnings.append(
             f"{model.name} holds whole weights and an adapter. The weights are taken to be merged, and the adapter "
-            "is not applied. To apply it, set `model.base`."
+            "is not applied. To apply it instead, set `model.base` to the model without it."
         )
     return SurveyedModel(folder, architecture, changes, warnings)
 

@@ -13,11 +13,11 @@ from pathlib import Path
 from checkpoints.inputs import Inputs, Survey, read_inputs
 from checkpoints.publishing.destinations import destination
 from checkpoints.publishing.ownership import Claim
-from checkpoints.resume import refuse_conflicts
 from checkpoints.run_folder import RunFolder, RunRecord
 from checkpoints.space import require_space
 from gpu.cluster import slurm
 from gpu.cluster.shipping import ship_packages
+from gpu.preflight.conflicts import refuse_conflicts
 from gpu.processes.variables import child_environment, python_module
 from grpo.config.recipe import Recipe
 from grpo.config.recipe_files import mlflow_path

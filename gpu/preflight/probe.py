@@ -23,6 +23,7 @@ from gpu.scorers.reward_proof import prove_rewards
 from gpu.scorers.scorer import Scorer
 from gpu.scorers.trials import WRONG_REPLY, try_rewards
 from grpo.algorithm.seeding import problem_order
+from grpo.data.files import require_plain_number
 from grpo.data.lengths import Examined, PromptMeasurer, examine
 from grpo.data.problems import Problem
 from grpo.data.tokenizer import Tokenizer
@@ -112,6 +113,8 @@ def _examine_prompts(inputs: Inputs, measurer: PromptMeasurer, scorer: Scorer) -
     def check(problem: Problem) -> None:
         for caller in scorer.callers:
             caller.check(problem)
+            if caller.reward.name == "math" and inputs.recipe.data.strict:
+                require_plain_number(problem)
 
     recipe, train, held_out = inputs.recipe, inputs.data.train, inputs.data.eval
     orders = (problem_order(recipe.seed, at, 0, len(train)) for at in range(recipe.algorithm.method.rounds))

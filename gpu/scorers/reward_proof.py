@@ -14,7 +14,7 @@ from grpo.data.problems import Problem
 from grpo.data.tokenizer import Tokenizer
 from grpo.errors import RewardFailed, some_of
 from grpo.rewards.arguments import Caller
-from grpo.rewards.built_in import NEED_ANSWER
+from grpo.rewards.built_in import BUILT_IN, NEED_ANSWER
 from grpo.rewards.code import RewardCode
 
 _ROWS, _ROWS_AT_ONCE = 300, 5
@@ -41,7 +41,11 @@ def prove_rewards(inputs: Inputs, callers: list[Caller], tokenizer: Tokenizer) -
     for caller, definition in zip(callers, inputs.rewards.definitions, strict=True):
         reward, signature = caller.reward, caller.signature
         is_a_judge = signature.is_async or reward.concurrency or reward.retries
-        if rows and signature.names & _TAKES_THE_ANSWER and (reward.name in NEED_ANSWER or not is_a_judge):
+        is_provable = signature.names & _TAKES_THE_ANSWER and (reward.name in NEED_ANSWER or not is_a_judge)
+        if rows and not is_provable and reward.name not in BUILT_IN:
+            why = "it may be a paid judge" if is_a_judge else "it has no parameter for the reference answer"
+            yield f"The reward `{reward.label}` is not proved on the data, as {why}."
+        elif rows and is_provable:
             try:
                 with closing(Scorer(RewardCode([reward], [definition]), 1)) as scorer:
                     yield from _findings(reward.label, reward.name, rows, partial(_scores, inputs, tokenizer, scorer))
@@ -50,12 +54,12 @@ def prove_rewards(inputs: Inputs, callers: list[Caller], tokenizer: Tokenizer) -
 
 
 def _findings(label: str, name: str, rows: list[tuple[Problem, str]], score: _Score) -> Iterator[str]:
-    form = (_BOXED if name == "math" else "%s") if name in NEED_ANSWER else _best_form(rows[0], score)
+    form = (_BOXED if name == "math" else "%s") if name in NEED_ANSWER else _best_form(rows[:_ROWS_AT_ONCE], score)
     if form is None:
-        yield f"The reward `{label}` scores the first row's reference no higher than a wrong reply, in any usual form."
+        yield f"The reward `{label}` scores the first rows' references no higher than a wrong reply, in any usual form."
         return
     pairs, began = [*pairwise([*rows, rows[-1]])], time.monotonic()
-    missed, confused, tried = [], [], 0
+    missed, confused, marks, tried = [], [], {}, 0
     while tried < len(pairs) and (name in NEED_ANSWER or time.monotonic() - began < _SECONDS_FOR_OWN_REWARD):
         batch = pairs[tried : tried + _ROWS_AT_ONCE]
         replies = [
@@ -66,21 +70,27 @@ def _findings(label: str, name: str, rows: list[tuple[Problem, str]], score: _Sc
                 missed.append(f"{one.origin} ({own[:40]!r})")
             elif of_other >= of_own and own.strip() != other.strip():
                 confused.append(f"{one.origin} ({own[:40]!r} and {other[:40]!r})")
+            if of_own > of_wrong:
+                marks[f"{one.origin} ({of_own:.3g})"] = of_own
         tried += len(batch)
     start = f"Of {tried} rows, the reward `{label}`"
     if missed:
         yield f"{start} gives {len(missed)} reference(s) no score: {some_of(missed, 5)}."
+    if lower := [row for row, mark in marks.items() if mark < max(marks.values())]:
+        yield f"{start} gives {len(lower)} reference(s) less than {max(marks.values()):.3g}: {some_of(lower, 5)}."
     if confused:
         yield f"{start} takes another row's reference for right in {len(confused)}: {some_of(confused, 5)}."
-    if not (missed or confused):
+    if not (missed or lower or confused):
         yield f"{start} scores each reference, and not the next row's."
 
 
-def _best_form(row: tuple[Problem, str], score: _Score) -> str | None:
-    problem, reference = row
-    scores = score([(problem, [_reply(form, reference), form % WRONG_REPLY]) for form in _FORMS])
-    telling = {form: right for form, (right, wrong) in zip(_FORMS, scores, strict=True) if right > wrong}
-    return max(telling, key=telling.__getitem__, default=None)
+def _best_form(rows: list[tuple[Problem, str]], score: _Score) -> str | None:
+    """By the first row on which any form tells its reference from a wrong reply."""
+    for problem, reference in rows:
+        scores = score([(problem, [_reply(form, reference), form % WRONG_REPLY]) for form in _FORMS])
+        if telling := {form: right for form, (right, wrong) in zip(_FORMS, scores, strict=True) if right > wrong}:
+            return max(telling, key=telling.__getitem__)
+    return None
 
 
 def _reply(form: str, reference: str) -> str:

@@ -1,13 +1,14 @@
-"""Scores a batch with every reward at once, and decides what a failed call means."""
+"""Runs every reward on the groups that it is given, and tries failed calls again."""
 
 import hashlib
 import math
 import time
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from checkpoints.score_log import ScoreLog
+from checkpoints.journal.score_log import ScoreLog
+from gpu.scorers.limits import ASYNC_CONCURRENCY, BatchOutcome, FailedCall, ScoredGroup, share_of
 from gpu.scorers.pool import Call, Runner, RunnerPool, advance
 from grpo.algorithm.rollouts import Score
 from grpo.data.problems import Problem
@@ -18,9 +19,7 @@ from grpo.rewards.code import RewardCode
 from grpo.rewards.functions import Signature
 from grpo.rewards.results import Failure, RewardResult
 
-_ASYNC_CONCURRENCY = 32
 _FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.5, 60.0
-_LOST_SHARE = 0.1
 # Calls that are under way when another stops the batch are paid for, so their scores are worth a short wait.
 _LAST_CALLS_SECONDS = 20.0
 
@@ -46,27 +45,25 @@ class _Job:
     """One reward's work on one reply, or on one group."""
 
     caller: Caller
-    problem: Problem
     replies: list[Reply]
     key: str
     tries: int = 0
-    due: float = 0.0
     results: list[RewardResult] | None = None
-    failure: Failure | None = None
 
 
-@dataclass
-class _Batch:
-    size: int
+@dataclass(eq=False)
+class _OpenGroup:
+    given: ToScore
+    jobs: list[_Job]
     log: ScoreLog
-    jobs: dict[Call, _Job] = field(default_factory=dict)
+    calls: dict[Call, _Job] = field(default_factory=dict)
     """Those without a final outcome."""
-    resting: list[Call] = field(default_factory=list)
-    failed: dict[Caller, list[_Job]] = field(default_factory=dict)
+    aborted_at: float | None = None
 
 
 class Scorer:
-    def __init__(self, code: RewardCode, processes: int) -> None:
+    def __init__(self, code: RewardCode, processes: int, rank: int = 0, scorers: int = 1) -> None:
+        """It is one of that many `scorers`, which share each reward's `concurrency`."""
         self._fingerprints = code.fingerprints
         shared = RunnerPool(code.definitions, processes)
         signatures = _read_signatures(code, shared)
@@ -77,49 +74,90 @@ class Scorer:
             raise
         self._pools: dict[str, RunnerPool] = {}
         for caller, definition in zip(self.callers, code.definitions, strict=True):
-            concurrency = caller.reward.concurrency
+            concurrency = share_of(caller.reward.concurrency or ASYNC_CONCURRENCY, rank, scorers)
             if caller.signature.is_async:
-                self._pools[definition.label] = RunnerPool([definition], 1, concurrency or _ASYNC_CONCURRENCY)
+                self._pools[definition.label] = RunnerPool([definition], 1, concurrency)
             else:
-                self._pools[definition.label] = RunnerPool([definition], concurrency) if concurrency else shared
+                has_own = caller.reward.concurrency
+                self._pools[definition.label] = RunnerPool([definition], concurrency) if has_own else shared
         if shared not in self._pools.values():
             shared.close()
+        self._groups: list[_OpenGroup] = []
+        self._owners: dict[Call, _OpenGroup] = {}
+        self._retries: dict[Call, float] = {}
+        """Failed calls, and when each is tried again."""
 
-    def score(self, groups: Sequence[ToScore], context: ScoringContext, log_file: Path | None = None) -> Scored:
-        """What `log_file` holds is not computed again, and each new result is added to it at once."""
-        jobs = [job for group in groups for job in self._jobs(group)]
-        with ScoreLog(log_file) as log:
-            batch = _Batch(sum(len(group.replies) for group in groups), log)
-            for job in jobs:
-                job.results = log.get(job.key)
-                if job.results is None:
-                    reward, count = job.caller.reward, len(job.replies) if job.caller.signature.takes_groups else None
-                    call = Call(
-                        reward.label, job.caller.arguments(job.problem, job.replies, context), count, reward.timeout
-                    )
-                    batch.jobs[call] = job
-                    self._pools[call.label].waiting.append(call)
-            try:
-                self._work_off(batch)
-            except BaseException:
-                self.close()
-                raise
-        results: dict[Reply, list[RewardResult | None]] = {reply: [] for group in groups for reply in group.replies}
-        for job in jobs:
-            for at, reply in enumerate(job.replies):
-                results[reply].append(job.results[at] if job.results else None)
-        warnings = [
-            f"{_count(failed)} of {batch.size} completions go without a reward. {_describe(failed[0], brief=True)}"
-            for failed in batch.failed.values()
-        ]
-        for at, caller in enumerate(self.callers):
-            count = sum("gave_up" in result.details for own in results.values() if (result := own[at]))
-            if count and caller.reward.name in BUILT_IN:
-                what = "answers were too large or too broken to compare, and have scored 0"
-                warnings.append(f"For the reward `{caller.reward.label}`, {count} of {batch.size} {what}.")
-        if losses := [reply.episode.failure for reply in results if reply.episode and reply.episode.failure]:
-            warnings.append(f"{len(losses)} of {batch.size} episodes go without a reward, as {losses[0]}.")
-        return Scored([[self._total(reply, results[reply]) for reply in group.replies] for group in groups], warnings)
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._groups)
+
+    def submit(self, group: ToScore, context: ScoringContext, log: ScoreLog) -> None:
+        """What `log` holds is not computed again, and each new result is added to it at once."""
+        self._groups.append(opened := _OpenGroup(group, self._jobs(group), log))
+        for job in opened.jobs:
+            job.results, reward = log.get(job.key), job.caller.reward
+            if job.results is None:
+                count = len(job.replies) if job.caller.signature.takes_groups else None
+                arguments = job.caller.arguments(group.problem, job.replies, context)
+                call = Call(reward.label, arguments, count, reward.timeout)
+                opened.calls[call], self._owners[call] = job, opened
+                self._pools[call.label].waiting.append(call)
+
+    def advance(self) -> list[ScoredGroup | FailedCall]:
+        """Returns the groups that are finished, and the calls that have failed. With neither, it waits a moment."""
+        reports: list[ScoredGroup | FailedCall] = []
+        for call in [call for call, due in self._retries.items() if due <= time.monotonic()]:
+            del self._retries[call]
+            self._pools[call.label].waiting.appendleft(call)
+        for call, outcome in advance(list(dict.fromkeys(self._pools.values()))) if self._owners else ():
+            if (group := self._owners.get(call)) is None:  # Its group was given up.
+                continue
+            job = group.calls[call]
+            if not isinstance(outcome, Failure):
+                job.results = outcome
+                group.log.add(job.key, outcome)
+            elif group.aborted_at is None and self._will_retry(call, job, outcome):
+                continue
+            else:
+                description = _describe(group.given.problem, job, outcome)
+                reports.append(FailedCall(group.given.name, call.label, len(job.replies), outcome.kind, description))
+            del group.calls[call], self._owners[call]
+        overdue = time.monotonic() - _LAST_CALLS_SECONDS
+        for group in [group for group in self._groups if not group.calls or (group.aborted_at or math.inf) < overdue]:
+            self._groups.remove(group)
+            for call in group.calls:
+                del self._owners[call]
+            reports.append(self._report(group))
+        return reports
+
+    def abort(self, names: Collection[str]) -> None:
+        """No further call is begun for those groups. `advance` reports each, without scores, when its calls end."""
+        for group in (group for group in self._groups if group.given.name in names):
+            group.aborted_at = time.monotonic()
+        running = {call for pool in self._pools.values() for r in pool.runners for call, _ in r.running.values()}
+        dropped = {call for call, group in self._owners.items() if group.aborted_at and call not in running}
+        for call in dropped:
+            del self._owners.pop(call).calls[call]
+            self._retries.pop(call, None)
+        for pool in self._pools.values():
+            pool.waiting = deque(call for call in pool.waiting if call not in dropped)
+
+    def score(self, groups: Sequence[ToScore], context: ScoringContext, log: ScoreLog | None = None) -> Scored:
+        """A whole batch, on this scorer alone."""
+        outcome = BatchOutcome([caller.reward for caller in self.callers], sum(len(g.replies) for g in groups))
+        try:
+            for group in groups:
+                self.submit(group, context, log or ScoreLog())
+            while self.is_busy:
+                for report in self.advance():
+                    outcome.add(report)
+        except RewardFailed:
+            self.abort({group.name for group in groups})
+            while self.is_busy:
+                self.advance()
+            self.close()
+            raise
+        return Scored([outcome.scores[group.name] for group in groups], outcome.warnings)
 
     def close(self) -> None:
         for pool in self._pools.values():
@@ -127,41 +165,39 @@ class Scorer:
 
     def _jobs(self, group: ToScore) -> list[_Job]:
         asked = repr((group.name, group.problem.messages, group.problem.answer, group.problem.answer_is_named))
-        asked += repr([reply.episode for reply in group.replies])
+        asked += repr([reply.episode for reply in group.replies]).replace("failure=", "loss=")  # As in format 1.
         content = hashlib.sha256(asked.encode() + b"\0".join(r.ids.tobytes() for r in group.replies)).hexdigest()
         return [
-            _Job(caller, group.problem, replies, f"{caller.reward.label} {fingerprint} {content[:24]} {at}")
+            _Job(caller, replies, f"{caller.reward.label} {fingerprint} {content[:24]} {at}")
             for caller, fingerprint in zip(self.callers, self._fingerprints, strict=True)
             for at, replies in enumerate(
                 [group.replies] if caller.signature.takes_groups else [[reply] for reply in group.replies]
             )
         ]
 
-    def _work_off(self, batch: _Batch) -> None:
-        pools = list(dict.fromkeys(self._pools.values()))
-        stop: RewardFailed | None = None
-        deadline = math.inf
-        while batch.jobs and time.monotonic() < deadline:
-            for call, outcome in advance(pools):
-                job = batch.jobs[call]
-                if isinstance(outcome, Failure):
-                    stop = stop or _after_failure(batch, call, outcome)
-                else:
-                    job.results = outcome
-                    batch.log.add(job.key, outcome)
-                    del batch.jobs[call]
-            if stop:
-                deadline = min(deadline, time.monotonic() + _LAST_CALLS_SECONDS)
-                for pool in pools:
-                    pool.waiting.clear()
-                if not any(runner.running for pool in pools for runner in pool.runners):
-                    break
-                continue
-            for call in [call for call in batch.resting if batch.jobs[call].due <= time.monotonic()]:
-                batch.resting.remove(call)
-                self._pools[call.label].waiting.appendleft(call)
-        if stop:
-            raise stop
+    def _will_retry(self, call: Call, job: _Job, failure: Failure) -> bool:
+        retries = job.caller.reward.retries
+        # A process may have been killed or frozen from outside, and that must not change the run's result.
+        if failure.kind == "wrong type" or job.tries >= max(retries, failure.kind in ("timeout", "crash")):
+            return False
+        backoff = min(_FIRST_BACKOFF_SECONDS * 2**job.tries, _LONGEST_BACKOFF_SECONDS) if retries else 0
+        job.tries, self._retries[call] = job.tries + 1, time.monotonic() + backoff
+        return True
+
+    def _report(self, group: _OpenGroup) -> ScoredGroup:
+        if group.aborted_at:
+            return ScoredGroup(group.given.name, None, [], [])
+        results: dict[Reply, list[RewardResult | None]] = {reply: [] for reply in group.given.replies}
+        for job in group.jobs:
+            for at, reply in enumerate(job.replies):
+                results[reply].append(job.results[at] if job.results else None)
+        built_in = (job for job in group.jobs if job.caller.reward.name in BUILT_IN)
+        return ScoredGroup(
+            group.given.name,
+            [self._total(reply, own) for reply, own in results.items()],
+            [job.caller.reward.label for job in built_in for one in job.results or () if "gave_up" in one.details],
+            [reply.episode.failure for reply in results if reply.episode and reply.episode.failure],
+        )
 
     def _total(self, reply: Reply, results: list[RewardResult | None]) -> Score:
         if reply.episode and reply.episode.failure:  # How it would have ended is not known.
@@ -191,46 +227,9 @@ def _read_signatures(code: RewardCode, pool: RunnerPool) -> dict[str, Signature]
     return signatures
 
 
-def _after_failure(batch: _Batch, call: Call, failure: Failure) -> RewardFailed | None:
-    """Has the call tried again, or lets it go, or returns why the run must stop."""
-    job = batch.jobs[call]
-    reward, job.failure = job.caller.reward, failure
-    is_lost = failure.kind in ("timeout", "crash")
-    if failure.kind == "wrong type":
-        return RewardFailed(_describe(job))
-    # A process may have been killed or frozen from outside, and that must not change the run's result.
-    if job.tries < max(reward.retries, is_lost):
-        backoff = min(_FIRST_BACKOFF_SECONDS * 2**job.tries, _LONGEST_BACKOFF_SECONDS) if reward.retries else 0
-        job.tries, job.due = job.tries + 1, time.monotonic() + backoff
-        batch.resting.append(call)
-        return None
-    del batch.jobs[call]
-    failed = batch.failed.setdefault(job.caller, [])
-    failed.append(job)
-    if reward.max_missing is not None:
-        allowed = math.floor(round(reward.max_missing * batch.size, 6))
-    else:
-        allowed = max(math.ceil(_LOST_SHARE * batch.size), len(job.replies)) if is_lost else 0
-    if _count(failed) <= allowed:
-        return None
-    if not allowed:
-        return RewardFailed(_describe(job))
-    too_many = (
-        f"Calls for {_count(failed)} of {batch.size} completions have failed, and `max_missing` allows {allowed}."
-    )
-    return RewardFailed(f"{too_many} {_describe(job)}")
-
-
-def _count(jobs: list[_Job]) -> int:
-    return sum(len(job.replies) for job in jobs)
-
-
-def _describe(job: _Job, *, brief: bool = False) -> str:
-    assert job.failure
+def _describe(problem: Problem, job: _Job, failure: Failure) -> str:
     caller = job.caller
-    text = f"On {job.problem.origin}, the reward `{caller.reward.label}` {job.failure.what_happened}"
-    if brief:
-        return text.partition("\n")[0][:500]
-    if caller.signature.style == "trl" and job.failure.trace:
-        text += f"\nIt got `completions` as {caller.form(job.problem)}. The reward's setting of that name changes that."
-    return f"{text}\nCompletion: {job.replies[0].text[:500]!r}\n{job.failure.trace}".rstrip()
+    text = f"On {problem.origin}, the reward `{caller.reward.label}` {failure.what_happened}"
+    if caller.signature.style == "trl" and failure.trace:
+        text += f"\nIt got `completions` as {caller.form(problem)}. The reward's setting of that name changes that."
+    return f"{text}\nCompletion: {job.replies[0].text[:500]!r}\n{failure.trace}".rstrip()

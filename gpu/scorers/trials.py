@@ -31,7 +31,7 @@ def made_up_group(inputs: Inputs, tokenizer: Tokenizer, problem: Problem, texts:
         episode = Episode([{"role": "assistant", "content": text}], "done", 0.0) if inputs.recipe.environment else None
         return Reply(text, tokenizer.encode_reply(text), False, episode)
 
-    return ToScore(problem.origin, problem, [*map(reply, texts)])
+    return ToScore(f"{problem.origin} {texts}", problem, [*map(reply, texts)])
 
 
 def first_step(inputs: Inputs) -> ScoringContext:
@@ -39,6 +39,6 @@ def first_step(inputs: Inputs) -> ScoringContext:
 
 
 def reference_of(problem: Problem) -> str | None:
-    if isinstance(problem.answer, list | dict):
+    if isinstance(problem.answer, list | dict):  # With `data.strict: false`.
         return json.dumps(problem.answer, ensure_ascii=False, default=str)
     return problem.answer if isinstance(problem.answer, str) else None

@@ -94,11 +94,10 @@ class ShardedModel:
     def share_on_host(self, tensors: Tensors, prefix: str = "", *, copy: bool) -> dict[str, torch.Tensor]:
         """The whole tensors that fall to this rank."""
         share: dict[str, torch.Tensor] = {}
-        for at, unit in enumerate(self._units_in(tensors)):
-            gathered = {name: self._gathered(name, tensors[name]) for name in unit}
-            if at % self._ranks.size == self._ranks.rank:
-                stored = self.names.to_stored(gathered)
-                share |= {prefix + name: host_copy(t) if copy or t.is_cuda else t.contiguous() for name, t in stored}
+        units, size = self._units_in(tensors), self._ranks.size
+        for start in range(0, len(units), size):
+            stored = self.names.to_stored(self._one_for_each_rank(units[start : start + size], tensors))
+            share |= {prefix + name: host_copy(t) if copy or t.is_cuda else t.contiguous() for name, t in stored}
         return share
 
     @torch.no_grad()
@@ -160,6 +159,26 @@ class ShardedModel:
         whole = padded.new_empty((len(padded) * self._ranks.size, *rest))
         dist.all_gather_into_tensor(whole, padded)
         return whole[:length]
+
+    def _one_for_each_rank(self, units: list[list[str]], tensors: Tensors) -> dict[str, torch.Tensor]:
+        """Gathers the first unit on the first rank, the second on the second, and so on, all in one exchange."""
+        rank, size = self._ranks.rank, self._ranks.size
+        if size == 1:
+            return {name: tensors[name] for name in units[0]}
+        shapes = {name: self._shapes[name].shape for unit in units for name in unit}
+        padded = {name: -(-shape[0] // size) * shape[1:].numel() for name, shape in shapes.items()}
+        lengths = [sum(padded[name] for name in unit) for unit in units] + [0] * (size - len(units))
+        sent = torch.zeros(sum(lengths), dtype=tensors[units[0][0]].dtype, device=self._device)
+        for name, place in zip(padded, sent.split([*padded.values()]), strict=True):
+            copy_across(place[: tensors[name].numel()].view(tensors[name].shape), tensors[name])
+        received = sent.new_empty((size, lengths[rank]))
+        dist.all_to_all_single(received.view(-1), sent, [lengths[rank]] * size, lengths)
+        own = units[rank] if rank < len(units) else []
+        pieces = received.split([padded[name] for name in own], 1) if own else ()
+        return {
+            name: piece.flatten()[: shapes[name].numel()].view(shapes[name])
+            for name, piece in zip(own, pieces, strict=True)
+        }
 
     def _shard(self) -> None:
         mesh, policy = (

@@ -1,212 +1,306 @@
-"""The run's worker processes: starts missing ones, calls them under time limits, and drops those that fail."""
+"""The run's worker processes: starts missing ones, calls them under time limits, and drops those that fail.
+
+Many calls can be under way at once. The flow has one thread, so every wait here also looks after all the others.
+"""
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from typing import Any
+import time
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
-from checkpoints.run import Run
 from checkpoints.run_folder import Role, WorkerRecord
-from gpu.cluster.actor import BUILD, WorkerRaised
-from gpu.cluster.client import ClusterLost, OutOfTime, Ticket, WorkerLost
+from gpu.cluster.actor import WorkerRaised
+from gpu.cluster.calls import Invocation, build, invocation
+from gpu.cluster.client import ClusterLost, OutOfTime, WorkerLost
+from gpu.cluster.context import RunContext
+from gpu.cluster.heartbeat import BEAT_SECONDS
 from gpu.cluster.messages import Spawn
 from gpu.cluster.reservation import Reservation, WorkerSlot
 from gpu.processes.variables import worker_environment
+from gpu.scorers.limits import share_of
+from gpu.scorers.worker import ScoringWorker
+from gpu.workers.builders import model_worker
+from gpu.workers.groups import Pending, Result, Worker, WorkerGroup
 from gpu.workers.time_limits import Limit, TimeLimits
 from grpo.errors import PermanentError, RetriesSpent, Unavailable
 from grpo.planning.plan import Hardware
 
-Calls = Mapping[str, tuple[str, tuple[Any, ...]]]
+if TYPE_CHECKING:
+    from gpu.workers.model_worker import ModelWorker
 
+_MOST_REWARD_PROCESSES = 16
 _DEVICE_FAULT = re.compile(
     r"uncorrectable (ECC|NVLink)|unspecified launch failure|CUDA-capable device|CUDA unknown error"
 )
 
 
-@dataclass(eq=False)
-class WorkerGroup:
-    """The processes of one role. They work in step, so they are started and replaced together."""
-
-    role: Role
-    names: list[str]
-    sites: list[WorkerSlot]
-    records: list[WorkerRecord]
-    """By rank, and then once more if the trainer is also the generator."""
-    version: int | None = None
-    """Of the weights that it holds."""
-    is_generating: bool = False
-    """Whether its generator has started."""
-
-    def calls(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> Calls:
-        """For as many ranks as there are `arguments`."""
-        return {name: (method, given) for name, given in zip(self.names, arguments, strict=False)}
-
-    def all(self, method: str, *arguments: Any) -> Calls:
-        return self.calls(method, [arguments] * len(self.names))
-
-
-@dataclass(frozen=True)
-class Underway:
-    ticket: Ticket
-    limit: Limit
-    kind: tuple[str, str]
-
-
 class WorkerManager:
-    def __init__(self, run: Run) -> None:
-        self._run, self.reservation = run, Reservation(run)
-        self._generator_role: Role = "trainer" if run.plan.shares_weights else "generator"
-        self.teams: dict[Role, WorkerGroup] = {}
+    def __init__(self, run: RunContext) -> None:
+        self._run, self._plan, self.reservation = run, run.plan, Reservation(run)
+        self._groups: dict[tuple[Role, int], WorkerGroup[Any]] = {}
+        self._pending: list[Pending[Any]] = []
         self._hardware: dict[tuple[str | None, str | None], Hardware] = {}
-        self._limits = TimeLimits(run.recipe.recovery.timeouts)
+        self._limits = TimeLimits(run.plan.recipe.recovery.timeouts)
+        self._life_checked = 0.0
 
     @property
-    def trainer(self) -> WorkerGroup:
-        return self.teams["trainer"]
+    def trainers(self) -> "WorkerGroup[ModelWorker] | None":
+        return self._groups.get(("trainer", 0))
 
     @property
-    def generator(self) -> WorkerGroup:
-        return self.teams[self._generator_role]
+    def engines(self) -> "list[WorkerGroup[ModelWorker]]":
+        return self._of_role("trainer" if self._plan.shares_weights else "generator")
 
-    def has(self, team: WorkerGroup) -> bool:
-        return self.teams.get(team.role) is team
+    @property
+    def scorers(self) -> list[WorkerGroup[ScoringWorker]]:
+        return self._of_role("scorer")
 
-    def fill(self) -> None:
-        """Gives every role its processes. On a GPU the models load later, one after the other."""
-        roles: tuple[Role, ...] = ("trainer", self._generator_role, "scorer")
-        vacant = [role for role in dict.fromkeys(roles) if role not in self.teams]
-        if not vacant:
-            return
-        with self._faults_of([]):
-            cluster = self.reservation.open()
-            spawns = {role: self._spawns(role) for role in vacant}
-            places = iter(cluster.spawn([spawn for role in vacant for spawn in spawns[role]]))
-        builds: dict[str, tuple[str, tuple[Any, ...]]] = {}
-        for role in vacant:
-            names, sites = [spawn.worker for spawn in spawns[role]], self.reservation.sites[role]
-            records = [
-                WorkerRecord(role=role, rank=rank, host=host, pid=pid, log=f"logs/{name}.log")
-                for rank, (name, (host, pid)) in enumerate(zip(names, places, strict=False))
-            ]
-            if role == self._generator_role == "trainer":
-                records += [record.model_copy(update={"role": "generator"}) for record in records]
-            self.teams[role] = team = WorkerGroup(role, names, sites, records)
-            builds |= team.calls(BUILD, [self._contents(role, site) for site in sites])
-        self._run.update(workers=[record for team in self.teams.values() for record in team.records])
-        self.call("start", builds)
-        for team in (self.teams[role] for role in vacant if role != "scorer"):
-            if not self._run.recipe.cluster.is_local:
-                found = self.call("start", team.all("hardware"))
-                self._hardware |= {(site.node, site.gpu): own for site, own in zip(team.sites, found, strict=True)}
-        kinds = {hardware.summary for hardware in self._hardware.values() or [self._run.plan.hardware]}
-        self._run.update(hardware="; ".join(sorted(kinds)))
+    def has(self, group: WorkerGroup[Any]) -> bool:
+        return self._groups.get((group.role, group.index)) is group
 
-    def call(self, limit: Limit, calls: Calls) -> list[Any]:
-        return self.collect(self.submit(limit, calls))
-
-    def submit(self, limit: Limit, calls: Calls) -> Underway:
-        assert self.reservation.cluster
-        with self._faults_of(list(calls)):
-            ticket = self.reservation.cluster.submit(calls)
-        return Underway(ticket, limit, (next(iter(calls.values()))[0], self._run.stage))
-
-    def collect(self, underway: Underway) -> list[Any]:
-        assert self.reservation.cluster
-        ticket, limit, kind = underway.ticket, underway.limit, underway.kind
+    def fill(self, *roles: Role) -> None:
+        """Starts the missing processes of those roles. The models load later, one role after the other."""
+        roles = tuple(dict.fromkeys("trainer" if r == "generator" and self._plan.shares_weights else r for r in roles))
         try:
-            with self._faults_of(ticket.workers):
-                seconds = min(self._limits.seconds(limit, kind), self._run.clock.seconds_left())
-                results = self.reservation.cluster.collect(ticket, seconds)
-                raised = [(name, result) for name, result in results.items() if isinstance(result, Exception)]
-                # One of our own faults tells more than what it made the other ranks raise.
-                for name, error in sorted(raised, key=lambda pair: isinstance(pair[1], WorkerRaised)):
-                    self._blame(name)
-                    raise _Raised(name, f"raised {error}") if isinstance(error, WorkerRaised) else error
-        except OutOfTime as fault:
-            self._run.clock.require_time()
-            if self._limits.overran_again(kind):
-                advice = f"So did the one before. If it is only slow, raise `recovery.timeouts.{limit}`."
-                raise RetriesSpent(f"{fault} {advice}") from None
-            raise
-        self._limits.finished(kind, ticket.seconds)
-        return [results[name] for name in ticket.workers]
+            cluster = self.reservation.open()
+            vacant = [(role, at) for role in roles for at in range(self._count(role)) if (role, at) not in self._groups]
+            spawns = {key: self._spawns(*key) for key in vacant}
+            started = iter(cluster.spawn([*itertools.chain(*spawns.values())]) if vacant else ())
+        except Exception as fault:
+            raise self._after_fault(fault, None)  # noqa: B904 (it is the fault itself, or has it as its cause)
+        for (role, index), own in spawns.items():
+            ranks = self._ranks(role, index)
+            records = [
+                WorkerRecord(role=role, rank=rank, host=host, pid=pid, log=f"logs/{spawn.worker}.log")
+                for rank, spawn, (host, pid) in zip(ranks, own, started, strict=False)
+            ]
+            slots = [self.reservation.slots[role][rank] for rank in ranks]
+            self._groups[role, index] = WorkerGroup(role, index, [spawn.worker for spawn in own], slots, records)
+        if vacant:
+            self._build([self._groups[key] for key in vacant])
 
-    def drop(self, team: WorkerGroup) -> None:
-        if self.has(team) and (cluster := self.reservation.cluster):
-            del self.teams[team.role]
+    def call(self, limit: Limit, group: WorkerGroup[Worker], call: Callable[[Worker, int], Result]) -> list[Result]:
+        """`call` gets a stand-in for each worker, with its rank, and calls one of its methods."""
+        return self.call_each(limit, [group], call)[0]
+
+    def call_each(
+        self, limit: Limit, groups: Sequence[WorkerGroup[Worker]], call: Callable[[Worker, int], Result]
+    ) -> list[list[Result]]:
+        """Waits for all, and then raises the first fault."""
+        return self._results(limit, [self.submit(group, call) for group in groups])
+
+    def call_first(self, limit: Limit, group: WorkerGroup[Worker], call: Callable[[Worker], Result]) -> Result:
+        """Only the group's first rank."""
+        pending = self._submit(group, [invocation(lambda worker, _: call(worker), 0)])
+        result: Result = self._results(limit, [pending])[0][0]
+        return result
+
+    def submit(
+        self,
+        group: WorkerGroup[Worker],
+        call: Callable[[Worker, int], Result],
+        then: Callable[[Pending[Result]], None] | None = None,
+        *,
+        is_urgent: bool = False,
+    ) -> Pending[Result]:
+        """Returns at once, and never raises: a fault is the call's outcome."""
+        return self._submit(group, [invocation(call, rank) for rank in range(len(group.names))], then, is_urgent)
+
+    def finish(self, limit: Limit, calls: Sequence[Pending[Any]]) -> None:
+        """Waits for all those calls, or until one has a fault, which it raises."""
+
+        def awaited() -> list[Pending[Any]]:
+            return [] if any(call.fault for call in calls) else [call for call in calls if not call.is_over]
+
+        self.wait(limit, calls[0].method if calls else "", awaited)
+        if faults := [call.fault for call in calls if call.fault]:
+            raise faults[0]
+
+    def wait(
+        self, limit: Limit, kind: Hashable, awaited: Callable[[], Sequence[Pending[Any]]], since: float | None = None
+    ) -> None:
+        """Until no call is `awaited`. The time limit is learned from earlier work of that `kind`, begun at `since`."""
+        began, seconds = time.monotonic(), min(self._limits.seconds(limit, kind), self._run.clock.seconds_left())
+        self.attend()
+        while late := awaited():
+            if time.monotonic() > began + seconds:
+                raise self._overrun(late, limit, kind, seconds)
+            self.attend(waits=True)
+        self._limits.finished(kind, time.monotonic() - (since or began))
+
+    def attend(self, *, waits: bool = False) -> None:
+        """Ends the calls that are over, after it has waited a moment for a reply if it `waits`."""
+        if waits and (cluster := self.reservation.cluster) and not any(call.fault for call in self._pending):
             try:
-                cluster.stop({name: record.pid for name, record in zip(team.names, team.records, strict=False)})
+                cluster.receive()
             except ClusterLost as fault:
-                self.reservation.after_fault(fault, fault.node)
-                self.teams.clear()
+                self._after_fault(fault, None)
+        checks_life = time.monotonic() > self._life_checked + BEAT_SECONDS
+        self._life_checked = time.monotonic() if checks_life else self._life_checked
+        for pending in list(self._pending):
+            if pending.fault or self._has_ended(pending, checks_life):
+                self._pending.remove(pending)
+                pending.is_over = True
+                if pending.then:
+                    pending.then(pending)
+
+    def drop(self, group: WorkerGroup[Any], cause: Exception | None = None) -> None:
+        if not (self.has(group) and (cluster := self.reservation.cluster)):
+            return
+        del self._groups[group.role, group.index]
+        self._fail_calls(group, cause or WorkerLost(group.names[0], "was stopped."))
+        try:
+            cluster.stop({name: record.pid for name, record in zip(group.names, group.records, strict=True)})
+        except ClusterLost as fault:
+            self._after_fault(fault, None)
 
     def release(self) -> None:
         try:
-            if self._run.recipe.cluster.kind == "ray":  # Its nodes live on, and must not keep a frozen worker.
-                for team in list(self.teams.values()):
+            if self._plan.recipe.cluster.kind == "ray":  # Its nodes live on, and must not keep a frozen worker.
+                for group in list(self._groups.values()):
                     with suppress(Exception):
-                        self.drop(team)
+                        self.drop(group)
         finally:
-            self.teams.clear()
+            self._groups.clear()
+            self._pending.clear()
             self.reservation.release()
 
-    @contextmanager
-    def _faults_of(self, workers: list[str]) -> Iterator[None]:
+    def _submit(
+        self,
+        group: WorkerGroup[Any],
+        calls: Sequence[Invocation],
+        then: Callable[[Pending[Any]], None] | None = None,
+        is_urgent: bool = False,
+    ) -> Pending[Any]:
+        self._pending.append(pending := Pending[Any](group, calls[0].method, then))
+        if not (self.has(group) and (cluster := self.reservation.cluster)):
+            pending.fault = WorkerLost(group.names[0], "is gone.")
+            return pending
         try:
-            yield
+            pending.ticket = cluster.submit(dict(zip(group.names, calls, strict=False)), is_urgent=is_urgent)
         except Exception as fault:
-            node = fault.node if isinstance(fault, ClusterLost) else None
-            if isinstance(fault, WorkerLost):
-                site = self._blame(fault.worker)
-                node = site.node if _points_at_its_node(fault) else None
-                if self._run.recipe.cluster.kind == "ray":  # While there still is a connection to kill it through.
-                    self.drop(self._team_of(fault.worker))
-            is_of_the_cluster = isinstance(fault, ClusterLost | WorkerLost | Unavailable)
-            cause = self.reservation.after_fault(fault, node) if is_of_the_cluster else fault
-            if self.reservation.cluster is None:
-                self.teams.clear()
-            # Each may have stopped halfway through its work. Only a reward's own failure leaves its process sound.
-            for team in [team for team in self.teams.values() if set(team.names) & set(workers)]:
-                if not (team.role == "scorer" and isinstance(fault, PermanentError)):
-                    self.drop(team)
-            if cause is fault:
-                raise
-            raise cause from fault
+            pending.fault = self._after_fault(fault, group)
+        return pending
 
-    def _team_of(self, name: str) -> WorkerGroup:
-        return next(team for team in self.teams.values() if name in team.names)
+    def _results(self, limit: Limit, calls: Sequence[Pending[Any]]) -> list[list[Any]]:
+        self.wait(limit, calls[0].method if calls else "", lambda: [call for call in calls if not call.is_over])
+        if faults := [call.fault for call in calls if call.fault]:
+            raise faults[0]
+        return [call.results for call in calls]
 
-    def _blame(self, name: str) -> WorkerSlot:
-        team = self._team_of(name)
-        rank = team.names.index(name)
-        self._run.first_failed_worker = self._run.first_failed_worker or team.records[rank]
-        return team.sites[rank]
+    def _has_ended(self, pending: Pending[Any], checks_life: bool) -> bool:
+        cluster, ticket = self.reservation.cluster, pending.ticket
+        assert cluster and ticket
+        try:
+            if (results := cluster.results(ticket)) is None:
+                if checks_life:
+                    cluster.require_life(ticket)
+                return False
+            raised = [(name, result) for name, result in results.items() if isinstance(result, Exception)]
+            # One of our own faults tells more than what it made the other ranks raise.
+            for name, error in sorted(raised, key=lambda pair: isinstance(pair[1], WorkerRaised)):
+                self._blame(pending.group, name)
+                raise _Raised(name, f"raised {error}") if isinstance(error, WorkerRaised) else error
+            pending.results = [results[name] for name in ticket.workers]
+        except Exception as fault:
+            pending.fault = self._after_fault(fault, pending.group)
+        return True
 
-    def _spawns(self, role: Role) -> list[Spawn]:
-        run, logs = self._run, self._run.folder.logs
-        cluster, by_ipc = run.recipe.cluster, run.plan.refit == "CUDA IPC"
-        attempt = next(n for n in itertools.count(1) if not (logs / f"{role}-0-attempt-{n}.log").exists())
-        spawns = []
-        for rank, site in enumerate(self.reservation.sites[role]):
-            name = f"{role}-{rank}-attempt-{attempt}"
-            env = worker_environment(role, rank, site.gpu, site.cores, is_local=cluster.is_local, uses_cuda_ipc=by_ipc)
-            spawns.append(Spawn(name, site.node, logs / f"{name}.log", run.inputs.workdir, env | cluster.variables))
+    def _overrun(self, late: Sequence[Pending[Any]], limit: Limit, kind: Hashable, seconds: float) -> Exception:
+        faults = [
+            self._after_fault(OutOfTime(next(iter(call.ticket.awaited), call.group.names[0]), seconds), call.group)
+            for call in late
+            if call.ticket and self.has(call.group)
+        ] or [OutOfTime(late[0].group.names[0], seconds)]
+        self._run.clock.require_time()
+        if self._limits.overran_again(kind):
+            return RetriesSpent(
+                f"{faults[0]} So did the one before. If it is only slow, raise `recovery.timeouts.{limit}`."
+            )
+        return faults[0]
+
+    def _after_fault(self, fault: Exception, group: WorkerGroup[Any] | None) -> Exception:
+        """Drops what cannot be used again, and returns the fault by its true cause."""
+        node = fault.node if isinstance(fault, ClusterLost) else None
+        if isinstance(fault, WorkerLost) and group:
+            slot = self._blame(group, fault.worker)
+            node = slot.node if _points_at_its_node(fault) else None
+            if self._plan.recipe.cluster.kind == "ray":  # While there still is a connection to kill it through.
+                self.drop(group, fault)
+        is_of_the_cluster = isinstance(fault, ClusterLost | WorkerLost | Unavailable)
+        cause = self.reservation.after_fault(fault, node) if is_of_the_cluster else fault
+        if cause is not fault:
+            cause.__cause__ = fault
+        if self.reservation.cluster is None:
+            self._groups.clear()
+            self._fail_calls(None, cause)
+        # It may have stopped halfway through its work. Only a reward's own failure leaves its process sound.
+        elif group and not (group.role == "scorer" and isinstance(fault, PermanentError)):
+            self.drop(group, cause)
+        return cause
+
+    def _fail_calls(self, group: WorkerGroup[Any] | None, cause: Exception) -> None:
+        for pending in self._pending:
+            if group in (None, pending.group):
+                pending.fault = pending.fault or cause
+
+    def _blame(self, group: WorkerGroup[Any], name: str) -> WorkerSlot:
+        self._run.listener.worker_failed(group.records[rank := group.names.index(name)])
+        return group.slots[rank]
+
+    def _of_role(self, role: Role) -> list[WorkerGroup[Any]]:
+        return [self._groups[key] for key in sorted(self._groups) if key[0] == role]
+
+    def _count(self, role: Role) -> int:
+        return {"trainer": 1, "generator": self._plan.engines, "scorer": len(self.reservation.slots["scorer"])}[role]
+
+    def _ranks(self, role: Role, index: int) -> range:
+        size = len(self.reservation.slots[role]) // self._count(role)
+        return range(index * size, (index + 1) * size)
+
+    def _spawns(self, role: Role, index: int) -> list[Spawn]:
+        cluster, logs, ranks = self._plan.recipe.cluster, self._run.folder.logs, self._ranks(role, index)
+        attempt = next(n for n in itertools.count(1) if not (logs / f"{role}-{ranks[0]}-attempt-{n}.log").exists())
+        spawns, by_ipc = [], self._plan.refit == "CUDA IPC"
+        for rank in ranks:
+            name, slot = f"{role}-{rank}-attempt-{attempt}", self.reservation.slots[role][rank]
+            env = worker_environment(role, rank, slot.gpu, slot.cores, is_local=cluster.is_local, uses_cuda_ipc=by_ipc)
+            spawns.append(
+                Spawn(name, slot.node, logs / f"{name}.log", self._run.inputs.workdir, env | cluster.variables)
+            )
         return spawns
 
-    def _contents(self, role: Role, site: WorkerSlot) -> tuple[Any, ...]:
-        """The class that a process holds, and its arguments."""
-        run = self._run
-        if role == "scorer":
-            return (
-                "gpu.scorers.scorer:Scorer",
-                self.reservation.rewards,
-                run.recipe.cluster.scorers or min(site.cores, 16),
-            )
+    def _build(self, groups: list[WorkerGroup[Any]]) -> None:
+        self._announce()
+        builds = [[self._contents(group, rank) for rank in range(len(group.names))] for group in groups]
+        self._results("start", [*map(self._submit, groups, builds)])
+        if not self._plan.recipe.cluster.is_local:
+            models: list[WorkerGroup[ModelWorker]] = [group for group in groups if group.role != "scorer"]
+            for group, found in zip(models, self.call_each("start", models, lambda w, _: w.hardware()), strict=True):
+                self._hardware |= {(slot.node, slot.gpu): own for slot, own in zip(group.slots, found, strict=True)}
+            self._announce()
+
+    def _announce(self) -> None:
+        records = [record for role in ("trainer", "generator", "scorer") for record in self._records(role)]
+        known = [self._plan.hardware] if self._plan.recipe.cluster.is_local else self._hardware.values()
+        self._run.listener.workers_started(records, "; ".join(sorted({one.summary for one in known})) or None)
+
+    def _records(self, role: Role) -> list[WorkerRecord]:
+        """An engine on the trainers' weights is listed with their processes."""
+        groups = self.engines if role == "generator" else self._of_role(role)
+        return [record.model_copy(update={"role": role}) for group in groups for record in group.records]
+
+    def _contents(self, group: WorkerGroup[Any], rank: int) -> Invocation:
+        name, slot = group.names[rank], group.slots[rank]
+        if group.role == "scorer":
+            total, place = self._plan.recipe.cluster.scorers, (group.index, self._count("scorer"))
+            processes = share_of(total, *place) if total else min(slot.cores, _MOST_REWARD_PROCESSES)
+            return build(ScoringWorker, name, self.reservation.rewards, processes, *place)
         # A replacement would count as taken what the other role already holds of their GPU.
-        known = self._hardware.get((site.node, site.gpu))
-        return "gpu.workers.model_worker:ModelWorker", run.inputs.model.folder, run.plan, site.address, known
+        known = self._hardware.get((slot.node, slot.gpu))
+        return build(model_worker, self._run.inputs.model.folder, self._plan, slot.address, known, name)
 
 
 class _Raised(WorkerLost):

@@ -11,25 +11,27 @@ from typing import Any
 
 import torch
 
+from checkpoints.journal.entry import Location
 from checkpoints.saving import join_shares, write_share
-from checkpoints.store import Manifest, Witness
+from checkpoints.store import Manifest, Witness, verify_share
 from checkpoints.tensor_files import SafetensorsFolder
 from checkpoints.tensor_names import TensorNames, empty_model
 from gpu.environments.pool import EnvironmentPool
-from gpu.generators.rollout import roll_out
+from gpu.generators.engine import Engine
+from gpu.generators.jobs import GenerationJob, Progress
 from gpu.machine.hardware import find_hardware, require_usable_cuda
 from gpu.processes.allocator import keep_freed_memory
-from gpu.refit.broadcast_group import BroadcastGroup
-from gpu.refit.relay import Offer, Slot
+from gpu.refit.messages import Bucket
 from gpu.refit.transfer import Receiver, Sender
+from gpu.trainers.shares import ShareReader
 from gpu.trainers.step import train_step
 from gpu.trainers.witness import witness_of
 from gpu.workers import ranks
 from gpu.workers.backends import new_generator, new_trainer
 from gpu.workers.rendezvous import GroupRank, Rendezvous
-from grpo.algorithm.rollouts import Assignment, Group, Sampling
+from grpo.algorithm.batch import GroupPart
 from grpo.data.tokenizer import Tokenizer
-from grpo.errors import RefitFailed
+from grpo.errors import Damaged, RefitFailed
 from grpo.planning.memory import Fit
 from grpo.planning.plan import Hardware, ModelRole, Plan
 from grpo.turns.code import EnvironmentCode
@@ -39,16 +41,22 @@ _ALONE, _NO_CODE = GroupRank(), EnvironmentCode()
 
 class ModelWorker:
     def __init__(
-        self, model_folder: Path, plan: Plan, address: str = "127.0.0.1", hardware: Hardware | None = None
+        self,
+        model_folder: Path,
+        plan: Plan,
+        address: str = "127.0.0.1",
+        hardware: Hardware | None = None,
+        name: str = "worker",
     ) -> None:
-        self._folder, self._address = model_folder, address
+        self._folder, self._address, self._name = model_folder, address, name
         if plan.device == "cuda" and not plan.recipe.cluster.is_local:
             require_usable_cuda()
         # Only now is a remote node's GPU known, and no model has been loaded into it yet.
         self._plan = plan if plan.recipe.cluster.is_local else replace(plan, hardware=hardware or find_hardware())
         self._trained: int | None = None
         self._sampling: int | None = None
-        self._link: BroadcastGroup | None = None
+        self._refit_ends: list[Sender | Receiver] = []
+        self._refit_rendezvous: Rendezvous | None = None
         ranks.use_address(address)
         if plan.device == "cpu":
             keep_freed_memory()
@@ -62,10 +70,18 @@ class ModelWorker:
     def host_rendezvous(self, folder: Path | None) -> Rendezvous:
         return ranks.host_rendezvous(folder, self._address, self._plan.recipe.cluster.ports)
 
+    def verify_checkpoint(self, checkpoint: Path, rank: int, size: int) -> str | None:
+        """Hashes this rank's files, and returns any damage. Raising it would cost the worker its process."""
+        try:
+            verify_share(checkpoint, rank, size)
+        except Damaged as damage:
+            return str(damage)
+        return None
+
     def start_trainer(
         self, checkpoint: Path | None, version: int, place: GroupRank = _ALONE, fit: Fit | None = None
     ) -> dict[str, Any]:
-        """Returns the backend's own settings."""
+        """The first rank returns the backend's own settings."""
         self._share_out(fit, "trainer")
         self._trainer = new_trainer(self._folder, self._plan, ranks.join(place, self._plan.device))
         if checkpoint:
@@ -75,46 +91,60 @@ class ModelWorker:
         self._saver = ThreadPoolExecutor(1, initializer=os.nice, initargs=(10,))
         bucket_bytes = int(self._plan.recipe.generator.bucket_megabytes * 10**6)
         self._sender = Sender(self._trainer, bucket_bytes, torch.device(self._plan.device))
+        self._refit_ends.append(self._sender)
+        self._shares = ShareReader(self._plan.recipe.trainer, self._trainer.ranks)
         self._trainer.discard()
-        return self._trainer.settings
+        return {} if place.rank else self._trainer.settings
 
     def start_generator(
         self, place: GroupRank = _ALONE, code: EnvironmentCode = _NO_CODE, fit: Fit | None = None
     ) -> None:
         self._share_out(fit, "generator")
-        recipe, self._speaks_for_engine = self._plan.recipe, place.rank == 0
+        recipe, self._is_first_of_engine = self._plan.recipe, place.rank == 0
         trained = TensorNames(empty_model(self._folder), SafetensorsFolder(self._folder).described).trained
         shared = self._trainer if self._plan.shares_weights else None
-        self._generator = new_generator(self._folder, self._plan, trained, place, shared)
-        self._environments = EnvironmentPool(code, recipe.turns, ranks.Ranks(place.rank, place.size))
-        self._tokenizer = Tokenizer(self._folder, recipe.data, self._environments.schemas)
-        self._sampling = 0
-        self._receiver = Receiver(self._generator, trained)
+        generator = new_generator(self._folder, self._plan, trained, place, shared)
+        environments = EnvironmentPool(code, recipe.turns, ranks.Ranks(place.rank, place.size))
+        tokenizer, writer = (
+            Tokenizer(self._folder, recipe.data, environments.schemas),
+            None if place.rank else self._name,
+        )
+        self._engine, self._sampling = Engine(generator, tokenizer, environments, self._plan, writer), 0
+        self._receiver = Receiver(generator, trained, torch.device(self._plan.device))
+        self._refit_ends.append(self._receiver)
 
     def _share_out(self, fit: Fit | None, role: ModelRole) -> None:
         """Plans for this worker's own GPU, with the fit that the flow has chosen for all."""
         self._plan = self._plan.on(self._plan.hardware, fit or self._plan.fit, role)
 
-    def generate(self, version: int, assignments: Sequence[Assignment], sampling: Sampling) -> list[Group]:
-        """All ranks of an engine come to the same groups, and its first returns them."""
-        _require_version("generator", self._trained if self._plan.shares_weights else self._sampling, version)
-        groups = roll_out(self._generator, self._tokenizer, assignments, sampling, self._environments)
-        return groups if self._speaks_for_engine else []
+    def generate(self, job: GenerationJob, positions: Sequence[int], has_more: bool) -> Progress | None:
+        """Submits those groups to the engine, and polls it. One call for both keeps the GPU's pause short."""
+        _require_version("generator", self._trained if self._plan.shares_weights else self._sampling, job.stamp.version)
+        self._engine.submit(job, positions)
+        progress = self._engine.poll(has_more=has_more)
+        return progress if self._is_first_of_engine else None
 
     def sleep(self) -> None:
         self._sampling = None
-        self._generator.sleep()
+        self._engine.generator.sleep()
 
-    def train(self, step: int, shares: Sequence[Sequence[Group]], is_stale: bool = False) -> dict[str, float]:
-        """`shares` has this rank's groups for each update. A skipped step has none, and only moves the version on."""
+    def train(
+        self, step: int, journal: Path, share: Sequence[Sequence[tuple[GroupPart, Location]]] | None, is_stale: bool
+    ) -> dict[str, float]:
+        """A skipped step has no updates in its share, and only moves the version on. Rank 0 returns the metrics."""
         _require_version("trainer", self._trained, step - 1)
-        self._trained = None
-        metrics = train_step(self._trainer, shares, step, self._plan, is_stale) if shares else {}
+        self._trained, updates = None, self._shares.share(journal, share)
+        metrics = train_step(self._trainer, updates, step, self._plan, is_stale) if updates else {}
         self._trained = step
-        return metrics
+        return {} if self._trainer.ranks.rank else metrics
 
-    def witness(self, samples: Sequence[Group]) -> Witness:
-        return witness_of(self._trainer, samples, self._plan)
+    def witness(self, journal: Path, samples: Sequence[Location]) -> Witness | None:
+        """The last rank returns it, since with a pipeline only the last stage knows the log-probabilities."""
+        witness, own = (
+            witness_of(self._trainer, self._shares.samples(journal, samples), self._plan),
+            self._trainer.ranks,
+        )
+        return witness if own.rank == own.size - 1 else None
 
     def begin_save(self, scratch: Path, step: int) -> None:
         _require_version("trainer", self._trained, step)
@@ -136,42 +166,41 @@ class ModelWorker:
 
         self._save: Future[tuple[Any, float]] = self._saver.submit(timed)
 
-    def link(self, place: GroupRank) -> None:
-        self.unlink()
-        self._link = BroadcastGroup(place, self._plan.device)
-
-    def unlink(self) -> None:
-        link, self._link = self._link, None
-        if link:
-            link.close()
-
-    def begin_sending(self, version: int, sends: bool) -> Offer:
+    def prepare_sending(self, version: int, sends: bool, rendezvous_folder: Path | None) -> Bucket | None:
+        """A rank that does not send still helps to gather the tensors."""
         _require_version("trainer", self._trained, version)
-        return self._sender.begin(version, sends, self._link)
+        bucket = self._sender.prepare(sends=sends, is_colocated=self._plan.request.colocated)
+        if bucket is None or self._plan.request.colocated:
+            return bucket
+        self._refit_rendezvous = self._refit_rendezvous or self.host_rendezvous(rendezvous_folder)
+        return replace(bucket, rendezvous=self._refit_rendezvous)
 
-    def fill_bucket(self) -> list[Slot]:
-        return self._sender.fill()
-
-    def finish_sending(self, read_back: set[str]) -> dict[str, int]:
-        return self._sender.finish(read_back)
+    def send_weights(self, place: GroupRank | None, read_back: list[str] | None) -> dict[str, int] | None:
+        """Rank 0 is told which tensors are read back, and returns their checksums."""
+        checksums = self._sender.transfer(place, self._trainer.ranks.of_first(read_back or []))
+        return None if self._trainer.ranks.rank else checksums
 
     def release_memory(self) -> None:
         self._sender.release()
 
-    def begin_receiving(self, offer: Offer) -> None:
-        self._sampling, self._arriving = None, offer.version
-        self._receiver.begin(offer, self._link)
+    def prepare_receiving(self, version: int) -> list[str]:
+        """An engine's first rank returns the names of the tensors that are read back."""
+        self._sampling, self._arriving = None, version
+        names = self._receiver.prepare()
+        return names if self._is_first_of_engine else []
 
-    def load_bucket(self, slots: list[Slot]) -> None:
-        self._receiver.load(slots)
+    def receive_weights(self, bucket: Bucket, place: GroupRank | None) -> list[int] | None:
+        return self._receiver.transfer(bucket, place)
 
-    def finish_receiving(self) -> dict[str, int]:
-        return self._receiver.finish()
-
-    def wake(self) -> None:
-        """Ends a refit that has been verified."""
-        self._generator.wake()
+    def finish_refit(self) -> None:
+        """Once the flow has compared the checksums."""
+        self._engine.generator.wake()
         self._sampling = self._arriving
+
+    def abort_refit(self) -> None:
+        """An urgent call, which ends the transfer under way."""
+        for end in self._refit_ends:
+            end.aborted.set()
 
 
 def _require_version(role: str, held: int | None, needed: int) -> None:

@@ -35,6 +35,13 @@ class Ranks:
         dist.all_gather_object(values, value)
         return values
 
+    def of_first(self, value: Value) -> Value:
+        """Rank 0's value, on every rank."""
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, 0)
+        return values[0]
+
     def total(self, values: torch.Tensor) -> torch.Tensor:
         if self.size > 1:
             values = values.clone()

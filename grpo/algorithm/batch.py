@@ -1,57 +1,105 @@
-"""Which of a step's groups are trained on, and in which update. With dynamic sampling, a step has several rounds."""
+"""Which of a step's groups are trained on, in which update, and by which replica of the trainer."""
 
 import heapq
+import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from grpo.algorithm.advantages import deviation
-from grpo.algorithm.rollouts import Group
+from grpo.algorithm.rollouts import Group, GroupId, Score
+from grpo.algorithm.summaries import GroupSummary, summary_of
 from grpo.config.recipe import Recipe
 
+# Each part of a split group computes the prompt again, so a split has to save at least this share of the time.
+_LEAST_GAIN = 0.1
 
-def rounds_in(groups: Sequence[Group]) -> int:
+
+@dataclass(frozen=True)
+class GroupPart:
+    """The completions of a group that one replica trains on, with all that decides their advantages."""
+
+    id: GroupId
+    completions: Sequence[int]
+    rewards: list[float | None]
+    """Of the whole group."""
+    batch_deviation: float
+
+    def of(self, group: Group) -> Group:
+        own = tuple(replace(group.completions[at], score=Score(self.rewards[at])) for at in self.completions)
+        others = tuple(reward for at, reward in enumerate(self.rewards) if at not in self.completions)
+        return replace(group, completions=own, other_rewards=others, batch_deviation=self.batch_deviation)
+
+
+Share = list[list[GroupPart]]
+"""What one replica trains on in each update of a step."""
+
+
+def rounds_in(groups: Sequence[GroupSummary]) -> int:
+    """With dynamic sampling, a step has several rounds."""
     return groups[-1].id.round + 1 if groups else 0
 
 
-def wants_another_round(groups: Sequence[Group], recipe: Recipe) -> bool:
-    """Of scored groups."""
+def wants_another_round(groups: Sequence[GroupSummary], recipe: Recipe) -> bool:
+    """The groups must be scored."""
     useful = sum(group.has_spread(recipe.algorithm.spread_of) for group in groups)
     return useful < recipe.rollout.prompts and rounds_in(groups) < recipe.algorithm.method.rounds
 
 
-def training_batch(groups: Sequence[Group], recipe: Recipe) -> list[Group]:
+def training_batch(groups: Sequence[GroupSummary], recipe: Recipe) -> list[GroupSummary]:
     """The first groups whose rewards differ. If the rounds ran out before there were enough, others fill the batch."""
     by_use = sorted(groups, key=lambda group: not group.has_spread(recipe.algorithm.spread_of))
-    chosen = sorted(by_use[: recipe.rollout.prompts], key=lambda group: group.id)
-    spread = deviation([reward for group in chosen for reward in group.rewards()])
-    return [replace(group, batch_deviation=spread) for group in chosen]
+    return sorted(by_use[: recipe.rollout.prompts], key=lambda group: group.id)
 
 
-def update_shares(batch: Sequence[Group], updates: int) -> list[list[Group]]:
-    """By place in the batch, which is the slot unless dynamic sampling has replaced groups."""
-    return [list(batch[share::updates]) for share in range(updates)]
+def replica_shares(batch: Sequence[GroupSummary], recipe: Recipe) -> list[Share]:
+    """Groups go to the updates in turn. An empty batch, which is a skipped step's, has no updates."""
+    spread, updates = deviation([reward for group in batch for reward in group.rewards()]), recipe.algorithm.updates
+    dealt = [_balanced(batch[update::updates], spread, recipe) for update in range(updates if batch else 0)]
+    return [[update[replica] for update in dealt] for replica in range(recipe.trainer.replicas)]
 
 
-def worker_shares(batch: Sequence[Group], recipe: Recipe) -> list[list[list[Group]]]:
-    """By trainer, and then by update. A skipped step has no updates."""
-    updates = update_shares(batch, recipe.algorithm.updates) if batch else []
-    trainer = recipe.trainer
-    dealt = [_balanced(groups, trainer.replicas, bool(recipe.algorithm.kl)) for groups in updates]
-    replicas = [trainer.megatron.replica_of(rank, trainer.workers) for rank in range(trainer.workers)]
-    return [[update[replica] for update in dealt] for replica in replicas]
+def worker_shares(groups: Sequence[Group], recipe: Recipe) -> list[list[list[Group]]]:
+    """As `replica_shares`, for groups that are in memory, and by rank."""
+    by_id, trainer = {group.id: group for group in groups}, recipe.trainer
+    shares = replica_shares([*map(summary_of, groups)], recipe)
+    replicas = (trainer.megatron.replica_of(rank, trainer.workers) for rank in range(trainer.workers))
+    return [[[part.of(by_id[part.id]) for part in update] for update in shares[replica]] for replica in replicas]
 
 
-def _balanced(groups: Sequence[Group], workers: int, has_kl: bool) -> list[list[Group]]:
-    """The largest group first, each to the worker with the fewest tokens so far."""
+def _balanced(groups: Sequence[GroupSummary], spread: float, recipe: Recipe) -> list[list[GroupPart]]:
+    """Whole groups if they give the replicas about as many tokens each. Otherwise the large ones are split."""
+    replicas = recipe.trainer.replicas
 
-    def tokens(group: Group) -> int:
-        is_skipped = not has_kl and not group.has_spread()
-        return 1 if is_skipped else len(group.prompt_ids) + sum(len(c.ids) for c in group.completions)
+    def cost(group: GroupSummary, completions: Sequence[int]) -> int:
+        is_skipped = not recipe.algorithm.kl and not group.has_spread()
+        return 1 if is_skipped else group.prompt_tokens + sum(group.completions[at].tokens for at in completions)
 
-    loads = [(0, rank) for rank in range(workers)]
-    shares: list[list[Group]] = [[] for _ in loads]
-    for group in sorted(groups, key=tokens, reverse=True):
-        load, rank = loads[0]
-        shares[rank].append(group)
-        heapq.heapreplace(loads, (load + tokens(group), rank))
-    return [sorted(share, key=lambda group: group.id) for share in shares]
+    whole = [cost(group, range(len(group.completions))) for group in groups]
+    best: tuple[float, list[list[GroupPart]]] = math.inf, []
+    for most in (math.inf, sum(whole) / replicas, sum(whole) / replicas / 2):
+        parts = [
+            (GroupPart(group.id, completions, group.rewards(), spread), cost(group, completions))
+            for group, tokens in zip(groups, whole, strict=True)
+            for completions in _split(group, math.ceil(tokens / most) if tokens > max(most, 1) else 1)
+        ]
+        load, bins = _packed([tokens for _, tokens in parts], replicas)
+        if load < (1 - _LEAST_GAIN) * best[0]:
+            best = load, [[parts[at][0] for at in members] for members in bins]
+    return best[1]
+
+
+def _split(group: GroupSummary, count: int) -> list[Sequence[int]]:
+    if count == 1:
+        return [range(len(group.completions))]
+    return [members for members in _packed([c.tokens for c in group.completions], count)[1] if members]
+
+
+def _packed(sizes: Sequence[int], count: int) -> tuple[int, list[list[int]]]:
+    """Puts each item, the largest first, in the emptiest bin. Returns the largest load, and each bin's items."""
+    loads = [(0, at) for at in range(count)]
+    bins: list[list[int]] = [[] for _ in loads]
+    for item in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
+        load, at = loads[0]
+        bins[at].append(item)
+        heapq.heapreplace(loads, (load + sizes[item], at))
+    return max(loads)[0], [sorted(members) for members in bins]

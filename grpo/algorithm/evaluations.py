@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from grpo.algorithm.metrics import reward_means, unscored_shares
-from grpo.algorithm.rollouts import Group
+from grpo.algorithm.summaries import GroupSummary
 from grpo.config.recipe import Recipe
 from grpo.config.user_code import digest
 from grpo.data.settings import PROMPT_SETTINGS
@@ -45,7 +45,7 @@ class Evaluation(BaseModel):
         return mean_in_words(self.reward, self.unscored, self.unscored_by_reward)
 
 
-def evaluation_metrics(groups: Sequence[Group], series: int, trained_on: float) -> dict[str, float | None]:
+def evaluation_metrics(groups: Sequence[GroupSummary], series: int, trained_on: float) -> dict[str, float | None]:
     totals = [total for group in groups for total in group.rewards() if total is not None]
     found = {"reward" + f"/{label}" * (label != "mean"): mean for label, mean in reward_means(groups).items()}
     found |= {"lowest": min(totals, default=None), "highest": max(totals, default=None), **unscored_shares(groups)}

@@ -4,17 +4,15 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-import numpy as np
-
 from grpo.algorithm.advantages import deviation
 from grpo.algorithm.batch import rounds_in
-from grpo.algorithm.rollouts import Episode, Group
+from grpo.algorithm.summaries import EpisodeSummary, GroupSummary
 
 _FLAT_STEPS = 3
 _REPEAT_STEPS = 50
 
 
-def reward_means(groups: Sequence[Group]) -> dict[str, float | None]:
+def reward_means(groups: Sequence[GroupSummary]) -> dict[str, float | None]:
     """`mean` for the total, and one entry a reward function. Missing scores are left out."""
     scores = [completion.score for group in groups for completion in group.completions]
     columns = {"mean": [score.total for score in scores]}
@@ -23,7 +21,7 @@ def reward_means(groups: Sequence[Group]) -> dict[str, float | None]:
     return {label: sum(values) / len(values) if values else None for label, values in given.items()}
 
 
-def unscored_shares(groups: Sequence[Group]) -> dict[str, float]:
+def unscored_shares(groups: Sequence[GroupSummary]) -> dict[str, float]:
     """Of the completions without a total and, where there are several rewards, without each one's score."""
     scores = [completion.score for group in groups for completion in group.completions]
     labels = [label for label in part_labels(groups) if "/" not in label]
@@ -31,19 +29,19 @@ def unscored_shares(groups: Sequence[Group]) -> dict[str, float]:
     return {"unscored": fmean(score.total is None for score in scores)} | (each if len(each) > 1 else {})
 
 
-def part_labels(groups: Sequence[Group]) -> list[str]:
+def part_labels(groups: Sequence[GroupSummary]) -> list[str]:
     return list({label: None for group in groups for c in group.completions for label in c.score.parts})
 
 
-def rollout_metrics(groups: Sequence[Group]) -> dict[str, float | None]:
+def rollout_metrics(groups: Sequence[GroupSummary]) -> dict[str, float | None]:
     """Over all that was generated, also what dynamic sampling passed over."""
     completions = [completion for group in groups for completion in group.completions]
-    lengths = [int(completion.loss_mask.sum()) for completion in completions]
+    lengths = [completion.sampled_tokens for completion in completions]
     return {
         **{f"reward/{label}": mean for label, mean in reward_means(groups).items()},
         "reward/std": fmean(deviation(group.rewards()) for group in groups),
         # The tokens were drawn from the very distribution, so their mean surprise estimates its entropy without bias.
-        "entropy": -float(np.concatenate([c.logprobs[c.loss_mask] for c in completions]).mean(dtype=np.float64)),
+        "entropy": -sum(completion.logprob for completion in completions) / max(sum(lengths), 1),
         "length/mean": fmean(lengths),
         "length/max": max(lengths),
         "tokens": sum(lengths),
@@ -55,7 +53,7 @@ def rollout_metrics(groups: Sequence[Group]) -> dict[str, float | None]:
     }
 
 
-def _episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+def _episode_metrics(episodes: Sequence[EpisodeSummary]) -> dict[str, float]:
     if not episodes:
         return {}
     return {

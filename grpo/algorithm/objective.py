@@ -31,8 +31,8 @@ def objective_of(groups: Sequence[Group], recipe: Recipe) -> Objective:
     algorithm, method = recipe.algorithm, recipe.algorithm.method
     trees, signal, weights, divisor, all_tokens = [], {}, {}, 0.0, 0
     for group in groups:
-        found = advantages(group.rewards(), method, group.batch_deviation)
-        for completion, advantage in zip(group.completions, found, strict=True):
+        found = advantages([*group.rewards(), *group.other_rewards], method, group.batch_deviation)
+        for completion, advantage in zip(group.completions, found, strict=False):
             tokens = int(completion.loss_mask.sum())
             if advantage is None or not tokens or (algorithm.mask_truncated and completion.truncated):
                 continue

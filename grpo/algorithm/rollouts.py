@@ -1,6 +1,7 @@
-"""The nouns of a step. The unit of work is the group: one prompt and its completions."""
+"""Data types for rollouts: `Group`, `Completion` and `Sampling`. A group is one prompt with its completions."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -8,6 +9,8 @@ import numpy as np
 from grpo.data.problems import Messages, Problem
 
 Ending = Literal["answered", "done", "turns", "tokens", "lost"]
+TOKEN_ARRAYS = {"logprobs": np.float32, "loss_mask": np.bool_, "versions": np.int32}
+"""A completion's arrays with a value for each id. The journal stores each in a column of that name."""
 
 
 class GroupId(NamedTuple):
@@ -46,13 +49,13 @@ class Score:
 
 @dataclass(frozen=True)
 class Episode:
-    """Of a completion with tools or an environment."""
+    """What happened in a completion that used tools or an environment."""
 
     messages: Messages
     """The model's replies, and what it was shown between them."""
     ending: Ending
     reward: float | None = None
-    """The sum of the environment's."""
+    """The sum of the rewards that the environment gave."""
     calls: int = 0
     errors: int = 0
     """Calls that were malformed, raised, or ran out of time."""
@@ -66,6 +69,8 @@ class Episode:
 
 @dataclass(frozen=True, eq=False)
 class Completion:
+    """Token ids that continue the group's prompt, with the per-token arrays in `TOKEN_ARRAYS`."""
+
     ids: np.ndarray
     """As sampled, with the stop token if one came, and with the observations between the replies."""
     logprobs: np.ndarray
@@ -79,10 +84,12 @@ class Completion:
     episode: Episode | None = None
     begins_in_reasoning: bool = False
     """The template has opened the reasoning before `text`."""
+    versions: np.ndarray | None = None
+    """For each id, the version of the policy that sampled it. None for a made-up completion."""
 
     @property
     def transcript(self) -> str:
-        """For people."""
+        """The whole exchange as text, for people to read."""
         if self.episode is None:
             return self.text
         return "\n".join(f"{message['role']}: {message['content']}" for message in self.episode.messages)
@@ -100,9 +107,12 @@ class Group:
     batch_deviation: float | None = None
     """The standard deviation of the whole step's rewards. The group carries it to whichever worker trains it."""
     images: tuple[bytes, ...] = ()
+    other_rewards: tuple[float | None, ...] = ()
+    """If the group is split over trainers: those of the completions that the others train on."""
 
-    def rewards(self, label: str | None = None) -> list[float | None]:
-        return [c.score.total if label is None else c.score.parts.get(label) for c in self.completions]
+    def rewards(self) -> list[float | None]:
+        return [completion.score.total for completion in self.completions]
 
-    def has_spread(self, label: str | None = None) -> bool:
-        return len(set(self.rewards(label)) - {None}) > 1
+    def with_scores(self, scores: Iterable[Score]) -> "Group":
+        pairs = zip(self.completions, scores, strict=True)
+        return replace(self, completions=tuple(replace(completion, score=score) for completion, score in pairs))

@@ -175,6 +175,11 @@ class Checkpoint(Settings):
         return self
 
 
+class Journal(Settings):
+    max_gigabytes: Positive | None = None
+    """Past this, the oldest steps are deleted from [the journal](run-folder.md#the-journal), unless they are needed."""
+
+
 class Publish(Settings):
     enabled: bool = True
     """`false` ends the run with its last checkpoint, and writes no `model/`."""
@@ -273,6 +278,7 @@ class Recipe(Settings):
     generator: Generator = Generator()
     cluster: Cluster = Cluster()
     checkpoint: Checkpoint = Checkpoint()
+    journal: Journal = Journal()
     evaluate: Evaluate = Evaluate()
     publish: Publish = Publish()
     track: Track = Track()

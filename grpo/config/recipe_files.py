@@ -60,6 +60,11 @@ def load_recipe(
         raise BadInput(f"{name}: {explain(error)}") from None
 
 
+def as_override(key: str, value: Any) -> str:
+    is_typed = key in _TEXT_KEYS and isinstance(value, str)
+    return f"{key}={value if is_typed else json.dumps(value, ensure_ascii=False)}"
+
+
 def redacted_override(override: str) -> str:
     key = override.partition("=")[0]
     try:

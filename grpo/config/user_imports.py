@@ -14,7 +14,9 @@ from types import CodeType, ModuleType
 from grpo.errors import BadInput
 
 MOST_MODULES = 5000
-_OUR_PACKAGES = tuple(Path(__file__).parents[2] / name for name in ("flows", "tasks", "gpu", "checkpoints", "grpo"))
+_OUR_PACKAGES = tuple(
+    Path(__file__).parents[2] / name for name in ("grpoflow", "flows", "tasks", "gpu", "checkpoints", "grpo")
+)
 # Not the user's own, even when they are installed from a checkout.
 _LIBRARIES = ("torch", "transformers", "peft", "vllm", "megatron", "ray", "prefect")
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))

@@ -9,14 +9,17 @@ from pathlib import Path
 from typing import IO
 
 from grpo.data.json_rows import array_rows, line_rows
-from grpo.data.problems import Row
+from grpo.data.problems import Problem, Row
 from grpo.data.table_rows import table_rows
 from grpo.data.text import BadRow, NumberedRows
 from grpo.errors import BadInput
 
 # In the order of preference, for a folder that holds its data in several.
 FORMATS = ("parquet", "arrow", "jsonl", "ndjson", "json", "csv", "tsv")
-_TOTAL = re.compile(r"((grand |sub-?)?totals?|sum)( ?\(.*\))?:?", re.IGNORECASE)
+_TOTAL = re.compile(r"((grand |sub-?)?totals?|sum|summe|average|mean)( ?\(.*\))?:?", re.IGNORECASE)
+_ERRORS = {"#DIV/0!", "#N/A", "#REF!", "#VALUE!", "#NAME?", "#NUM!", "#NULL!"}
+# A decimal comma, and an accountant's two ways to write a negative number.
+_LOCAL_NUMBER = re.compile(r"-?\d+,\d\d?|[\d.]+-|\([\d.]+\)")
 _FIGURE = re.compile(r"-?[\d\s.,%$]*")
 
 
@@ -39,13 +42,23 @@ def read_rows(name: str, file: Path, headings: Collection[str], *, is_strict: bo
         with _text(name, file) as stream:
             if kind in ("csv", "tsv"):
                 rows = table_rows(stream, headings, "\t" if kind == "tsv" else ",")
-                yield from _refusing_a_total(rows) if is_strict else rows
+                yield from _refusing_a_total(_refusing_errors(rows, headings)) if is_strict else rows
             else:
                 yield from array_rows(stream) if kind == "json" else line_rows(stream)
     except BadRow as error:
         raise BadInput(f"{name}, row {error.number}: {error}") from None
     except (OSError, EOFError, zlib.error) as error:
         raise unreadable(name, error) from None
+
+
+def _refusing_errors(rows: NumberedRows, headings: Collection[str]) -> NumberedRows:
+    for number, cells in rows:
+        for name in (name for name in cells if name.strip().lower() in headings):
+            if (cell := cells[name].strip()) in _ERRORS:
+                raise BadRow(
+                    number, f"`{name}` is a spreadsheet's error, {cell}. Mend it, or set `data.strict: false`."
+                )
+        yield number, cells
 
 
 def _refusing_a_total(rows: NumberedRows) -> NumberedRows:
@@ -60,6 +73,16 @@ def _refusing_a_total(rows: NumberedRows) -> NumberedRows:
             raise BadRow(
                 number, f"`{labels[0]}` looks like a spreadsheet's total. Delete it, or set `data.strict: false`."
             )
+
+
+def require_plain_number(problem: Problem) -> None:
+    """For an answer from a table that is compared as mathematics."""
+    is_from_a_table = format_of(problem.origin.rpartition(", row ")[0]) in ("csv", "tsv")
+    if is_from_a_table and _LOCAL_NUMBER.fullmatch(answer := str(problem.answer).strip()):
+        raise BadInput(
+            f"{problem.origin}: the answer `{answer}` may be a number in a spreadsheet's local format, which `math` "
+            "would misread. Write it as 4.5 or -2, or a list as `4, 5`, or set `data.strict: false`."
+        )
 
 
 def unreadable(name: str, error: Exception) -> BadInput:

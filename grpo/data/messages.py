@@ -10,7 +10,12 @@ from grpo.data.images.references import MARK, PART_TYPES
 from grpo.data.problems import Messages, Row
 
 _AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:|\[\s*\{\s*"from"\s*:\s*"(human|system)"\s*,""")
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
+_SHAREGPT_ROLES = {
+    **dict.fromkeys(("human", "user"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "assistant", "model", "bing", "bard"), "assistant"),
+    **dict.fromkeys(("observation", "tool"), "tool"),
+    "system": "system",
+}
 
 
 def parsed(key: str | None, prompt: Any) -> Any:
@@ -40,11 +45,26 @@ def image_parts(prompt: str | Messages) -> list[Row]:
 
 def _message(message: Row) -> Row:
     if "role" not in message:
-        return {"role": _SHAREGPT_ROLES.get(message["from"], message["from"]), "content": message["value"] + ""}
+        return _from_sharegpt(message["from"].lower(), message["value"] + "")
     if isinstance(message.get("content"), str):
         return message
     parts = message.get("content") or [] if message.get("tool_calls") else message["content"]  # A call needs no text.
     return message | {"content": "".join(MARK if part.get("type") in PART_TYPES else part["text"] for part in parts)}
+
+
+def _from_sharegpt(speaker: str, text: str) -> Row:
+    if speaker == "function_call":
+        with suppress(ValueError):
+            calls = calls if isinstance(calls := json.loads(text), list) else [calls]
+            return {
+                "role": "assistant",
+                "content": "",
+                "tool_calls": [{"type": "function", "function": c} for c in calls],
+            }
+        raise ValueError("it has a `function_call` whose value is no JSON.")
+    if speaker not in _SHAREGPT_ROLES:
+        raise ValueError(f"it has a message from `{speaker}`. Use `system`, `human`, `gpt` or `observation`.")
+    return {"role": _SHAREGPT_ROLES[speaker], "content": text}
 
 
 def with_plain_calls(messages: Messages) -> Messages:

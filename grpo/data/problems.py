@@ -22,7 +22,7 @@ class Problem:
     """File and row, for messages."""
     prompt: str | Messages
     answer: Any = None
-    """The reference answer: text, unless the file has a list or an object there."""
+    """The reference answer: text. With `data.strict: false`, a list or an object stays as it is."""
     columns: Row = field(default_factory=dict)
     """The row as it stands in the file."""
     system_prompt: str | None = None

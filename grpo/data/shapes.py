@@ -21,11 +21,15 @@ from grpo.errors import BadInput, some_of
 _PROMPTS = ("prompt", "question", "problem", "messages", "input", "conversations")
 _ANSWERS = ("answer", "reward_model.ground_truth", "ground_truth", "solution", "output")
 IMAGES = ("image", "images")
-# Beside a bare question, these hold what it is about.
-_PARTS_OF_A_QUESTION = (
-    *("body", "context", "passage", "story", "article", "premise", "table", "input"),
-    *("choices", "options", "option_a", "opa", "A"),
-)
+_OPTIONS = r"(answer_?)?(choices|options)|endings|(option|choice|answer|ending|op)_?[a01]"
+# By the prompt's column: the names of those that would hold a part of it. A `prompt` is seldom without its context.
+_PARTS_OF_A_QUESTION = dict.fromkeys(
+    ("question", "problem"),
+    re.compile(
+        rf"(?i:{_OPTIONS}|(body|context|passage|paragraph|document|story|article|premise|table|input)s?"
+        r"|instruction|text|(pre|post)_text|question_stem)|A"
+    ),
+) | {"prompt": re.compile(_OPTIONS, re.IGNORECASE)}
 _RESULT = re.compile(r"[^#\n]+")
 _JINJA = ImmutableSandboxedEnvironment(undefined=StrictUndefined, keep_trailing_newline=True)
 # The same row must give the same prompt in every run.
@@ -118,20 +122,21 @@ class Shape:
             raise ValueError(self._why_no_prompt(row))
         if key == "input" and row.get("instruction") and not (self.prompt_column or self.template):
             raise ValueError("it has both `instruction` and `input`. Say how to join them, with `data.template`.")
-        if self.is_strict and key in ("question", "problem") and not self.prompt_column:
+        if self.is_strict and key in _PARTS_OF_A_QUESTION and not self.prompt_column:
             _require_whole_question(key, prompt, row, self._variables)
+        if self.is_strict and key != "prompt" and _texts_in(row.get("tools")) and not self.prompt_column:
+            raise ValueError(
+                "the model would not see the column `tools`. Name functions in the recipe's `tools`, and to leave the "
+                f"column out, set `data.prompt_column: {key}`."
+            )
         if isinstance(prompt := parsed(key, prompt), str):
             if not prompt or prompt.isspace():
                 raise ValueError(f"`{key}` is empty.")
             return prompt, None
         messages = as_messages(key, prompt)
         messages = with_plain_calls(messages) if self.is_strict else messages
-        if (
-            key == "conversations"
-            and isinstance(row.get("system"), str)
-            and row["system"]
-            and messages[0]["role"] != "system"
-        ):
+        takes_system = key == "conversations" or self.is_strict
+        if takes_system and isinstance(row.get("system"), str) and row["system"] and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": row["system"]}, *messages]
         if messages[-1]["role"] != "assistant":
             return messages, None
@@ -156,6 +161,8 @@ class Shape:
         key, answer = _first(row, tuple(key for key in keys if row.get(key) != ""))
         if key is None:
             answer = _first(row, keys)[1] if reply is None else reply
+        if self.is_strict and isinstance(answer, list | dict):
+            return json.dumps(answer, ensure_ascii=False, default=str)
         if answer is None or isinstance(answer, list | dict | bytes):
             return answer
         if not isinstance(answer, str):
@@ -200,12 +207,19 @@ def _parsed(template: str) -> tuple[Template, tuple[str, ...]]:
 
 
 def _require_whole_question(key: str, question: Any, row: Row, used: tuple[str, ...]) -> None:
-    for name in (name for name in _PARTS_OF_A_QUESTION if name in row and name not in used):
-        if not all(text in str(question) for text in _texts_in(row[name])):
+    for name in (name for name in _parts_of(key, tuple(row)) if name not in used):
+        asked = "\n".join(_texts_in(question)) if not isinstance(question, str) else question
+        # Some sets also have the whole example as one text.
+        if not all(text in asked or asked in text for text in _texts_in(row[name])):
             raise ValueError(
                 f"the prompt would be `{key}` without the column `{name}`. Join them, as with `data.template`: "
                 f'"{{{{ {name} }}}} {{{{ {key} }}}}". To leave it out, set `data.prompt_column: {key}`.'
             )
+
+
+@functools.lru_cache(maxsize=256)
+def _parts_of(key: str, columns: tuple[str, ...]) -> list[str]:
+    return [name for name in columns if _PARTS_OF_A_QUESTION[key].fullmatch(name)]
 
 
 def _texts_in(cell: Any) -> list[str]:

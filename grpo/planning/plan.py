@@ -112,6 +112,19 @@ class Plan:
         return self.request.trainer.slots if self.shares_weights else self.request.generator.group
 
     @property
+    def engines(self) -> int:
+        return 1 if self.shares_weights else self.request.generator.slots // self.engine_size
+
+    @property
+    def decodes_in_waves(self) -> bool:
+        """Only vLLM takes new groups while it decodes. Not on a CPU, where a batch's shape changes how it rounds."""
+        return self.generator != "vllm" or self.device == "cpu"
+
+    def groups_in_a_wave(self, completions: int) -> int:
+        replicas = self.recipe.trainer.replicas if self.shares_weights else 1  # Each decodes a batch of its own.
+        return self.recipe.generator.max_batch // completions * replicas if self.decodes_in_waves else 1
+
+    @property
     def saves_in_place(self) -> bool:
         """An offloaded optimizer's state is written from where it is, since a copy would double the host's memory."""
         return self.fit.optimizer_offload and self.recipe.trainer.workers == 1

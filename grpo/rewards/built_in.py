@@ -10,6 +10,7 @@ from grpo.rewards.formulas import TooLarge
 from grpo.rewards.math_equality import is_right
 from grpo.rewards.numbers import numbers_in
 from grpo.rewards.options import as_option, picked_options
+from grpo.rewards.patterns import matcher
 from grpo.rewards.reasoning import split_reply
 from grpo.rewards.results import GAVE_UP
 
@@ -57,8 +58,6 @@ def regex(pattern: str, whole: bool = False) -> Callable[..., float]:
 
     A pattern that names the marks around reasoning is tried on the whole reply.
     """
-    from grpo.rewards.patterns import matcher
-
     if not isinstance(whole, bool):
         raise ValueError(f"`whole` is true or false, and not {whole!r}")
     matches, sees_reasoning = matcher(pattern, whole=whole), _ABOUT_REASONING.search(pattern)

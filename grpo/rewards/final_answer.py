@@ -13,6 +13,7 @@ _ANNOUNCED = re.compile(
     r"(?: (?:is|(?:should|must|would) be)\b\*{0,2}:?| ?[:=]|(?=\n))[*\s]{0,8}",
     re.IGNORECASE,
 )
+_RETRACTION = re.compile(r"\b(?:wait|wrong|mistake|incorrect|actually|correction|instead|oops)\b", re.IGNORECASE)
 _BEGINS_AS_AN_ANSWER = re.compile(
     r"[-\u2212\u221a$\\(\d]|[B-HJ-Z](?!\w)|[AI](?!\w| (?!(?:because|since|as|or|and|rather)\b)[a-z])|[a-z](?: ?=|\.?\Z)"
 )
@@ -73,8 +74,10 @@ def _untagged(reply: str) -> Answer:
     rest = reply[boxes[-1].end :] if boxes else reply
     if closing := _GSM8K.search(rest):
         return Answer([closing[1]], "start")
-    # A box outranks a remark on "the answer" that follows it, but not a later "final answer".
-    starts = [words.end() for words in _ANNOUNCED.finditer(rest) if words["final"] or not boxes]
+    # A box outranks a remark on "the answer" that follows it, unless that is final, or the box is taken back.
+    retraction = _RETRACTION.search(rest)
+    open_from = 0 if not boxes else retraction.start() if retraction else len(rest)
+    starts = [words.end() for words in _ANNOUNCED.finditer(rest) if words["final"] or words.start() >= open_from]
     for start in reversed(starts):
         if _BEGINS_AS_AN_ANSWER.match(rest, start):
             return Answer([rest[start : start + _LONGEST_PROSE]], "start")

@@ -8,6 +8,7 @@ import functools
 import logging
 import math
 import re
+from dataclasses import replace
 from typing import Any
 
 LONGEST_FORMULA, DEEPEST_NESTING = 400, 8
@@ -40,6 +41,8 @@ def are_equal(given: str, expected: str) -> bool:
             return False
     elif all(isinstance(side, sympy.Eq) for side in sides):
         return _is_a_multiple(*(side.lhs - side.rhs for side in sides))
+    elif any(isinstance(side, sympy.Eq) for side in sides) and any(isinstance(side, sympy.Expr) for side in sides):
+        return False  # math-verify would take `x + y = 2` for 2.
     elif any(map(_is_hard_to_solve, (ours, theirs))):
         raise TooLarge
     return bool(verify([theirs], [ours], timeout_seconds=None))
@@ -56,7 +59,11 @@ def _parsed(text: str) -> Any:
     formula = re.sub(r"(?<![\w.])(\d+(?:\.\d+)?)[eE]([-+]?\d{1,3})(?!\w)", written_out, text)
     formula = re.sub(r"\u221a(\d+)", r"\\sqrt{\1}", re.sub(r"(?<!\\)\$", "", formula)).replace("\n", " ")
     options = {"fallback_mode": "no_fallback", "extraction_mode": "first_match", "parsing_timeout": None}
-    for found in parse(f"$\\boxed{{{formula}}}$", [LatexExtractionConfig()], **options):
+    # It would take the last letter of `2t` for a unit.
+    config = LatexExtractionConfig(
+        normalization_config=replace(LatexExtractionConfig().normalization_config, units=False)
+    )
+    for found in parse(f"$\\boxed{{{formula}}}$", [config], **options):
         _digits(found)
         return found
     return None
@@ -76,6 +83,8 @@ def _require_parsable(text: str) -> None:
         r"\\(?:i?int|sum|prod|lim|det|Gamma|gamma ?\(|gcd|lcm|operatorname\{(?:lcm|gcd))(?![a-z])", text
     )
     is_large_binomial = re.search(r"binom|choose", text) and re.search(r"\d{6}|[!^]", text)
+    # Bars and towers of powers nest without brackets.
+    deepest = max(deepest, text.count("|"), *(tower.count("^") for tower in re.findall(r"(?:\^\s*\w+\s*)+", text)))
     if deepest > DEEPEST_NESTING or is_unbalanced or is_eager or is_large_binomial:
         raise TooLarge
 
@@ -128,10 +137,19 @@ def _values(first: Any, second: Any) -> list[tuple[Any, Any]]:
     for point in range(_TRIED_POINTS if unknowns else 1):
         # Spread by the golden ratio, and of both signs at the last point, so that |x| is not x.
         spread = {name: (0.4 + (1 + at + 7 * point) * 0.6180339887 % 1 * 2) for at, name in enumerate(names)}
-        sign = -1 if point == _TRIED_POINTS - 1 and (first.has(sympy.Abs) or second.has(sympy.Abs)) else 1
+        sign = -1 if point == _TRIED_POINTS - 1 and any(map(_drops_a_sign, (first, second))) else 1
+        sign *= 10**6 if point == 1 and any(tree.has(sympy.Max, sympy.Min) for tree in (first, second)) else 1
         values = {part: sympy.Float(sign * spread[str(part).lower()], _PRECISION) for part in unknowns}
         pairs.append((first.xreplace(values).evalf(_PRECISION), second.xreplace(values).evalf(_PRECISION)))
     return pairs
+
+
+def _drops_a_sign(tree: Any) -> bool:
+    """As |x| and the root of a square do."""
+    import sympy
+
+    roots = (power.base for power in tree.atoms(sympy.Pow) if not power.exp.is_integer)
+    return bool(tree.has(sympy.Abs)) or any(base.is_Pow and base.exp.is_even for base in roots)
 
 
 def _agree(first: Any, second: Any, *, tolerance: float) -> bool:

@@ -5,10 +5,12 @@ Words, names, times and plain numbers are compared here. As formulas, `ABC` woul
 
 import functools
 import re
+import unicodedata
 from decimal import Decimal
+from fractions import Fraction
 
 from grpo.rewards.final_answer import Answer, Span, announced, final_answer, side_by_side
-from grpo.rewards.formulas import are_equal
+from grpo.rewards.formulas import LONGEST_FORMULA, are_equal
 from grpo.rewards.numbers import NUMBER, as_number
 from grpo.rewards.options import picked_options
 
@@ -18,11 +20,12 @@ _NO_MEANING = re.compile(
 )
 _WORD = re.compile(r"(?<![^\s$])[A-Za-z]{2,}(?![^\s$,.:])")
 _TIME_OR_BASE = re.compile(r"\d+(:\d+)+(?:[ap]\.?m\.?)?|\d[\dA-F.]*_\d+", re.IGNORECASE)
+_DATE_OR_RANGE = re.compile(r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}|\d+-\d+")
 _NAMES_POINTS = re.compile(r"(?<![\\A-Za-z])[A-Z]{3,}(?![a-z])|\\(?:angle|triangle|overrightarrow)")
 _VALUE = re.compile(
     r"(?<!\\)\$\$?(?P<dollars>(?:(?!\s[A-Za-z]{2,}[\s,.])[^$])+)\$\$?|\\\((?P<round>.+?)\\\)|\\\[(?P<square>.+?)\\\]"
     r"|(?P<latex>(?<![^\s*])(?!\\\$)[^\s$*]*(?:\\[a-z]{2,}|\u221a)(?:[^\s$*.,]|[.,](?!\s|\Z))*)"
-    rf"|(?<![\w.^])(?<!\^\{{)(?P<plain>\d+(?::\d+)+|\d[\dA-F]*_\d+|{NUMBER.pattern}"
+    rf"|(?<![\w.^])(?<!\^\{{)(?P<plain>\d+(?::\d+)+|\d{{1,4}}[-/]\d\d?[-/]\d{{1,4}}|\d[\dA-F]*_\d+|{NUMBER.pattern}"
     r"(?: ?[/^] ?\d+(?:\.\d+)?| ?\\?%)?)",
     re.DOTALL | re.ASCII,
 )
@@ -35,13 +38,21 @@ _IN_LATEX = {
     r"(?<=\d) ?(?:\\text\{ ?)?billion\b\}?": r"\\times10^{9}",
     r"\b(\d{1,9}) (\d{1,9})/(\d+)": r"\1\\frac{\2}{\3}",
 }
-_UNIT = re.compile(r"(?<=\d)(?:\s|\\[ ,])(?!or\b)[A-Za-z]{2,}[A-Za-z /]*\Z")
+_UNIT = re.compile(
+    r"(?<=\d)(?:\s|\\[ ,])(?!or\b)(?P<word>[A-Za-z]{2,}[A-Za-z /]*)(?:\^\{?\d\}?)?\Z"
+    r"|(?<=[\w})])(?:\s|~|\\[ ,;!])*\\(?:text|mbox|mathrm)\s?\{[\s~]*"
+    r"(?![ei]\})(?P<set>[A-Za-z][A-Za-z ./]*)\}(?:\^\{?\d\}?)?\Z"
+    r"|(?<=\d)(?P<joined>[cmk]m|kg|ft|mph)\Z"
+)
+_IN_GROUPS_OF_THREE = re.compile(r"-?\d{1,3}(?: \d{3})+(?:\.\d+)?")
+_TYPOGRAPHY = {0x2013: "-", 0xA0: " ", 0x202F: " ", 0x2009: " "} | {0xFF10 + digit: str(digit) for digit in range(10)}
 # What is left of a float's last digits, when a program has written the reference.
 _FLOAT_NOISE = Decimal("1e-14")
 
 
 def is_right(reply: str, reference: str) -> bool:
     """`reply` is without its reasoning. Raises `TooLarge`."""
+    reply, reference = map(_in_ascii, (reply, reference))
     if _bare(reply) == _bare(reference):
         return True
     answer, expected = final_answer(reply), _expected(reference)
@@ -50,6 +61,19 @@ def is_right(reply: str, reference: str) -> bool:
     if re.fullmatch(r"[A-Z]", letter := _bare(expected)) and answer.place != "whole":
         return picked_options(answer) == {letter}
     return _are_equal(", ".join(_listed(answer)), expected)
+
+
+def _in_ascii(text: str) -> str:
+    def as_fraction(sign: re.Match[str]) -> str:
+        return "\\frac{{{}}}{{{}}}".format(*unicodedata.normalize("NFKC", sign[0]).split("\N{FRACTION SLASH}"))
+
+    def as_exact(repeating: re.Match[str]) -> str:
+        whole, head, period = repeating.groups()
+        value = Fraction(int(whole + head + period) - int(whole + head or 0), 10 ** len(head) * (10 ** len(period) - 1))
+        return f"\\frac{{{value.numerator}}}{{{value.denominator}}}"
+
+    text = re.sub("[\u00bc-\u00be\u2150-\u215e]", as_fraction, text.translate(_TYPOGRAPHY))
+    return re.sub(r"(?<!\d)(\d{0,20})\.(\d{0,20})\\overline\{(\d{1,20})\}", as_exact, text)
 
 
 @functools.lru_cache(maxsize=64)
@@ -109,20 +133,45 @@ def _are_written_alike(given: str, expected: str) -> bool:
 def _are_equal(given: str, expected: str) -> bool:
     if _are_written_alike(given, expected):
         return True
+    (given, our_unit), (expected, their_unit) = map(_value_and_unit, (given, expected))
     ours, theirs = _bare(given), _bare(expected)
-    found, wanted = (as_number(re.sub(r"^\\?\$|\$$", "", _UNIT.sub("", text.strip()))) for text in (given, expected))
+    # A unit has many spellings, but two symbols that differ are two units.
+    if our_unit != their_unit and all(0 < len(unit) <= 2 for unit in (our_unit, their_unit)):
+        return False
+    found, wanted = (as_number(re.sub(r"^\\?\$|\$$", "", text)) for text in (given, expected))
     if found is not None and wanted is not None:
         is_noisy = "." in theirs and len(wanted.as_tuple().digits) > 15
         return found == wanted or (is_noisy and abs(found - wanted) < _FLOAT_NOISE * abs(wanted))
-    # math-verify would take a letter for a unit, and pass over words.
-    if wanted is not None and re.search(r"(?<!\\)\bor\b|^[\d.]+[a-z]$", _WRAPPED.sub(r" \1 ", given).strip()):
+    # math-verify would pass over words.
+    if wanted is not None and re.search(r"(?<!\\)\bor\b", _WRAPPED.sub(r" \1 ", given).strip()):
         return False
     stated = ours.rpartition("=")[2]
-    if not ours or _TIME_OR_BASE.fullmatch(theirs) or (theirs.isalpha() and stated.isalpha()):
+    is_literal = _TIME_OR_BASE.fullmatch(theirs) or _DATE_OR_RANGE.fullmatch(theirs)
+    if not ours or is_literal or (theirs.isalpha() and stated.isalpha()):
         return stated == theirs
     if _bases(ours) != _bases(theirs) or (_NAMES_POINTS.search(theirs) and _capitals(ours) != _capitals(theirs)):
         return False
-    return are_equal(given, expected)
+    return (
+        _unread_marks(given) == _unread_marks(expected) and _have_as_many(ours, theirs) and are_equal(given, expected)
+    )
+
+
+def _value_and_unit(text: str) -> tuple[str, str]:
+    unit = _UNIT.search(text := text.strip()) if len(text) <= LONGEST_FORMULA else None
+    value = text[: unit.start()] if unit else text
+    value = value.replace(" ", "") if _IN_GROUPS_OF_THREE.fullmatch(value) else value
+    return value, next(filter(None, unit.groups())).strip(" .").lower() if unit else ""
+
+
+def _unread_marks(text: str) -> tuple[int, bool]:
+    """The parser drops primes, and adds up numbers that have only a space between them."""
+    return text.rpartition("=")[2].replace("\\prime", "'").count("'"), bool(re.fullmatch(r"\d+( +\d+)+", text))
+
+
+def _have_as_many(ours: str, theirs: str) -> bool:
+    """Two lists of numbers, which the parser would take for sets."""
+    are_lists = all(re.fullmatch(r"-?\d+(,-?\d+)+", text) for text in (ours, theirs))
+    return not are_lists or ours.count(",") == theirs.count(",")
 
 
 def _bases(text: str) -> list[str]:

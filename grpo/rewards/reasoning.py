@@ -3,8 +3,15 @@
 import re
 from typing import NamedTuple
 
-# From the mark that opens reasoning to the one that closes it: Qwen's and DeepSeek's, Mistral's, and Gemma's.
-_PAIRS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>": "<channel|>"}
+# From the mark that opens reasoning to the one that closes it: Qwen's, Mistral's, Gemma's, Seed's, Cohere's, Kimi's.
+_PAIRS = {
+    "<think>": "</think>",
+    "[THINK]": "[/THINK]",
+    "<|channel>": "<channel|>",
+    "<seed:think>": "</seed:think>",
+    "<|START_THINKING|>": "<|END_THINKING|>",
+    "\u25c1think\u25b7": "\u25c1/think\u25b7",
+}
 _ANY_MARK = re.compile("|".join(re.escape(mark) for pair in _PAIRS.items() for mark in pair))
 # gpt-oss writes a series of messages, each in a channel.
 _CHANNEL, _MESSAGE, _END = "<|channel|>", "<|message|>", "<|end|>"

@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from checkpoints.files import write_whole
-from checkpoints.run import Run
 from gpu.processes.supervisor import Supervised
 from gpu.processes.variables import child_environment, python_module
+from tasks.run import Run
 from tasks.trackers.follower import FAILED, RECIPE, SUCCEEDED, TROUBLE
 
 FINISH_SECONDS = 60
@@ -36,7 +36,7 @@ class Followers:
                 with suppress(FileNotFoundError):
                     cause = (scratch / TROUBLE).read_text(encoding="utf-8").partition("\n")[0][:300]
                     self._reported.add(name)
-                    self._run.warn(f"`track.{name}` is not getting the metrics, and is tried again. {cause}")
+                    self._run.log.warn(f"`track.{name}` is not getting the metrics, and is tried again. {cause}")
 
     def finish(self, error: BaseException | None) -> None:
         is_interrupt = error is not None and not isinstance(error, Exception)
@@ -54,7 +54,7 @@ class Followers:
             behind = [name for name in self._processes if not self._receipt(name).exists()]
         for name in behind:
             advice = f"See {self._log(name)}. The same command again sends the rest."
-            self._run.warn(f"`track.{name}` has not got all the metrics. {advice}")
+            self._run.log.warn(f"`track.{name}` has not got all the metrics. {advice}")
 
     def _receipt(self, name: str) -> Path:
         return Path(self._receipts.name, name)

@@ -40,6 +40,9 @@ KINDS = {
     "new tokens, frozen": ("llama", {"new_tokens": NEW_TOKENS}),
     "new tokens, tied": ("llama", {"new_tokens": NEW_TOKENS, "modules_to_save": ENDS}),
     "new tokens, untied": ("qwen3", {"new_tokens": NEW_TOKENS, "modules_to_save": ENDS}),
+    "new tokens, with LoRA on both ends": ("qwen3", {"new_tokens": NEW_TOKENS, "target_modules": ENDS}),
+    "new tokens, with LoRA on a tied end": ("llama", {"new_tokens": NEW_TOKENS, "target_modules": ENDS[:1]}),
+    "only new tokens, tied": ("llama", {"new_tokens": NEW_TOKENS, "trainable_token_indices": [41, 290]}),
     "some tokens": ("llama", {"trainable_token_indices": [41, 45]}),
     "with images": ("qwen2_5_vl", {}),
 }  # fmt: skip
@@ -113,6 +116,18 @@ def test_an_adapter_that_cannot_be_used_is_refused_before_it_is_merged(tiny, tmp
     damage(folder) if callable(damage) else edit_json(folder / ADAPTER_CONFIG, **damage)
     with pytest.raises(BadInput, match=cause):
         surveyed(fetch_model(str(folder)), tmp_path)
+
+
+def test_a_bias_that_cannot_be_merged_is_refused(tiny, tmp_path):
+    save_adapter(tiny(), tmp_path / "adapter", lora_bias=True)
+    with pytest.raises(BadInput, match="`lora_bias` on a layer without"):
+        surveyed(fetch_model(str(tmp_path / "adapter")), tmp_path)
+
+
+def test_an_adapters_tokenizer_without_a_template_keeps_that_of_its_base(tiny, tmp_path):
+    save_adapter(tiny(), tmp_path / "adapter", new_tokens=NEW_TOKENS)
+    (tmp_path / "adapter" / "chat_template.jinja").unlink()
+    assert AutoTokenizer.from_pretrained(merged(tmp_path / "adapter", tmp_path)).chat_template
 
 
 @pytest.mark.parametrize("kind", ["DoRA", "whole norms", "experts"])

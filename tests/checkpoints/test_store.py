@@ -1,24 +1,20 @@
 import json
 import random
-from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from checkpoints.journal import Entry, Journal, Stamp
 from checkpoints.lines import JsonLines
 from checkpoints.retention import steps_to_keep
 from checkpoints.store import _seal, verify_checkpoint
 from gpu.trainers.fsdp import FsdpTrainer
 from grpo.algorithm.evaluations import Evaluation
-from grpo.algorithm.rollouts import Score
 from grpo.config.recipe import Checkpoint
 from grpo.errors import BadInput, Damaged
 from tests.support.needs import DEVICES
-from tests.support.parts import made_up_groups, plan_for, trained_checkpoint
+from tests.support.parts import plan_for, trained_checkpoint
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -68,29 +64,6 @@ def test_pruning_after_each_save_keeps_the_last_the_best_and_the_milestones(rewa
         )
     best = max(step for step, reward in evaluations.items() if reward == max(rewards))
     assert kept == {*list(evaluations)[-keep:], best, *(step for step in evaluations if keep_every and step % 4 == 0)}
-
-
-def test_the_journal_gives_back_exactly_what_it_got_or_says_that_it_is_damaged(tmp_path):
-    def described(entry):
-        pairs = [(g, c) for g in entry.groups for c in g.completions]
-        return [(g.id, g.prompt, g.prompt_ids, vars(c)) for g, c in pairs], vars(entry.stamp)
-
-    rng, journal = np.random.default_rng(0), Journal(tmp_path)
-
-    def filled(c):
-        parts = {"a": c.score.total, "b": None}
-        return replace(c, logprobs=-rng.random(len(c.ids), np.float32), text="\x00é", score=Score(c.score.total, parts))
-
-    groups = [replace(g, completions=tuple(map(filled, g.completions))) for g in made_up_groups()]
-    entry = Entry(groups, Stamp(0, "settings", "rewards", {"generate": 1.5}))
-    journal.write(1, entry)
-    np.testing.assert_equal(described(journal.read(1)), described(entry))
-    content = journal.path(1).read_bytes()
-    at = content.index(groups[0].completions[2].logprobs[:1].tobytes())
-    for damaged in (content[:-9], content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :]):
-        journal.path(1).write_bytes(damaged)
-        with pytest.raises(Damaged):
-            journal.read(1)
 
 
 def test_half_a_line_is_not_read_and_not_built_on(tmp_path):

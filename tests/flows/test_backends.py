@@ -67,7 +67,10 @@ def test_every_combination_runs_or_is_refused_by_check(project, forked, tiny, ca
     assert (status, ("a refit moves nothing" if route == "shared weights" else route) in shown) == (0, True)
     project.flow(*settings, "steps=3", "optimizer.lr=3e-3", "generator.bucket_megabytes=0.05", "data.eval=null")
     assert [line["logprob_error"] < 1.001 for line in project.learning()] == [True] * 3
-    assert (forked.calls.count("begin_sending"), project.events("fault")) == (0 if route == "shared weights" else 2, [])
+    assert (forked.calls.count("prepare_sending"), project.events("fault")) == (
+        0 if route == "shared weights" else 2,
+        [],
+    )
 
 
 def test_gated_delta_net_refits_its_generator(project, forked, tiny, monkeypatch):

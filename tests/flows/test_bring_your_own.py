@@ -93,7 +93,7 @@ def test_a_retried_stage_does_not_pay_the_judge_again(project, inline):
         project.flow(*settings)
     project.write_reward("def letters(completion): return 1")
     project.flow(*settings)
-    assert ((project.path / "calls").stat().st_size, project.folder.score_log.exists()) == (12, False)
+    assert ((project.path / "calls").stat().st_size, project.folder.rollouts.steps_with_commits()) == (12, [])
 
 
 def test_a_held_out_share_is_evaluated_as_the_settings_say(project, inline):

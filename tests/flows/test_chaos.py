@@ -15,12 +15,12 @@ from tests.support.project import wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.ray, pytest.mark.timeout(0 if "CHAOS_FAULTS" in os.environ else 900)]
 
-FAULTS = int(os.environ.get("CHAOS_FAULTS", 3))
 SEED = int(os.environ.get("CHAOS_SEED", 0))
 SILENCE = 6
 STEPS_A_FAULT = 3
 RAY = {"raylet": "raylet/raylet", "gcs": "gcs_server", "driver": "gpu.cluster.driver"}
 KINDS = [(how, who) for how in ("kill", "freeze") for who in ("trainer", "generator", "scorer", *RAY, "flow")]
+FAULTS = int(os.environ.get("CHAOS_FAULTS", len(KINDS)))
 # Slow enough for a fault to land inside a step, and not only between two.
 PACED_REWARD = (
     "import time\ndef letters(completion):\n    time.sleep(0.005)\n    return sum(map(str.isalpha, completion))"
@@ -86,4 +86,5 @@ def test_a_tormented_run_ends_bit_for_bit_as_an_undisturbed_one(served, forked, 
     assert [line["step"] for line in served.learning()] == list(range(steps + 1))
     assert served.events("fault")
     assert not served.events("set aside")
+    assert len(done) == min(FAULTS, len(KINDS))
     print(f"{steps} steps, {len(served.events('fault'))} retries, {time.monotonic() - began:.0f} s, {dict(done)}")

@@ -127,6 +127,11 @@ def test_a_new_adapter_on_a_given_one_resumes_without_it_and_is_published_as_one
     assert (logits(joined) - start).abs().max() > 0.1
     assert "nats a token" in project.folder.require_record().publications[0].proof
 
+    project.flow(*settings, f"branch_from={project.folder.checkpoints.path(2)}", output="branch")
+    shutil.rmtree(project.folder.path)
+    project.flow(*settings, f"branch_from={project.folder.checkpoints.path(2)}", "steps=5", output="branch")
+    assert (project.path / "branch" / "model" / "adapter_model.safetensors").exists()
+
     checkpoint = shutil.copytree(whole / "checkpoints" / "step-000004", project.path / "elsewhere" / "checkpoint")
     shutil.rmtree(whole)
     with pytest.raises(BadInput, match="from within its run folder"):

@@ -28,7 +28,7 @@ def test_each_route_keeps_the_generator_in_step_over_three_refits(project, forke
     settings = (f"model.name={tiny(kind)}", "optimizer.lr=3e-3", "generator.bucket_megabytes=0.05", "data.eval=null")
     project.flow(*settings, "publish.enabled=false", *ROUTES[route])
     assert [line["logprob_error"] < 1.001 for line in project.learning()] == [True] * 4
-    assert (forked.calls.count("begin_sending"), project.events("fault")) == (3, [])
+    assert (forked.calls.count("prepare_sending"), project.events("fault")) == (3, [])
 
 
 def kill(project, role, rank):
@@ -41,7 +41,7 @@ def test_a_dead_rank_restarts_its_group_and_changes_nothing(project, forked, pla
     settings = (*DEMANDING, "trainer.workers=2", *placement)
     expected = undisturbed(project, *settings)
     forked.before("train", lambda: kill(project, "trainer", 1), call=2)
-    forked.before("load_bucket", lambda: kill(project, "generator", 0), call=3)
+    forked.before("receive_weights", lambda: kill(project, "generator", 0), call=3)
     forked.before("finished_save", lambda: kill(project, "trainer", 0))
     forked.before("train", lambda: kill(project, "generator", 0), call=9)
     project.flow(*settings)
@@ -59,20 +59,16 @@ def test_workers_can_be_added_to_a_run_and_end_within_rounding_of_one(project, f
     torch.testing.assert_close(load(project.weights()), load(project.weights("alone")), atol=1e-5, rtol=0)
 
 
-def test_a_stale_run_generates_while_it_trains_from_one_version_back(project, inline):
+def test_a_stale_run_samples_from_one_version_back(project, inline):
     project.flow(*DEMANDING, *STALE, "data.eval=null")
-    assert [project.folder.rollouts.read(step).stamp.version for step in range(1, 7)] == [0, 0, 1, 2, 3, 4]
-    order = [call for call in inline.calls if call in ("generate", "score", "train", "begin_sending")]
-    assert order == [
-        "generate",
-        *["generate", "score", "train", "begin_sending"] * 4,
-        "generate",
-        *["score", "train"] * 2,
-    ]
+    for step, version in enumerate([0, 0, 1, 2, 3, 4], 1):
+        assert {
+            int(v) for g in project.folder.rollouts.read(step).groups for c in g.completions for v in c.versions
+        } == {version}
     assert [line["logprob_error"] > 1.001 for line in project.learning()] == [False] + [True] * 5
 
 
-@pytest.mark.parametrize(("method", "call"), [("train", 3), ("begin_save", 1), ("begin_sending", 3), ("train", 5)])
+@pytest.mark.parametrize(("method", "call"), [("train", 3), ("begin_save", 1), ("prepare_sending", 3), ("train", 5)])
 def test_a_stale_run_resumes_exactly(project, inline, method, call):
     expected = undisturbed(project, *DEMANDING, *STALE)
     interrupt(project, inline, method, call, *DEMANDING, *STALE)

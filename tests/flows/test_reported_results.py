@@ -118,6 +118,9 @@ def compute_score(solution_str, ground_truth):
 def contains(completions, answer, **_):
     return [float(reference in completion) for completion, reference in zip(completions, answer)]
 
+def uneven(completion, answer):
+    return (completion == answer) / len(answer.strip('-'))
+
 def never(completion, answer):
     return 0.0
 
@@ -137,5 +140,6 @@ def test_check_proves_own_rewards_in_the_form_that_they_ask_for_and_spares_judge
     shown = grpoflow("check", str(project.recipe), f"rewards=[{names}]", "data.eval=null")
     assert re.search(r"`compute_score` gives 1 reference\(s\) no score: \S+, row 5 ", shown)
     assert re.search(r"`contains` takes another row's reference for right in 1: \S+, row 2 \('9' and '19'\)", shown)
-    assert "`never` scores the first row's reference no higher" in shown and "reward `judge`" not in shown
+    assert "`never` scores the first rows' references no higher" in shown and "`judge` is not proved" in shown
+    assert re.search(r"`uneven` gives 1 reference\(s\) less than 1: \S+, row 3 \(0.5\)", shown)
     assert "`fragile` scores the first" not in shown and "row 4, the reward `fragile` raised ZeroDivisionError" in shown

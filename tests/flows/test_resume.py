@@ -83,8 +83,24 @@ def test_a_resumed_run_ends_as_an_undisturbed_one_and_generates_nothing_twice(pr
 
 def test_workers_that_die_in_every_kind_of_call_are_replaced(project, inline):
     expected = undisturbed(project, *DEMANDING)
-    deaths = {"start_trainer": 1, "generate": 4, "score": 2, "link": 3, "train": 5, "fill_bucket": 2, "load_bucket": 5}
-    deaths |= {"finish_sending": 6, "begin_save": 1, "finished_save": 2, "start_generator": 2, "__init__": 2}
+    deaths = {
+        "start_trainer": 1,
+        "generate": 4,
+        "score": 2,
+        "poll_scores": 4,
+        "train": 5,
+        "send_weights": 2,
+        "receive_weights": 5,
+    }
+    deaths |= {
+        "finish_refit": 4,
+        "prepare_receiving": 3,
+        "compact": 2,
+        "begin_save": 1,
+        "finished_save": 2,
+        "start_generator": 2,
+        "__init__": 2,
+    }
     for method, call in deaths.items():
         inline.kill_worker(method, call=call)
     project.flow(*DEMANDING, APART)
@@ -194,7 +210,7 @@ def test_a_refit_that_moves_nothing_stops_the_run_at_once(project, inline, monke
     monkeypatch.setattr(TorchGenerator, "load", lambda self, tensors: None)
     with pytest.raises(RefitFailed, match=r"`refit` at step 1 failed: .* differ from the trainer's"):
         project.flow(APART, "checkpoint.every=1")
-    assert (inline.count("begin_sending"), project.folder.checkpoints.steps()) == (1, [1])
+    assert (inline.count("prepare_sending"), project.folder.checkpoints.steps()) == (1, [1])
 
 
 def test_rollouts_with_a_logprob_gap_are_set_aside_so_that_a_retry_does_not_replay_them(project, inline, monkeypatch):

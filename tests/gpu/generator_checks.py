@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from gpu.workers.model_worker import ModelWorker
+from benchmarks.in_process import InProcessWorker
 from grpo.algorithm.rollouts import Sampling
 from grpo.config.user_code import CodeReader
 from grpo.errors import RefitFailed
@@ -41,8 +41,8 @@ def _started(folder, device, *overrides):
     plan = plan_for(
         folder, "optimizer.lr=3e-3", "generator.bucket_megabytes=0.05", *overrides, device=device, longest_prompt=512
     )
-    trainer = ModelWorker(folder, plan)
-    generator = trainer if plan.shares_weights else ModelWorker(folder, plan)
+    trainer = InProcessWorker(folder, plan)
+    generator = trainer if plan.shares_weights else InProcessWorker(folder, plan)
     trainer.start_trainer(None, 0)
     generator.start_generator(code=EnvironmentCode.read(plan.recipe, CodeReader(Path())))
     return trainer, generator, plan
@@ -64,7 +64,7 @@ def check_episodes(folder, device, *overrides):
     trainer, generator, plan = _started(
         folder, device, *world, "rollout={max_new_tokens: 150, top_p: 0.95}", *overrides
     )
-    with closing(generator._environments):
+    with closing(generator._engine.environments):
         completions = [c for g in _follows_the_trainer(trainer, generator, plan, folder) for c in g.completions]
     assert max(c.episode.turns for c in completions) >= 3
     assert sum(c.episode.calls - c.episode.errors for c in completions) > 3
@@ -92,8 +92,8 @@ def _plain(model, group, completion, plan):
 
 def _samples_properly(generator, plan, folder):
     sampling, model = _sampling(plan), plain_model(folder)
-    groups = generator.generate(0, LONG_PROMPTS, sampling)
-    assert token_ids(groups) == token_ids(generator.generate(0, LONG_PROMPTS, sampling))
+    groups = generator.generate_groups(0, LONG_PROMPTS, sampling)
+    assert token_ids(groups) == token_ids(generator.generate_groups(0, LONG_PROMPTS, sampling))
     assert len(set(token_ids(groups))) > 12, "the model's own generation config must not make sampling greedy"
     for group in groups:
         for c in group.completions:
@@ -103,7 +103,7 @@ def _samples_properly(generator, plan, folder):
             expected = _plain(model, group, c, plan)
             np.testing.assert_allclose(c.logprobs, expected, atol=1e-3)
     assert len({ids[-1] for ids in token_ids(groups)} & set(STOPS)) > 1
-    (greedy,) = generator.generate(0, LONG_PROMPTS[:1], Sampling(1, 1, 0.0))
+    (greedy,) = generator.generate_groups(0, LONG_PROMPTS[:1], Sampling(1, 1, 0.0))
     assert greedy.completions[0].ids[0] == model(torch.tensor(greedy.prompt_ids)[None].long()).logits[0, -1].argmax()
 
 
@@ -111,11 +111,11 @@ def _follows_the_trainer(trainer, generator, plan, folder, prompts=LONG_PROMPTS)
     """Returns the first step's groups."""
     base, steps = plain_model(folder), []
     for step in (1, 2, 3, 4):
-        groups = scored(generator.generate(step - 1, prompts, _sampling(plan)))
+        groups = scored(generator.generate_groups(step - 1, prompts, _sampling(plan)))
         steps.append(groups)
         if not plan.shares_weights:
             generator.sleep()
-        assert trainer.train(step, [groups])["logprob_error"] < 1.001
+        assert trainer.train_on(step, groups)["logprob_error"] < 1.001
         # transformers' own pass would take a sampled image token for an image.
         plain = [(g, c) for g in groups for c in g.completions[:2] if not (g.images and IMAGE_ID in c.ids)]
         from_base = max(np.abs(c.logprobs - _plain(base, g, c, plan))[c.loss_mask].max() for g, c in plain)
@@ -126,11 +126,11 @@ def _follows_the_trainer(trainer, generator, plan, folder, prompts=LONG_PROMPTS)
 
 
 def _catches_bad_refits(trainer, generator, plan):
-    trainer.train(5, [scored(generator.generate(4, LONG_PROMPTS, _sampling(plan)))])
+    trainer.train_on(5, scored(generator.generate_groups(4, LONG_PROMPTS, _sampling(plan))))
     with pytest.raises(RefitFailed, match="holds version 4 of the weights, and version 5 is needed"):
-        generator.generate(5, LONG_PROMPTS, _sampling(plan))
+        generator.generate_groups(5, LONG_PROMPTS, _sampling(plan))
 
-    engine = generator._generator
+    engine = generator._engine.generator
     engine.begin_refit = engine.load = engine.finish_refit = lambda *_: None
     with pytest.raises(RefitFailed, match="differ from the trainer's"):
         refit(trainer, generator, 5)

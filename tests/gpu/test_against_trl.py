@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from trl import GRPOTrainer, RLOOTrainer
 
 from gpu.trainers.fsdp import FsdpTrainer
-from grpo.algorithm.batch import training_batch
+from grpo.algorithm.batch import worker_shares
 from tests.gpu.test_trainer import relative_gap
 from tests.support.needs import DEVICES
 from tests.support.parts import made_up_groups, plain_logprobs, plain_model, plan_for
@@ -37,6 +37,10 @@ DEFAULTS = {
     **{"current_gradient_accumulation_steps": 1, "steps_per_generation": 1, "max_completion_length": 24},
     **{"aux_loss_enabled": False, "_entropy_bonus_enabled": False},
 }
+
+
+def in_their_order(updates):
+    return sorted((group for update in updates for group in update), key=lambda group: group.id)
 
 
 def trl_advantages(scale):
@@ -76,7 +80,7 @@ def test_loss_and_gradient_are_trls_at_any_microbatch_size(tiny, algorithm, devi
     with torch.no_grad():
         for ours, theirs in zip(trainer.model.parameters(), model.parameters(), strict=True):
             ours.copy_(theirs.mul_(1.1))
-    groups, rng = training_batch(made_up_groups(REWARDS), plan.recipe), np.random.default_rng(1)
+    groups, rng = in_their_order(worker_shares(made_up_groups(REWARDS), plan.recipe)[0]), np.random.default_rng(1)
     pairs = [(group.prompt_ids, c) for group in groups for c in group.completions]
     reference = [plain_logprobs(base, prompt, c.ids).detach() for prompt, c in pairs]
 

@@ -49,7 +49,7 @@ def _memory_around_an_abandoned_refit():
     trainer = SimpleNamespace(described=weights, weights=lambda: ((name, t.clone()) for name, t in weights.items()))
     sender, before = Sender(trainer, 2**30, torch.device("cuda")), used.value
     torch.empty(2**30, device="cuda")  # As a pass leaves its activations in torch's cache.
-    sender.begin(1, True, None)
+    sender.prepare(sends=True, is_colocated=True)
     during = used.value - before
     sender.release()
     return during, used.value - before
@@ -57,5 +57,5 @@ def _memory_around_an_abandoned_refit():
 
 @pytest.mark.slow
 def test_the_bucket_is_freed_though_the_generator_never_let_go_of_it(on_null_gpu):
-    bucket_and_gathered_tensor = 2 * 2**26
-    assert on_null_gpu(_memory_around_an_abandoned_refit) == (bucket_and_gathered_tensor, 0)
+    bucket = 2**26
+    assert on_null_gpu(_memory_around_an_abandoned_refit) == (bucket, 0)

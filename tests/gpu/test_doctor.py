@@ -11,7 +11,8 @@ import psutil
 import pytest
 
 from gpu.cluster import client
-from gpu.cluster.actor import BUILD, WorkerRaised
+from gpu.cluster.actor import WorkerRaised
+from gpu.cluster.calls import BUILD
 from gpu.doctor import examination, node_checks, planning
 from gpu.doctor.child_process import ChildProcesses
 from gpu.doctor.results import TimedOut
@@ -22,7 +23,7 @@ from gpu.models.megatron.acceptance import read_blueprint
 from gpu.models.megatron.layout import require_divisible
 from grpo.config.recipe_files import load_recipe
 from grpo.errors import BadInput
-from tests.support import forked_cluster
+from tests.support import doctor_faults, forked_cluster
 from tests.support.needs import require_module
 from tests.support.parts import CPU
 from tests.support.vllm_cpu import ENGINE_ON_CPU
@@ -39,11 +40,11 @@ def doctor(tmp_path, monkeypatch, vllm_on_cpu):
     forked_cluster.install(monkeypatch, vllm_on_cpu)
     submit, faults = client.Cluster.submit, {}
 
-    def with_faults(cluster, calls):
+    def with_faults(cluster, calls, **options):
         for name, (method, arguments) in calls.items():
             if method == BUILD and (fault := faults.get(name.partition("-")[0])):
-                calls[name] = method, (f"tests.support.doctor_faults:{fault}", *arguments[1:])
-        return submit(cluster, calls)
+                calls[name] = method, (getattr(doctor_faults, fault), *arguments[1:])
+        return submit(cluster, calls, **options)
 
     def in_this_process(_, function, arguments, seconds):
         try:

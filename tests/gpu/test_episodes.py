@@ -9,12 +9,11 @@ import numpy as np
 import psutil
 import pytest
 
+from benchmarks.in_process import InProcessWorker
 from gpu.environments import processes
 from gpu.environments.pool import EnvironmentPool
 from gpu.generators.protocol import Sample
-from gpu.generators.rollout import roll_out
 from gpu.generators.waves import Waves
-from gpu.workers.model_worker import ModelWorker
 from grpo.algorithm.rollouts import Sampling
 from grpo.config.user_code import CodeReader
 from grpo.data.tokenizer import Tokenizer
@@ -25,7 +24,7 @@ from tests.gpu.generator_checks import check_episodes
 from tests.gpu.test_trainer import gradient_of, relative_gap
 from tests.support.models import EOS
 from tests.support.needs import DEVICES
-from tests.support.parts import assignments, plain_loss, plain_model, plan_for, scored
+from tests.support.parts import assignments, plain_loss, plain_model, plan_for, roll_out, scored
 from tests.support.project import wait_for
 
 TOOLS = (
@@ -283,11 +282,11 @@ def test_the_torch_generator_plays_what_the_trainer_reads(tiny, device):
 def test_the_gradient_of_episodes_equals_the_plain_one(tiny, aggregation):
     folder = tiny("calling")
     plan = plan_for(folder, "tools=tests.support.environments:add", f"algorithm.aggregation={aggregation}")
-    worker, model = ModelWorker(folder, plan), plain_model(folder)
+    worker, model = InProcessWorker(folder, plan), plain_model(folder)
     worker.start_trainer(None, 0)
     worker.start_generator(code=EnvironmentCode.read(plan.recipe, CodeReader(Path())))
     with closing(worker._environments):
-        groups = scored(worker.generate(0, assignments(), Sampling(6, 200, 1.0)))
+        groups = scored(worker.generate_groups(0, assignments(), Sampling(6, 200, 1.0)))
     assert sum(not c.loss_mask.all() for group in groups for c in group.completions) > 3
     plain_loss(model, groups, by_token=aggregation == "token").backward()
     assert relative_gap(gradient_of(worker._trainer, groups), model) < 1e-4

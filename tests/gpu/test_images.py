@@ -7,10 +7,10 @@ import pytest
 import torch
 from grpo.images import processor
 
+from benchmarks.in_process import InProcessWorker
 from gpu.generators import decode_attention, rollout, torch_generator
 from gpu.trainers.fsdp import FsdpTrainer
 from gpu.workers import ranks
-from gpu.workers.model_worker import ModelWorker
 from grpo.algorithm.rollouts import Sampling
 from grpo.data.tokenizer import Tokenizer
 from grpo.errors import BadInput
@@ -61,7 +61,7 @@ def test_so_does_its_way_on_a_gpu_with_weights_of_its_own(tiny, kind, monkeypatc
 
 def started(folder, *settings):
     processor._shared.cache_clear()
-    worker = ModelWorker(folder, plan_for(folder, "optimizer={lr: 1e-2, weight_decay: 0.1}", *settings))
+    worker = InProcessWorker(folder, plan_for(folder, "optimizer={lr: 1e-2, weight_decay: 0.1}", *settings))
     worker.start_trainer(None, 0)
     worker.start_generator()
     return worker
@@ -75,7 +75,7 @@ def test_the_processor_runs_once_a_prompt_and_the_tower_once_a_group(tiny, kind,
     before = [parameter.clone() for parameter in tower.parameters()]
     tower.register_forward_hook(lambda *_: calls.append("tower"))
     monkeypatch.setattr(processor.Processor, "encode", lambda *given: calls.append("processor") or encode(*given))
-    worker.train(1, [scored(worker.generate(0, with_images(), Sampling(6, 8, 1.0)))])
+    worker.train_on(1, scored(worker.generate_groups(0, with_images(), Sampling(6, 8, 1.0))))
     assert calls == ["processor"] * 2 + ["tower"] * 2 * 2
     assert all(map(torch.equal, before, tower.parameters())) == frozen
 
@@ -85,9 +85,9 @@ def test_past_the_limit_on_pixels_prompts_take_turns_and_the_trainer_processes_t
     for module in (rollout, processor):
         monkeypatch.setattr(module, "PIXEL_BYTES_AT_ONCE", 1)
     worker = started(tiny("idefics3"))
-    groups = worker.generate(0, with_images(), Sampling(4, 8, 1.0))
+    groups = worker.generate_groups(0, with_images(), Sampling(4, 8, 1.0))
     assert token_ids(groups) == token_ids(expected)
-    assert worker.train(1, [scored(groups)])["logprob_error"] < 1.001
+    assert worker.train_on(1, scored(groups))["logprob_error"] < 1.001
     assert len(worker._tokenizer.processor._latest) == 1
 
 

@@ -10,12 +10,11 @@ from checkpoints.publishing.export import export
 from checkpoints.publishing.own_checkpoint import from_checkpoint
 from checkpoints.saving import join_shares, write_share
 from checkpoints.store import Manifest
-from gpu.generators.rollout import roll_out
 from gpu.trainers.step import train_step
 from gpu.workers.backends import new_generator, new_trainer
 from gpu.workers.ranks import Ranks
 from gpu.workers.rendezvous import GroupRank
-from grpo.algorithm.batch import training_batch, worker_shares
+from grpo.algorithm.batch import worker_shares
 from grpo.algorithm.rollouts import Sampling
 from grpo.data.tokenizer import Tokenizer
 from grpo.planning.memory import GB
@@ -24,7 +23,7 @@ from tests.gpu.generator_checks import check_generator, token_ids
 from tests.gpu.test_trainer import as_sampled
 from tests.support.models import save_tiny_model
 from tests.support.needs import DEVICES, require_fla, require_module
-from tests.support.parts import assignments, made_up_groups, plain_logprobs, plain_model, plan_for
+from tests.support.parts import assignments, made_up_groups, plain_logprobs, plain_model, plan_for, roll_out
 from tests.support.ranks import arrays, plan_for_ranks
 
 pytestmark = pytest.mark.slow
@@ -102,7 +101,7 @@ OVERRIDES = (
 
 def _step(own, folder, plan, groups):
     trainer = new_trainer(folder, plan, own)
-    metrics = train_step(trainer, worker_shares(training_batch(groups, plan.recipe), plan.recipe)[own.rank], 1, plan)
+    metrics = train_step(trainer, worker_shares(groups, plan.recipe)[own.rank], 1, plan)
     snapshot = trainer.snapshot()
     gradient = arrays((name, t) for name, t in snapshot.optimizer.items() if name.startswith("exp_avg/"))
     return metrics, gradient, arrays(trainer.weights()), sum(t.numel() for t in snapshot.weights.values())

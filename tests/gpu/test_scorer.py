@@ -8,6 +8,7 @@ import numpy as np
 import psutil
 import pytest
 
+from checkpoints.journal.score_log import ScoreLog
 from gpu.scorers.pool import RunnerLost
 from gpu.scorers.scorer import Scorer, ToScore
 from grpo.algorithm.rollouts import Episode, Score
@@ -42,7 +43,7 @@ def scorer(tmp_path):
 
 def score(scorer, *texts, problem=PROBLEM, log=None):
     replies = [Reply(text, np.array([*text.encode(), 0], np.int32), False) for text in texts]
-    return scorer.score([ToScore("group", problem, replies)], ScoringContext(5, 9, 10), log)
+    return scorer.score([ToScore("group", problem, replies)], ScoringContext(5, 9, 10), ScoreLog(log, "scorer"))
 
 
 def totals(scorer, *texts, **options):
@@ -314,11 +315,11 @@ def test_a_judge_has_retries_and_a_tolerated_share(scorer, tmp_path):
 
 
 def test_finished_calls_are_not_paid_for_again_unless_their_code_has_changed(scorer, tmp_path):
-    log = tmp_path / "log"
+    log, file = tmp_path, tmp_path / "scores-scorer.jsonl"
     for _ in range(2):
         with pytest.raises(RewardFailed, match="judge is busy"):
             score(scorer(FLAKY), *"abd", log=log)
-        log.write_bytes(log.read_bytes() + b'\n["half a li')
+        file.write_bytes(file.read_bytes() + b'\n["half a li')
     assert totals(scorer(FLAKY), *"abd", log=log) == [1, 1, 1]
     assert "".join(sorted((tmp_path / "calls").read_text())) == "abbbd"
     totals(scorer(FLAKY), *"abd", log=log, problem=Problem("", "?", "another answer"))

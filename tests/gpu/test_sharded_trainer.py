@@ -10,7 +10,7 @@ from checkpoints.tensor_files import join_dcp
 from gpu.trainers.fsdp import FsdpTrainer
 from gpu.trainers.step import train_step
 from gpu.workers import ranks
-from grpo.algorithm.batch import training_batch, worker_shares
+from grpo.algorithm.batch import worker_shares
 from tests.gpu.test_trainer import as_sampled
 from tests.support.needs import DEVICES
 from tests.support.parts import made_up_groups, plan_for, whole_gradient
@@ -49,7 +49,7 @@ def _step(own, folder, plan, groups, restore_from, save_to):
     if restore_from:
         trainer.restore(restore_from)
     recipe = plan.recipe.model_copy(update={"trainer": plan.recipe.trainer.model_copy(update={"workers": own.size})})
-    shares = worker_shares(training_batch(as_sampled(groups, trainer), recipe), recipe)
+    shares = worker_shares(as_sampled(groups, trainer), recipe)
     train_step(trainer, shares[own.rank], 1, plan)
     snapshot = trainer.snapshot()
     write_share(snapshot, save_to, own.rank)

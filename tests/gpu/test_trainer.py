@@ -9,7 +9,7 @@ from gpu.trainers.fsdp import FsdpTrainer
 from gpu.trainers.rows import Packer
 from gpu.trainers.step import train_step
 from gpu.workers.ranks import Ranks
-from grpo.algorithm.batch import update_shares
+from grpo.algorithm.batch import worker_shares
 from grpo.algorithm.objective import IDLE
 from grpo.algorithm.packing import Tree
 from grpo.errors import PermanentError, UnsoundStep
@@ -186,7 +186,7 @@ def test_one_update_takes_one_pass_and_later_updates_are_clipped_against_the_old
         trainer, passes = FsdpTrainer(tiny(), plan), []
         groups = as_sampled(made_up_groups(), trainer)
         trainer.model.model.register_forward_hook(lambda *_: passes.append(torch.is_grad_enabled()))
-        return train_step(trainer, update_shares(groups, plan.recipe.algorithm.updates), 1, plan)["grad_norm"], passes
+        return train_step(trainer, worker_shares(groups, plan.recipe)[0], 1, plan)["grad_norm"], passes
 
     assert step()[1] == [True]
     tight, passes = step("algorithm.updates=2", "algorithm.clip=0.001")

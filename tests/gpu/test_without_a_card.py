@@ -4,16 +4,18 @@ Values all read as zero there, so the tests that are marked `gpu` have to judge 
 """
 
 import gc
+import threading
 from dataclasses import replace
 
 import psutil
 import pytest
 import torch
 
+from benchmarks.in_process import InProcessWorker
 from gpu.refit.broadcast_group import BroadcastGroup
+from gpu.refit.messages import TensorSpan
 from gpu.trainers.step import train_step
 from gpu.workers.backends import new_trainer
-from gpu.workers.model_worker import ModelWorker
 from gpu.workers.ranks import Ranks
 from gpu.workers.rendezvous import GroupRank
 from grpo.algorithm.rollouts import Sampling
@@ -50,7 +52,7 @@ def _call(name, folder, scratch, settings):
 
 
 def started(folder, plan, checkpoint=None, version=0):
-    worker = ModelWorker(folder, plan)
+    worker = InProcessWorker(folder, plan)
     worker.start_trainer(checkpoint, version)
     return worker
 
@@ -83,9 +85,9 @@ def test_a_worker_generates_trains_saves_and_goes_on_from_the_checkpoint(folder,
     for step in (1, 2):
         worker, launches = started(folder, plan, checkpoint, step - 1), counter("compiled_launches").value
         worker.start_generator()
-        groups = scored(worker.generate(step - 1, prompts, Sampling(4, 5, 1.0, plan.recipe.rollout.top_p)))
+        groups = scored(worker.generate_groups(step - 1, prompts, Sampling(4, 5, 1.0, plan.recipe.rollout.top_p)))
         assert {len(completion.ids) for group in groups for completion in group.completions} == {5}
-        worker.train(step, [groups] * plan.recipe.algorithm.updates)
+        worker.train_on(step, groups)
         is_packed = plan.architecture.unusual_attention is None
         assert (counter("compiled_launches").value > launches) == is_packed
         assert {tensor.device.type for _, tensor in worker._trainer.weights()} == {"cuda"}
@@ -110,11 +112,11 @@ def test_a_sleeping_torch_generator_holds_nothing_and_is_refit(folder, plan, scr
     # CUDA IPC cannot map a block in the process that owns it.
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("gpu.refit.shared_buffer.attach", lambda handle: trainer._sender._buffer)
-        trainer.train(1, [full_groups(1, 8, 8)])
-        before, generator = _held(), ModelWorker(folder, plan)
+        trainer.train_on(1, full_groups(1, 8, 8))
+        before, generator = _held(), InProcessWorker(folder, plan)
         generator.start_generator()
         for _ in range(2):
-            generator.generate(generator._sampling, assignments(32, "Go on. " * 40), Sampling(8, 2, 1.0))
+            generator.generate_groups(generator._sampling, assignments(32, "Go on. " * 40), Sampling(8, 2, 1.0))
             assert torch.cuda.memory_reserved() > before[1] + 10**7
             generator.sleep()
             # Its buffers stay, and share the allocator's smallest block with others.
@@ -131,16 +133,16 @@ def test_a_torch_generator_halves_a_batch_whose_cache_does_not_fit(folder, plan,
     worker.start_generator()
     before = _held()[1]
     torch.cuda.reset_peak_memory_stats()
-    worker.generate(0, prompts, sampling)
+    worker.generate_groups(0, prompts, sampling)
     needed = torch.cuda.max_memory_reserved() - before
     _held()
     counter("capacity").value = counter("used").value + needed // 3
-    assert len(worker.generate(0, prompts, sampling)) == 32
-    assert 8 < worker._generator._max_batch < 256
+    assert len(worker.generate_groups(0, prompts, sampling)) == 32
+    assert 8 < worker._engine.generator._max_batch < 256
     _held()
     counter("capacity").value = counter("used").value
     with pytest.raises(PermanentError, match="even for the 256 completions of one prompt"):
-        worker.generate(0, prompts[-1:], Sampling(256, 2, 1.0))
+        worker.generate_groups(0, prompts[-1:], Sampling(256, 2, 1.0))
 
 
 def _exactness(folder):
@@ -188,10 +190,10 @@ def shard_and_broadcast(ranks, folder, scratch):
     plan = plan_for(folder, *SMALL, OFFLOAD, device="cuda")
     trainer = new_trainer(folder, plan, ranks)
     train_step(trainer, [full_groups(ranks.rank, 8, 8)], 1, plan)
-    link, bucket = BroadcastGroup(GroupRank(ranks.rank, 2, scratch / "link"), "cuda"), torch.empty(8, device="cuda")
-    link.receive(bucket) if ranks.rank else link.send(bucket)
-    link.finish_sending()
-    link.close()
+    group = BroadcastGroup(GroupRank(ranks.rank, 2, scratch / "link"), "cuda", threading.Event())
+    # Both ranks send, as a receiver would read only zeros from this GPU.
+    group.send(torch.empty(8, dtype=torch.uint8, device="cuda"), [TensorSpan("weight", "uint8", (8,), 0, 8)])
+    group.close()
     held = sum(master.numel() for master in trainer.optimizer.masters.values())
     return held / plan.architecture.parameters, set(trainer.snapshot().weights), set(dict(trainer.weights()))
 

@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from grpo.algorithm.advantages import advantages, deviation
-from grpo.algorithm.batch import training_batch, update_shares, wants_another_round
+from grpo.algorithm.batch import replica_shares, training_batch, wants_another_round
 from grpo.algorithm.metrics import rollout_metrics, stall_warning
 from grpo.algorithm.rollouts import GroupId
 from grpo.algorithm.settings import PRESETS, Algorithm, Method
+from grpo.algorithm.summaries import summary_of
 from grpo.algorithm.truncation import kept_tokens
 from grpo.config.recipe_files import load_recipe
 from grpo.errors import BadInput
@@ -66,11 +67,12 @@ def test_a_setting_that_would_do_nothing_is_refused(override, message):
 def test_dynamic_sampling_takes_the_first_groups_with_spread_and_fills_up_when_the_rounds_run_out():
     flat, mixed = (1, 1, None, 1), (1, 0, 0, 0)
     groups = made_up_groups([flat, mixed, flat, flat, mixed, flat, mixed, mixed, mixed])
-    groups = [replace(group, id=GroupId(1, *divmod(at, 3))) for at, group in enumerate(groups)]
+    groups = [summary_of(replace(group, id=GroupId(1, *divmod(at, 3)))) for at, group in enumerate(groups)]
     recipe, short = (load_recipe("quickstart", ["rollout.prompts=3", f"algorithm.rounds={n}"]) for n in (8, 2))
     assert [wants_another_round(groups[:count], recipe) for count in (3, 6, 9)] == [True, True, False]
     assert not wants_another_round(groups[:6], short)
-    shares = update_shares(training_batch(groups, recipe), 2)
+    twice = load_recipe("quickstart", ["rollout.prompts=3", "algorithm.updates=2"])
+    (shares,) = replica_shares(training_batch(groups, recipe), twice)
     assert [[group.id[1:] for group in share] for share in shares] == [[(0, 1), (2, 0)], [(1, 1)]]
     assert [group.id[1:] for group in training_batch(groups[:6], short)] == [(0, 0), (0, 1), (1, 1)]
 
@@ -89,7 +91,7 @@ def test_metrics_of_a_step():
     groups[1] = replace(groups[1], completions=tuple(replace(c, truncated=True) for c in groups[1].completions))
     expected = {"reward/mean": 5.5 / 7, "reward/std": 0.25, "entropy": 1, "length/mean": 7.75, "length/max": 20}
     expected |= {"tokens": 62, "truncated": 0.5, "unscored": 1 / 8, "no_spread": 0.5, "rounds": 1}
-    assert rollout_metrics(groups) == pytest.approx(expected)
+    assert rollout_metrics([*map(summary_of, groups)]) == pytest.approx(expected)
 
 
 def test_a_stall_is_reported_after_a_few_steps_with_its_likely_reasons():

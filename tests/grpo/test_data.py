@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from grpo.config.recipe_files import load_recipe
 from grpo.data import json_rows
+from grpo.data.files import require_plain_number
 from grpo.data.settings import Data
 from grpo.data.splits import load_splits
 from grpo.errors import BadInput
@@ -383,3 +384,33 @@ def test_large_cells_are_read_a_few_at_a_time():
 
     batches = list(_parquet_batches(io.BytesIO(parquet([{"prompt": "?", "tests": "x" * 2**21}] * 40))))
     assert (sum(map(len, batches)), max(batch.nbytes for batch in batches) <= 2**24) == (40, True)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"question": "Who?", "Paragraph": "Ada wrote it."}, "without the column `Paragraph`"),
+        ({"question": "Who?", "option1": "Ada", "option2": "Bo"}, "without the column `option1`"),
+        ({"prompt": "Which?", "choices": ["red", "blue"]}, "without the column `choices`"),
+        ({"messages": [{"role": "user", "content": "Go."}], "tools": [{"name": "add"}]}, "the column `tools`"),
+        ({"conversations": [{"from": "human", "value": "Q"}, {"from": "robot", "value": "A"}]}, "from `robot`"),
+    ],
+)
+def test_no_part_of_a_prompt_is_dropped_without_a_word(load, row, message):
+    with pytest.raises(BadInput, match=message):
+        load(json.dumps(row))
+
+
+def test_other_speakers_a_system_column_and_json_answers_are_read(load):
+    shared = {"conversations": [{"from": "Human", "value": "Q"}, {"from": "chatgpt", "value": "A"}]}
+    own = {"messages": [{"role": "user", "content": "Q"}], "system": "Be brief.", "answer": {"a": [1, "é"]}}
+    first, second = load(json.dumps(shared) + "\n" + json.dumps(own)).train
+    assert (first.messages, first.answer) == ([{"role": "user", "content": "Q"}], "A")
+    assert (second.messages[0]["content"], second.answer) == ("Be brief.", '{"a": [1, "é"]}')
+
+
+@pytest.mark.parametrize("cell", ["#DIV/0!", "4,5", "2-", "(2)"])
+def test_an_answer_that_a_spreadsheet_has_garbled_is_refused(load, cell):
+    with pytest.raises(BadInput, match=r"row 3: .*spreadsheet's"):
+        for problem in load(f"prompt;answer\nOne?;1,000\nTwo?;{cell}\n", "data.csv").train:
+            require_plain_number(problem)

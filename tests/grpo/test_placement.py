@@ -1,6 +1,8 @@
 import itertools
 from collections import Counter
+from dataclasses import replace
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -8,6 +10,7 @@ from hypothesis import strategies as st
 from gpu.cluster.slurm import parse_duration
 from gpu.cluster.topology import domain_in, sortable
 from grpo.algorithm.batch import worker_shares
+from grpo.algorithm.objective import objective_of
 from grpo.config.recipe_files import load_recipe
 from grpo.planning.placement import Need, Node, Request, Shortage, nodes_needed, place
 from tests.support.parts import made_up_groups
@@ -110,6 +113,25 @@ def test_groups_are_dealt_by_their_tokens():
     shares = worker_shares(groups, load_recipe("quickstart", ["trainer.workers=2"]))
     assert len({sum(len(group.prompt_ids) for group in share) for (share,) in shares}) == 1
     assert sorted(group.id for (share,) in shares for group in share) == [group.id for group in groups]
+
+
+def test_few_large_groups_are_split_and_keep_their_advantages():
+    groups = [replace(group, prompt_ids=group.prompt_ids[:2]) for group in made_up_groups([(1, 0, None, 0.5)] * 2)]
+    groups = [
+        replace(
+            g,
+            completions=tuple(
+                replace(c, ids=np.zeros(50), logprobs=np.zeros(50), loss_mask=np.ones(50, bool)) for c in g.completions
+            ),
+        )
+        for g in groups
+    ]
+    alone, shared = (load_recipe("quickstart", [f"trainer.workers={n}", "algorithm.scale=batch"]) for n in (1, 4))
+    shares = [share for (share,) in worker_shares(groups, shared)]
+    assert [sum(len(group.completions) for group in share) for share in shares] == [2] * 4
+    whole, parts = objective_of(worker_shares(groups, alone)[0][0], alone), [objective_of(s, shared) for s in shares]
+    assert sorted(a for part in parts for a in part.advantages.values()) == sorted(whole.advantages.values())
+    assert sum(part.divisor for part in parts) == whole.divisor
 
 
 UUID = "7ad3e1c0-0b5d-4f3e-9c1a-2b8f6d4e5a90"

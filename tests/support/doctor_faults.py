@@ -60,13 +60,13 @@ class SamplesFromTheBase(ModelWorker):
 
     def start_generator(self, *arguments):
         super().start_generator(*arguments)
-        self._unchanged = self._generator
+        self._unchanged = self._engine
         super().start_generator(*arguments)
 
     def generate(self, *arguments):
-        refitted, self._generator = self._generator, self._unchanged
+        refitted, self._engine = self._engine, self._unchanged
         groups = super().generate(*arguments)
-        self._generator = refitted
+        self._engine = refitted
         return groups
 
 

@@ -6,6 +6,7 @@ It stands in for Ray only, whose actors would each take many seconds to import t
 import multiprocessing
 import os
 import pickle
+import queue
 import shutil
 import sys
 import threading
@@ -35,11 +36,23 @@ def _work(connection, spawn):
     host = WorkerActor()
     request, message = spawn
     connection.send(Reply(request, host.set_up(pickle.dumps(message))))
-    with suppress(EOFError):
-        while True:
-            request, message = connection.recv()
-            connection.send(Reply(request, host.call(message.payload)))
-    os._exit(0)
+    in_turn, sending = queue.SimpleQueue(), threading.Lock()
+
+    def answer(request, message):
+        reply = Reply(request, host.call(message.payload))
+        with sending:
+            connection.send(reply)
+
+    def receive():
+        with suppress(EOFError):
+            while True:
+                request, message = connection.recv()
+                answer(request, message) if message.is_urgent else in_turn.put((request, message))
+        os._exit(0)
+
+    threading.Thread(target=receive, daemon=True).start()
+    while True:
+        answer(*in_turn.get())
 
 
 class _Driver:
@@ -104,7 +117,7 @@ class Forked:
         self.calls, self._faults = [], []
 
     def before(self, method, action, *, call=1):
-        """Runs `action()` ahead of that call of the method on a team, counted from now."""
+        """Runs `action()` ahead of that call of the method on a group of workers, counted from now."""
         self._faults.append((method, self.calls.count(method) + call, action))
 
 
@@ -112,12 +125,13 @@ def install(monkeypatch, env):
     forked = Forked()
 
     class Cluster(client.Cluster):
-        def submit(self, calls):
+        def submit(self, calls, **options):
             forked.calls.append(method := next(iter(calls.values()))[0])
+            forked.called = list(calls)
             for wanted, number, action in forked._faults:
                 if (wanted, number) == (method, forked.calls.count(method)):
                     action()
-            return super().submit(calls)
+            return super().submit(calls, **options)
 
     start_fork_server(env)
     monkeypatch.setattr(client, "Supervised", _Driver)

@@ -6,15 +6,16 @@ The tests in tests/flows/test_processes.py and test_chaos.py run the same flow o
 import os
 import pickle
 import tempfile
+import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from gpu.cluster import reservation
 from gpu.cluster.actor import WorkerActor
 from gpu.cluster.client import Ticket, WorkerLost
 from gpu.preflight import preflight, probe
-from gpu.scorers.scorer import Scorer
+from gpu.scorers.worker import ScoringWorker
 from tests.support.parts import CPU
 
 
@@ -68,30 +69,39 @@ def install(monkeypatch):
                 self._hosts[spawn.worker] = WorkerActor()
             return [("this-host", os.getpid())] * len(spawns)
 
-        def submit(self, calls):
-            ticket, payloads = Ticket(list(calls)), {}
-            for name, call in calls.items():
-                inline._called(name, call[0])
-                is_prompt = call[0] in ("finished_save", "finished_joining") and inline.saves_are_prompt
-                payloads[name] = pickle.dumps((call[0], (True,)) if is_prompt else call)
-            with ThreadPoolExecutor(len(calls)) as pool:  # The two ends of a link wait for each other.
-                run = pool.map if "link" in (call[0] for call in calls.values()) else map
-                ticket.replies = dict(
-                    zip(calls, run(lambda name: self._hosts[name].call(payloads[name]), calls), strict=True)
-                )
-            ticket.seconds = time.monotonic() - ticket.began
+        def submit(self, calls, *, is_urgent=False):
+            ticket = Ticket(list(calls))
+            for name, (method, arguments) in calls.items():
+                inline._called(name, method)
+                is_prompt = method in ("finished_save", "finished_joining") and inline.saves_are_prompt
+                call = partial(self._call, ticket, name, pickle.dumps((method, (True,) if is_prompt else arguments)))
+                if method in ("send_weights", "receive_weights"):  # The two ends wait for each other.
+                    threading.Thread(target=call, daemon=True).start()
+                else:
+                    call()
             return ticket
 
-        def collect(self, ticket, seconds):
-            return {name: pickle.loads(reply) for name, reply in ticket.replies.items()}
+        def _call(self, ticket, name, payload):
+            ticket.replies[name] = self._hosts[name].call(payload)
+
+        def results(self, ticket):
+            return None if ticket.awaited else {name: pickle.loads(reply) for name, reply in ticket.replies.items()}
+
+        def receive(self):
+            time.sleep(0.001)
+
+        def require_life(self, ticket):
+            pass
 
         def stop(self, pids):
             for worker in pids:
                 held = getattr(self._hosts.pop(worker), "_object", None)
-                if isinstance(held, Scorer):
+                if isinstance(held, ScoringWorker):
                     held.close()
-                if environments := getattr(held, "_environments", None):
-                    environments.close()
+                elif held:
+                    held.abort_refit()
+                if engine := getattr(held, "_engine", None):
+                    engine.environments.close()
                 if saver := getattr(held, "_saver", None):  # A thread cannot be killed as its process would be.
                     saver.shutdown()
 

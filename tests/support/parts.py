@@ -1,7 +1,11 @@
 """Plans, groups and a plain reference, for tests that need no flow."""
 
 import io
+import math
+import threading
 from dataclasses import replace
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import torch
@@ -12,15 +16,18 @@ from checkpoints.base_model import fetch_model
 from checkpoints.model_config import auto_class
 from checkpoints.saving import join_shares, write_share
 from checkpoints.store import CheckpointStore, Manifest
+from gpu.environments.pool import NO_ENVIRONMENTS
+from gpu.generators.rollout import Rollout
 from gpu.machine.hardware import find_hardware
 from gpu.preflight.model_survey import read_architecture
-from gpu.refit.relay import relay_refit
+from gpu.refit.coordination import Refits
+from gpu.refit.local_channel import LocalChannel
 from gpu.trainers.fsdp import FsdpTrainer
+from gpu.workers.groups import Pending, WorkerGroup
 from grpo.algorithm.evaluations import Evaluation
 from grpo.algorithm.rollouts import Assignment, Completion, Group, GroupId, Score
 from grpo.config.recipe_files import load_recipe
 from grpo.data.problems import Problem
-from grpo.planning.placement import Need, Request
 from grpo.planning.plan import Hardware, make_plan
 from tests.support.models import EOS
 
@@ -126,20 +133,62 @@ def plain_loss(model, groups, *, temperature=1.0, by_token=False, reference=None
     return torch.cat(losses).mean() if by_token else torch.stack([loss.mean() for loss in losses]).mean()
 
 
-def refit(trainer, generator, version, tamper=lambda slots: slots):
-    """Between two workers in this process. Returns the number of buckets."""
-    buckets = []
+def roll_out(generator, tokenizer, assignments, sampling, environments=NO_ENVIRONMENTS, **options):
+    most_lost = max(math.ceil(len(assignments) * sampling.completions / 10), sampling.completions)
+    rollout, groups = Rollout(generator, tokenizer, sampling, environments, most_lost=most_lost, **options), []
+    rollout.add(assignments)
+    while rollout.is_busy:
+        groups += rollout.advance()
+    return sorted(groups, key=lambda group: group.id)
 
-    def call_trainer(method, arguments):
-        result = getattr(trainer, method)(*arguments[0])
-        if method != "fill_bucket" or not result:
-            return [result]
-        buckets.append(result)
-        return [tamper(result)]
 
-    request = Request(Need(1), Need(1), colocated=True)
-    relay_refit(call_trainer, lambda method, arguments: [getattr(generator, method)(*arguments[0])], version, request)
+def refit(trainer, generator, version, tamper=lambda spans: spans):
+    """Between two workers in this process, through the flow's own coordination. Returns the number of buckets."""
+    buckets, send = [], LocalChannel.send
+
+    def counted(channel, bucket, spans):
+        buckets.extend([spans] * bool(spans))
+        send(channel, bucket, tamper(spans))
+
+    manager = DirectManager()
+    trainers, engine = manager.group_of(trainer, version), manager.group_of(generator)
+    with mock.patch.object(LocalChannel, "send", counted):
+        Refits(manager, trainer._plan).refit(trainers, [engine])
     return len(buckets)
+
+
+class DirectManager:
+    """Calls workers in this process. The trainer's transfer gets a thread, as it waits for the engine's."""
+
+    reservation = SimpleNamespace(rendezvous_folder=None)
+
+    def __init__(self):
+        self._workers, self._threads = {}, []
+
+    def group_of(self, worker, version=None):
+        self._workers[group := WorkerGroup("trainer", 0, ["worker"], [], [], version)] = worker
+        return group
+
+    def call(self, limit, group, call):
+        return [call(self._workers[group], 0)]
+
+    def call_each(self, limit, groups, call):
+        return [self.call(limit, group, call) for group in groups]
+
+    def submit(self, group, call):
+        pending = Pending(group, "", is_over=True)
+        if group.version is None:
+            pending.results = self.call("", group, call)
+        else:
+            self._threads.append(threading.Thread(target=lambda: pending.results.extend(self.call("", group, call))))
+            self._threads[-1].start()
+        return pending
+
+    def wait(self, *_):
+        for thread in self._threads:
+            thread.join()
+
+    finish = wait
 
 
 def trained_checkpoint(folder, parent, *overrides):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from itertools import islice
 
 import torch
@@ -52,7 +52,7 @@ class Weights:
     @torch.no_grad()
     def read(self, source: TensorSource, name: str, target: torch.Tensor, prefix: str = "") -> None:
         """Fills something of the parameter's shape."""
-        for stored, (ours, theirs) in self._places(name).items():
+        for stored, (ours, theirs) in self._places(name, self._part).items():
             if isinstance(source, SafetensorsFolder):  # It is mapped, so only this rank's pages are read.
                 whole = source.read(stored)
             else:
@@ -62,7 +62,7 @@ class Weights:
     @torch.no_grad()
     def take(self, stored: str, whole: torch.Tensor) -> None:
         for name in self._holders.get(stored, ()):
-            ours, theirs = self._places(name)[stored]
+            ours, theirs = self._places(name, self._part)[stored]
             self._parameters[name][ours] = whole[theirs].to(self._like.dtype)
 
     def own_parts(self) -> dict[str, torch.Tensor]:
@@ -71,58 +71,73 @@ class Weights:
         return {rule.sources[0]: self._parameters[rule.name].detach() for rule in rules}
 
     def whole(self, only: Collection[str] | None = None) -> Iterator[tuple[str, torch.Tensor]]:
-        """All ranks must go through it together."""
+        """All ranks must go through it together. Each piece of a tensor is broadcast by one rank that holds it."""
+        owners = self._owners
+        for rule in self._originals:
+            for stored in self._wanted(rule, only):
+                tensor = torch.empty(self.described[stored].shape, dtype=self._like.dtype, device=self._like.device)
+                for rank, part in owners[rule.name]:
+                    ours, theirs = self._places(rule.name, part)[stored]
+                    if rank == self._ranks.rank:
+                        piece = self._parameters[rule.name].detach()[ours].to(tensor.dtype).contiguous()
+                    else:
+                        piece = tensor.new_empty(self.described[stored][theirs].shape)
+                    if self._ranks.size > 1 and piece.numel():
+                        dist.broadcast(_bytes(piece), rank)
+                    tensor[theirs] = piece
+                yield from ((name, tensor) for name in (stored, *self._aliases.get(stored, ())))
+
+    @cached_property
+    def _owners(self) -> dict[str, list[tuple[int, int]]]:
+        """For each parameter, the ranks of the first replica that hold it, each with its tensor-parallel rank."""
         is_first = {
             False: parallel_state.get_data_parallel_rank(with_context_parallel=True) == 0,
             True: parallel_state.get_expert_data_parallel_rank() == 0,
         }
+        own = [name for name in self._parameters if self.is_original(name) and is_first[self.is_expert(name)]]
+        owners: dict[str, list[tuple[int, int]]] = {}
+        for rank, (part, names) in enumerate(self._ranks.each((self._part, own))):
+            for name in names:
+                owners.setdefault(name, []).append((rank, part))
+        return owners
 
-        def own(name: str) -> torch.Tensor | None:
-            return self._parameters[name].detach() if is_first[self.is_expert(name)] else None
-
-        for stored, tensor in self._scattered(own, self._like.dtype, only):
-            if self._ranks.size > 1:
-                dist.all_reduce(_bytes(tensor))
-            yield from ((name, tensor) for name in (stored, *self._aliases.get(stored, ())))
+    def _wanted(self, rule: Rule, only: Collection[str] | None) -> list[str]:
+        return [s for s in rule.sources if only is None or any(n in only for n in (s, *self._aliases.get(s, ())))]
 
     def share_on_host(self, own: Contribution, prefix: str = "") -> dict[str, torch.Tensor]:
         """Copies in fp32 of the whole tensors that fall to this rank."""
         share: dict[str, torch.Tensor] = {}
-        loads, tensors = [0] * self._ranks.size, self._scattered(own, torch.float32, None)
+        loads, tensors = [0] * self._ranks.size, self._scattered(own)
         while True:
             # A tensor for each rank, and only then the copies, so that no rank waits for another's copy.
             kept: dict[str, torch.Tensor] = {}
             count = 0
             for stored, tensor in islice(tensors, self._ranks.size):
-                keeper, count = loads.index(min(loads)), count + 1
-                loads[keeper] += tensor.numel()
+                writer, count = loads.index(min(loads)), count + 1
+                loads[writer] += tensor.numel()
                 if self._ranks.size > 1:
-                    dist.reduce(_bytes(tensor), keeper)
-                if keeper == self._ranks.rank:
+                    dist.reduce(_bytes(tensor), writer)
+                if writer == self._ranks.rank:
                     kept |= dict.fromkeys((stored, *self._aliases.get(stored, ())), tensor)
             if not count:
                 return share
             share |= {prefix + name: host_copy(tensor) for name, tensor in kept.items()}
 
-    def _scattered(
-        self, own: Contribution, dtype: torch.dtype, only: Collection[str] | None
-    ) -> Iterator[tuple[str, torch.Tensor]]:
+    def _scattered(self, own: Contribution) -> Iterator[tuple[str, torch.Tensor]]:
         """Each stored tensor with this rank's values in place. Every value is on one rank, so a sum completes it."""
         for rule in self._originals:
-            wanted = [s for s in rule.sources if only is None or any(n in only for n in (s, *self._aliases.get(s, ())))]
-            is_held = wanted and rule.name in self._parameters and self.is_original(rule.name)
-            values = own(rule.name) if is_held else None
-            for stored in wanted:
-                tensor = torch.zeros(self.described[stored].shape, dtype=dtype, device=self._like.device)
+            values = own(rule.name) if rule.name in self._parameters and self.is_original(rule.name) else None
+            for stored in rule.sources:
+                tensor = torch.zeros(self.described[stored].shape, device=self._like.device)
                 if values is not None:
-                    ours, theirs = self._places(rule.name)[stored]
+                    ours, theirs = self._places(rule.name, self._part)[stored]
                     tensor[theirs] = values[ours]
                 yield stored, tensor
 
-    def _find_places(self, name: str) -> dict[str, tuple[Index, Index]]:
-        """For each source: where this rank's values stand in the parameter, and where in the source."""
+    def _find_places(self, name: str, part: int) -> dict[str, tuple[Index, Index]]:
+        """For each source: where a tensor-parallel rank's values stand in its parameter, and where in the source."""
         rule: Rule = self._rules[name]
-        part, parts = (0, 1) if rule.split == "none" else (self._part, self._parts)
+        part, parts = (0, 1) if rule.split == "none" else (part, self._parts)
         places: dict[str, tuple[Index, Index]] = {}
         if rule.split == "columns":
             width = self.described[rule.sources[0]].shape[1] // parts

@@ -3,7 +3,7 @@
 extends: gsm8k
 model: {name: Qwen/Qwen3-235B-A22B}
 steps: 500
-rollout: {prompts: 16, group: 32, max_new_tokens: 7680}
+rollout: {prompts: 512, group: 32, max_new_tokens: 7680}
 algorithm: {importance_cap: 2.0}
 optimizer: {lr: 5.0e-7, warmup_steps: 2}
 trainer:

@@ -1,0 +1,1 @@
+"""The journal: every completion and score of a run, kept so that none is paid for twice."""

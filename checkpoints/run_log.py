@@ -1,0 +1,92 @@
+"""The record of an open run: run.json, metrics.jsonl and events.jsonl. Only the flow's tasks write to it."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from checkpoints.lines import Line
+from checkpoints.run_folder import RankPlacement, RunFolder, RunRecord, WorkerRecord
+from grpo.config.recipe import Recipe
+from grpo.config.redaction import scrubbed
+
+
+class RunLog:
+    def __init__(self, folder: RunFolder, record: RunRecord, recipe: Recipe) -> None:
+        self._folder, self.record, self._recipe = folder, record, recipe
+        self.metrics = folder.metrics.read()
+        self.stage = "open"
+        self.step: int | None = None
+        self.first_failed_worker: WorkerRecord | None = None
+        """In the stage under way. Those that fail after it often do so only because it did."""
+        self.on_warning: Callable[[str], object] = print
+        self._measured: Line = {}
+        self._step_began = time.monotonic()
+
+    def begin_stage(self, stage: str, step: int | None) -> None:
+        self.stage, self.step, self.first_failed_worker = stage, step, None
+
+    def update(self, **fields: Any) -> None:
+        record = self.record.model_copy(update=fields)
+        self._folder.write_record(record)
+        self.record = record
+
+    def note(self, event: str, message: str, **details: Any) -> None:
+        self._folder.note(event, scrubbed(message, self._recipe.secrets), **details)
+
+    def note_fault(self, fault: Exception, event: str = "fault") -> None:
+        self.note(event, str(fault).partition("\n")[0], stage=self.stage, step=self.step)
+
+    def warn(self, message: str) -> None:
+        """It shows in the Prefect UI, the terminal, `grpoflow status` and the report."""
+        self.note("warning", message, step=self.step)
+        self.on_warning(scrubbed(message, self._recipe.secrets))
+
+    def ranks_placed(self, ranks: list[RankPlacement], warnings: list[str]) -> None:
+        if ranks != self.record.placement:
+            self.update(placement=ranks)
+            for warning in warnings:
+                self.warn(warning)
+
+    def workers_started(self, workers: list[WorkerRecord], hardware: str | None) -> None:
+        self.update(workers=workers, hardware=hardware or self.record.hardware)
+
+    def worker_failed(self, worker: WorkerRecord) -> None:
+        self.first_failed_worker = self.first_failed_worker or worker
+
+    def measure(self, metrics: Line) -> None:
+        """Adds to the line of the step under way."""
+        self._measured |= metrics
+
+    def add_seconds(self, stage: str, seconds: float) -> None:
+        """Adds them to those that `train` has recorded for the stage."""
+        self.measure({f"time/{stage}": self.record.step_metrics.get(f"time/{stage}", 0) + seconds})
+
+    def start_timing_step(self) -> None:
+        self._step_began = time.monotonic()
+
+    def finish_step(self, step: int) -> bool:
+        """Writes the step's line of metrics, and returns whether it is new."""
+        line, is_new = self.metrics_of(step), not self.metrics or self.metrics[-1]["step"] < step
+        if is_new:
+            if step:
+                elapsed = time.monotonic() - self._step_began - line.get("time/evaluate", 0)
+                # After a resume, some of the stages ran in the process before.
+                in_turn = ("score", "train", "refit", *([] if self._recipe.rollout.staleness else ["generate"]))
+                line["time/step"] = max(elapsed, sum(line.get(f"time/{stage}", 0) for stage in in_turn))
+                line["time/tokens_per_second"] = line.get("tokens", 0) / line["time/step"]
+            self._folder.metrics.append(line)
+            self.metrics.append(line)
+        elif self._measured.keys() - line.keys():  # `steps` was lowered to it, and the last step is evaluated.
+            added = {key: value for key, value in self._measured.items() if key not in line}
+            self.replace_metrics([*self.metrics[:-1], line | added])
+        self._measured = {}
+        self.start_timing_step()
+        return is_new
+
+    def metrics_of(self, step: int) -> Line:
+        finished = next((line for line in reversed(self.metrics) if line["step"] == step), None)
+        return finished or {"step": step} | self.record.step_metrics | self._measured
+
+    def replace_metrics(self, lines: list[Line]) -> None:
+        self._folder.metrics.replace(lines)
+        self.metrics = lines

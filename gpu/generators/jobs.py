@@ -1,0 +1,26 @@
+"""What the flow asks of an engine, and what it gets back. It needs no torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from checkpoints.journal.entry import Stamp, StoredGroup
+from grpo.algorithm.rollouts import Sampling
+
+
+@dataclass(frozen=True)
+class GenerationJob:
+    """A round of a step's rollouts, or an evaluation."""
+
+    assignments: Path
+    """The handouts with its groups. They lie in the folder that its commits go to."""
+    stamp: Stamp
+    sampling: Sampling
+    most_lost: int
+    """Episodes that may lose their environment, in one engine."""
+
+
+class Progress(NamedTuple):
+    committed: list[StoredGroup]
+    room: int
+    """How many more waves the engine can use now."""

@@ -1,0 +1,133 @@
+"""Hands each group to a scorer as soon as it is committed, and collects the scores of a batch."""
+
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from checkpoints.journal.entry import StoredGroup
+from checkpoints.journal.handouts import new_handouts, write_handouts
+from gpu.scorers.limits import BatchOutcome, FailedCall, ScoredGroup
+from gpu.scorers.worker import GroupToScore, ScoringJob, ScoringWorker
+from gpu.workers.groups import Pending, WorkerGroup
+from gpu.workers.manager import WorkerManager
+from grpo.algorithm.rollouts import GroupId, Score
+from grpo.data.data_set import DataSet
+from grpo.errors import PermanentError, RewardFailed
+from grpo.rewards.arguments import ScoringContext
+from grpo.rewards.settings import Reward
+
+_Scorer = WorkerGroup[ScoringWorker]
+
+
+class Scoring:
+    """One batch. A fault waits in `fault` for the stage that scores, so that generation can finish first."""
+
+    def __init__(
+        self,
+        folder: Path,
+        context: ScoringContext,
+        data: DataSet,
+        problems: dict[GroupId, int],
+        rewards: Sequence[Reward],
+        completions: int,
+    ) -> None:
+        """`problems` has the row of each group, also of those that are yet to be generated."""
+        self.job = ScoringJob(new_handouts(folder, "problems"), context)
+        rows = (replace(data[at], images=()) for at in problems.values())
+        self._positions = dict(zip(problems, write_handouts(self.job.problems, rows), strict=True))
+        self._names = {group: f"{folder.parent.name} {group} {at}" for group, at in problems.items()}
+        self.outcome = BatchOutcome(rewards, len(problems) * completions)
+        self.began = time.monotonic()
+        self.waiting: list[GroupToScore] = []
+        self.fault: Exception | None = None
+
+    def add(self, groups: Iterable[StoredGroup]) -> None:
+        self.waiting += [GroupToScore(self._names[s.id], location, self._positions[s.id]) for s, location in groups]
+
+    @property
+    def scores(self) -> dict[GroupId, list[Score]]:
+        return {group: self.outcome.scores[name] for group, name in self._names.items()}
+
+
+class Scorers:
+    def __init__(self, manager: WorkerManager) -> None:
+        self._manager = manager
+        self._taken: dict[_Scorer, dict[str, tuple[Scoring, GroupToScore]]] = {}
+        self._polls: dict[_Scorer, Pending[list[ScoredGroup | FailedCall]]] = {}
+
+    def dispatch(self, batch: Scoring) -> None:
+        """Gives its waiting groups to the scorers with the least work."""
+        scorers = self._manager.scorers
+        if not scorers or isinstance(batch.fault, PermanentError):
+            return
+        dealt: dict[_Scorer, list[GroupToScore]] = {}
+        for group in batch.waiting:
+            scorer = min(scorers, key=lambda one: len(self._taken.get(one, ())))
+            self._taken.setdefault(scorer, {})[group.name] = batch, group
+            dealt.setdefault(scorer, []).append(group)
+        batch.waiting = []
+        for scorer, groups in dealt.items():
+            self._send(scorer, batch.job, groups)
+
+    def finish(self, batch: Scoring) -> None:
+        """Waits for all its scores. After a lost scorer it raises, and calling it again goes on."""
+
+        def awaited() -> list[Pending[Any]]:
+            may_wait = batch.fault is None or isinstance(batch.fault, RewardFailed)  # For the calls under way.
+            return [self._polls[scorer] for scorer in self._polls if may_wait and self._names(scorer, batch)]
+
+        if batch.fault is None:
+            self._manager.fill("scorer")
+            self.dispatch(batch)
+        try:
+            self._manager.wait("score", ("score", batch.job.problems.parents[1]), awaited, batch.began)
+        finally:
+            self._manager.attend()
+            fault, batch.fault = batch.fault, None
+        if fault:
+            raise fault
+
+    def _names(self, scorer: _Scorer, batch: Scoring) -> list[str]:
+        return [name for name, (owner, _) in self._taken.get(scorer, {}).items() if owner is batch]
+
+    def _send(self, scorer: _Scorer, job: ScoringJob, groups: list[GroupToScore]) -> None:
+        self._manager.submit(scorer, lambda worker, _: worker.score(job, groups), self._after_call, is_urgent=True)
+        self._poll(scorer)
+
+    def _poll(self, scorer: _Scorer) -> None:
+        if self._taken.get(scorer) and scorer not in self._polls:
+            self._polls[scorer] = self._manager.submit(scorer, lambda worker, _: worker.poll_scores(), self._after_poll)
+
+    def _after_poll(self, poll: Pending[list[ScoredGroup | FailedCall]]) -> None:
+        del self._polls[scorer := poll.group]
+        self._after_call(poll)
+        for report in poll.results[0] if scorer in self._taken else ():
+            batch, _ = self._taken[scorer][report.name]
+            if isinstance(report, ScoredGroup):
+                del self._taken[scorer][report.name]
+            try:
+                batch.outcome.add(report)
+            except RewardFailed as failure:
+                self._abort(batch, failure)
+        self._poll(scorer)
+
+    def _after_call(self, call: Pending[Any]) -> None:
+        for batch, group in self._taken.pop(call.group, {}).values() if call.fault else ():
+            batch.fault, batch.job = batch.fault or call.fault, replace(batch.job, attempt=batch.job.attempt + 1)
+            batch.outcome.forget(group.name)
+            batch.waiting.append(group)
+
+    def _abort(self, batch: Scoring, failure: RewardFailed) -> None:
+        if isinstance(batch.fault, RewardFailed):
+            return
+        batch.fault = failure
+        for scorer in list(self._taken):
+            if names := self._names(scorer, batch):
+                self._manager.submit(scorer, partial(_abort_scoring, names), self._after_call, is_urgent=True)
+
+
+def _abort_scoring(names: list[str], worker: ScoringWorker, rank: int) -> None:
+    return worker.abort_scoring(names)

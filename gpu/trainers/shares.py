@@ -1,0 +1,49 @@
+"""A replica's share of a step: its first rank reads the groups from the journal, and hands them to the others."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch.distributed as dist
+
+from checkpoints.journal.entry import Location
+from checkpoints.journal.group_files import GroupReader
+from gpu.workers.ranks import TIMEOUT, Ranks
+from grpo.algorithm.batch import GroupPart
+from grpo.algorithm.rollouts import Completion, Group
+from grpo.config.recipe import Trainer
+
+_PROMPT_TOKENS, _COMPLETION_TOKENS = 384, 128
+
+
+class ShareReader:
+    def __init__(self, settings: Trainer, ranks: Ranks) -> None:
+        """All ranks make theirs together."""
+        replicas: list[list[int]] = [[] for _ in range(settings.replicas)]
+        for rank in range(ranks.size):
+            replicas[settings.megatron.replica_of(rank, ranks.size)].append(rank)
+        self._ranks, self._reader = ranks, replicas[settings.megatron.replica_of(ranks.rank, ranks.size)][0]
+        is_split = settings.megatron.replica_size > 1
+        self._replica = dist.new_subgroups_by_enumeration(replicas, TIMEOUT, "gloo")[0] if is_split else None
+
+    def share(self, journal: Path, updates: Sequence[Sequence[tuple[GroupPart, Location]]] | None) -> list[list[Group]]:
+        """Only the replica's first rank is given `updates`."""
+        reader = GroupReader(journal)
+        read: list[Any] = [[[part.of(reader.read(location)) for part, location in parts] for parts in updates or ()]]
+        if self._replica:
+            dist.broadcast_object_list(read, self._reader, self._replica)
+        return list(read[0])
+
+    def samples(self, journal: Path, locations: Sequence[Location]) -> list[Group]:
+        """One completion of each group, short enough for a CPU and without its images. Only rank 0 is given any."""
+        return self._ranks.of_first([_shortened(GroupReader(journal).read(location)) for location in locations])
+
+
+def _shortened(group: Group) -> Group:
+    # From both ends, as a model leans on its first tokens, whatever follows.
+    prompt = np.delete(group.prompt_ids, slice(_PROMPT_TOKENS // 2, -_PROMPT_TOKENS // 2))
+    first, cut = group.completions[0], slice(_COMPLETION_TOKENS)
+    short = Completion(first.ids[cut], first.logprobs[cut], first.loss_mask[cut], "", truncated=False)
+    return replace(group, prompt_ids=prompt, completions=(short,), images=())

@@ -1,0 +1,15 @@
+"""Makes a `ModelWorker` in a new process. Only there is its module imported, which needs torch."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from grpo.planning.plan import Hardware, Plan
+
+if TYPE_CHECKING:
+    from gpu.workers.model_worker import ModelWorker
+
+
+def model_worker(model: Path, plan: Plan, address: str, hardware: Hardware | None, name: str) -> "ModelWorker":
+    from gpu.workers.model_worker import ModelWorker
+
+    return ModelWorker(model, plan, address, hardware, name)

@@ -1,0 +1,122 @@
+"""The workers that hold the model: starts them, lets them take turns on a GPU, and has them train and refit."""
+
+from pathlib import Path
+from typing import Any
+
+from checkpoints.journal.entry import Entry
+from gpu.refit.coordination import Models, Refits
+from gpu.workers.manager import WorkerManager
+from gpu.workers.rendezvous import GroupRank
+from grpo.algorithm.batch import replica_shares, training_batch
+from grpo.errors import Damaged
+from grpo.planning.plan import Plan
+
+# An engine that has rounded the files its own way is awake, and needs a refit even for version 0.
+_NO_STEPS_WEIGHTS = -1
+
+
+class PolicyWorkers:
+    def __init__(self, manager: WorkerManager, plan: Plan) -> None:
+        self._manager, self._first_plan, self._refits = manager, plan, Refits(manager, plan)
+        self.plan = plan
+        """With the memory settings that the workers have, or are to get."""
+
+    @property
+    def trainers(self) -> Models:
+        if (trainers := self._manager.trainers) is None:  # Lost with the cluster, by another call's fault.
+            raise ConnectionError("The trainers were lost with the cluster.")
+        return trainers
+
+    def engines_with(self, version: int) -> list[Models]:
+        return [engine for engine in self._manager.engines if engine.has_engine and engine.version == version]
+
+    def choose_fit(self, microbatch_limit: int | None) -> None:
+        """All trainers need the same, so on other nodes the GPU with the least room decides."""
+        plan = self._first_plan
+        if any(engine.has_engine for engine in self._manager.engines):  # It has taken its memory by the last fit.
+            return
+        if plan.device == "cuda" and not plan.recipe.cluster.is_local:
+            found = self._manager.call("start", self.trainers, lambda trainer, _: trainer.hardware())
+            plan = plan.on(min(found, key=lambda own: own.gpu.free_bytes if own.gpu else 0), role="trainer")
+        self.plan = plan.with_microbatch_limit(microbatch_limit)
+
+    def verify_checkpoint(self, checkpoint: Path) -> None:
+        """Raises `Damaged`. Each trainer hashes a part of the files."""
+        trainers, size = self.trainers, self.plan.recipe.trainer.workers
+        found = self._manager.call("start", trainers, lambda own, rank: own.verify_checkpoint(checkpoint, rank, size))
+        if damage := next(filter(None, found), None):
+            raise Damaged(damage)
+
+    def start_trainers(self, checkpoint: Path | None, version: int) -> dict[str, Any]:
+        """Returns the backend's own settings."""
+        manager, fit = self._manager, self.plan.fit
+        for engine in manager.engines:
+            if engine.is_refitting and self.plan.request.colocated:  # Half awake, it can neither sleep nor make room.
+                manager.drop(engine)
+        self.put_engines_to_sleep()
+        trainers = self.trainers
+        places = self._places(trainers)
+        settings = manager.call(
+            "start", trainers, lambda own, at: own.start_trainer(checkpoint, version, places[at], fit)
+        )
+        trainers.version = version
+        return settings[0]
+
+    def start_engines(self) -> None:
+        """Those that are missing. The trainers must have started."""
+        manager, fit = self._manager, self.plan.fit
+        manager.fill("generator")
+        if not (new := [engine for engine in manager.engines if not engine.has_engine]):
+            return
+        # vLLM starts only if its whole share of the GPU is free, and a refit may have been cut short.
+        manager.call("start", self.trainers, lambda trainer, _: trainer.release_memory())
+        code, places = manager.reservation.environment_code, [self._places(engine) for engine in new]
+
+        def start(engine: Models, own: list[GroupRank]) -> Any:
+            return manager.submit(engine, lambda worker, rank: worker.start_generator(own[rank], code, fit))
+
+        starts = [*map(start, new, places)]
+        manager.wait("start", "start_generator", lambda: [call for call in starts if not call.is_over])
+        for engine in (call.group for call in starts if not call.fault):
+            engine.has_engine = True
+            if not self.plan.shares_weights:
+                engine.version = _NO_STEPS_WEIGHTS if self.plan.narrows_files else 0
+        manager.finish("start", starts)
+
+    def put_engines_to_sleep(self) -> None:
+        """If they share the trainers' GPUs. Their weights are then gone, so they need a refit even for version 0."""
+        if self.plan.request.colocated and not self.plan.shares_weights:
+            awake = [engine for engine in self._manager.engines if engine.version is not None]
+            for engine in awake:
+                engine.version = None
+            self._manager.call_each("refit", awake, lambda engine, _: engine.sleep())
+
+    def train(self, step: int, journal: Path, entry: Entry | None) -> dict[str, float]:
+        """Returns the step's metrics. A skipped step has neither an entry nor metrics."""
+        recipe, trainers, groups = self.plan.recipe, self.trainers, entry.groups if entry else []
+        batch = training_batch([group.summary for group in groups], recipe)
+        locations = {summary.id: location for summary, location in groups}
+        is_stale = any(c.oldest_version not in (None, step - 1) for group in batch for c in group.completions)
+        size, shares = recipe.trainer.workers, replica_shares(batch, recipe)
+        readers = {recipe.trainer.megatron.replica_of(rank, size): rank for rank in reversed(range(size))}
+        given = {
+            readers[replica]: [[(part, locations[part.id]) for part in parts] for parts in share]
+            for replica, share in enumerate(shares)
+        }
+        metrics = self._manager.call(
+            "train", trainers, lambda own, at: own.train(step, journal, given.get(at), is_stale)
+        )
+        trainers.version = step
+        return metrics[0]
+
+    def refit(self) -> None:
+        """Gives every engine the trainers' weights."""
+        if not self.plan.shares_weights:
+            self._refits.refit(self.trainers, self._manager.engines)
+
+    def _places(self, group: Models) -> list[GroupRank]:
+        size, folder = len(group.names), self._manager.reservation.rendezvous_folder
+        if size == 1 or (group is self._manager.trainers and group.version is not None):  # Its ranks have met already.
+            return [GroupRank(rank, size) for rank in range(size)]
+        rendezvous = self._manager.call_first("start", group, lambda worker: worker.host_rendezvous(folder))
+        return [GroupRank(rank, size, rendezvous) for rank in range(size)]

@@ -1,0 +1,70 @@
+"""What happens at which step, and which groups it has: pure functions of the recipe."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from grpo.algorithm.batch import rounds_in, wants_another_round
+from grpo.algorithm.rollouts import GroupId, Sampling
+from grpo.algorithm.summaries import GroupSummary
+from grpo.config.recipe import Recipe
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Schedule:
+    recipe: Recipe
+
+    def trains_at(self, step: int) -> bool:
+        return step > 0 and step not in self.recipe.skip_steps
+
+    def checkpoints_at(self, step: int) -> bool:
+        return step > 0 and (step % self.recipe.checkpoint.every == 0 or step == self.recipe.steps)
+
+    def evaluates_at(self, step: int) -> bool:
+        return self.recipe.data.has_eval and (step % self.recipe.evaluate.every == 0 or step == self.recipe.steps)
+
+    def refits_at(self, step: int) -> bool:
+        """Whether anything is sampled from that step's weights."""
+        return step + self.recipe.rollout.staleness < self.recipe.steps or self.evaluates_at(step)
+
+    def generates_ahead_at(self, step: int) -> bool:
+        """With staleness, the next step is sampled while this one is trained."""
+        return bool(self.recipe.rollout.staleness) and 0 < step < self.recipe.steps and self.trains_at(step + 1)
+
+    def remaining_steps(self, metrics: Sequence[Mapping[str, Any]], checkpoints: Collection[int]) -> range:
+        """Step 0 is the first evaluation. The last step is not over until it is evaluated and has its checkpoint."""
+        last = self.recipe.steps
+        first = metrics[-1]["step"] + 1 if metrics else 0 if self.recipe.data.has_eval else 1
+        is_evaluated = not self.evaluates_at(last) or bool(metrics and "eval/reward" in metrics[-1])
+        return range(first if is_evaluated and last in checkpoints else min(first, last), last + 1)
+
+    def sampling_version(self, step: int, checkpoints: Collection[int]) -> int:
+        """No older than the last checkpoint, which matters when a run was extended, branched or changed there."""
+        return max(step - 1 - self.recipe.rollout.staleness, 0, *(at for at in checkpoints if at < step))
+
+    def current_round(self, step: int, groups: Sequence[GroupSummary], *, are_scored: bool) -> list[GroupId]:
+        """The step's latest round, or the next if that is whole and scored and has left too few useful groups."""
+        prompts, rounds = self.recipe.rollout.prompts, rounds_in(groups)
+        is_over = len(groups) == rounds * prompts and are_scored
+        starts_another = not groups or (is_over and wants_another_round(groups, self.recipe))
+        return [GroupId(step, rounds if starts_another else rounds - 1, slot) for slot in range(prompts)]
+
+    @property
+    def training_sampling(self) -> Sampling:
+        settings = self.recipe.rollout
+        return Sampling(settings.group, settings.max_new_tokens, settings.temperature, settings.top_p, settings.top_k)
+
+    @property
+    def evaluation_sampling(self) -> Sampling:
+        settings = self.recipe.evaluate
+        limit = settings.max_new_tokens or self.recipe.rollout.max_new_tokens
+        return Sampling(settings.samples, limit, settings.temperature, settings.top_p, settings.top_k)
+
+
+def in_waves(groups: Sequence[Item], most_in_a_wave: int, engines: int) -> list[Sequence[Item]]:
+    """Cuts a round into waves of equal size, as many for each engine. A wave is decoded and committed together."""
+    count = min(math.ceil(len(groups) / most_in_a_wave / engines) * engines, len(groups))
+    return [groups[at * len(groups) // count : (at + 1) * len(groups) // count] for at in range(count)]

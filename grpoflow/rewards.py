@@ -1,0 +1,78 @@
+"""The built-in rewards, to try them or to call them from your own. They can also be given in `rewards`."""
+
+import functools
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, TypeVar
+
+from grpoflow.process import ROOT
+
+Function = TypeVar("Function", bound=Callable[..., float])
+
+
+def _built_in(function: Function, name: str | None = None, **args: Any) -> Function:
+    """Marks it with its entry in a recipe."""
+    function.built_in = {"name": name, "args": args} if name else {"name": function.__name__}  # type: ignore[attr-defined]
+    return function
+
+
+@_built_in
+def exact(completion: str, answer: str) -> float:
+    """1 if the reply's final part is the answer."""
+    return float(_rewards().exact(completion, answer))
+
+
+@_built_in
+def number(completion: str, answer: str, pick: str = "last") -> float:
+    """1 if its last number, or its first, has the answer's value."""
+    return float(_rewards().number(completion, answer, pick))
+
+
+@_built_in
+def math(completion: str, answer: str) -> float:
+    """1 if the answer that it commits to equals the answer as mathematics."""
+    return float(_rewards().math(completion, answer))
+
+
+@_built_in
+def choice(completion: str, answer: str) -> float:
+    """1 if it picks the answer's letter, and no other."""
+    return float(_rewards().choice(completion, answer))
+
+
+def regex(pattern: str, whole: bool = False) -> Callable[[str], float]:
+    """A reward of 1 if the pattern is found in the reply's final part, or with `whole` is all of it."""
+    return _built_in(_rewards().regex(pattern, whole), "regex", pattern=pattern, whole=whole)
+
+
+def json(schema: dict[str, Any] | bool = True) -> Callable[[str], float]:
+    """A reward of 1 if the reply's final part is JSON that the schema accepts."""
+    return _built_in(_rewards().json_schema(schema), "json", schema=schema)
+
+
+def overlong(buffer: int | None = None, limit: int | None = None) -> Callable[[str, list[int], int], float]:
+    """A penalty from `completion`, `completion_ids` and `max_new_tokens`, for a reply that nears its limit."""
+    return _built_in(_rewards().overlong(buffer, limit), "overlong", buffer=buffer, limit=limit)
+
+
+@functools.cache
+def _rewards() -> ModuleType:
+    """The caller may have a `grpo.py` of its own. That is set aside while ours is imported, and ours is then hidden."""
+    spec = importlib.util.spec_from_file_location("grpo", ROOT / "grpo" / "__init__.py")
+    assert spec and spec.loader
+    if getattr(sys.modules.get("grpo"), "__file__", None) == spec.origin:
+        return importlib.import_module("grpo.rewards.built_in")
+    theirs = _take_modules()
+    try:
+        sys.modules["grpo"] = importlib.util.module_from_spec(spec)
+        return importlib.import_module("grpo.rewards.built_in")
+    finally:
+        _take_modules()
+        sys.modules.update(theirs)
+
+
+def _take_modules() -> dict[str, ModuleType]:
+    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == "grpo"}

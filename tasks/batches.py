@@ -1,0 +1,169 @@
+"""What a step's rollouts, or its evaluation, still need: the groups to generate, and those to score."""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+
+from checkpoints.inputs import Inputs, Survey
+from checkpoints.journal.entry import Entry, Stamp, StoredGroup
+from checkpoints.journal.journal import Journal
+from checkpoints.run_folder import RunFolder
+from checkpoints.run_log import RunLog
+from grpo.algorithm.rollouts import Assignment, GroupId, Sampling
+from grpo.algorithm.seeding import ProblemOrder, evaluation_seed, sampling_seed
+from grpo.data.data_set import DataSet
+from grpo.errors import Damaged
+from grpo.planning.schedule import Schedule
+from grpo.rewards.arguments import ScoringContext
+
+
+class Batches(ABC):
+    """One batch a step, in one journal."""
+
+    journal: Journal
+    data: DataSet
+    sampling: Sampling
+    settings: str
+    """The fingerprint of the settings that the entries must have been made with."""
+
+    def __init__(self, inputs: Inputs, survey: Survey, folder: RunFolder, log: RunLog) -> None:
+        self._inputs, self._recipe, self._survey, self._folder, self._log = inputs, inputs.recipe, survey, folder, log
+        self._schedule = Schedule(inputs.recipe)
+
+    @abstractmethod
+    def current_round(self, step: int) -> list[GroupId]:
+        """The groups that are being generated or, if there are none, the latest that were."""
+
+    @abstractmethod
+    def problem_index(self, group: GroupId) -> int: ...
+
+    @abstractmethod
+    def seed(self, group: GroupId) -> int: ...
+
+    @abstractmethod
+    def version(self, step: int) -> int:
+        """Of the policy that is to sample a new entry."""
+
+    @abstractmethod
+    def is_applied(self, step: int) -> bool:
+        """Whether the run has used the batch, which then stays as it is."""
+
+    def entry(self, step: int) -> Entry | None:
+        """Sets aside an entry that is damaged, or comes from other settings."""
+        reason: object
+        try:
+            entry = self.journal.entry(step)
+            if entry and entry.stamp.settings != self.settings:
+                reason = "Sampling or training settings have changed."
+            elif entry and entry.stamp.environment != self._environment and not self.is_applied(step):
+                reason = "The tools or the environment have changed."
+            else:
+                return entry
+        except Damaged as damage:
+            reason = damage
+        self._folder.set_step_aside(self.journal, step, reason)
+        return None
+
+    def stamp(self, step: int) -> Stamp:
+        entry = self.entry(step)
+        return entry.stamp if entry else Stamp(self.version(step), self.settings, environment=self._environment)
+
+    def missing(self, step: int) -> list[GroupId]:
+        """The groups that are to be generated now."""
+        entry = self.entry(step)
+        stored = {summary.id for summary in entry.summaries} if entry else set()
+        return [group for group in self.current_round(step) if group not in stored]
+
+    def unscored(self, step: int) -> list[StoredGroup]:
+        entry = self.entry(step)
+        return entry.unscored(self._inputs.rewards.fingerprint) if entry else []
+
+    def are_whole(self, step: int) -> bool:
+        return not (self.unscored(step) or self.missing(step))
+
+    def has_gaps(self, step: int) -> bool:
+        """Whether a round has begun, and some of its groups are not there."""
+        entry, missing = self.entry(step), self.missing(step)
+        return bool(entry and missing and missing[0].round <= entry.groups[-1].summary.id.round)
+
+    def assignment(self, group: GroupId) -> Assignment:
+        at = self.problem_index(group)
+        return Assignment(group, at, self.data[at], self.seed(group))
+
+    def scoring_context(self, step: int) -> ScoringContext:
+        return ScoringContext(step, self._recipe.steps, self.sampling.max_new_tokens)
+
+    @cached_property
+    def _environment(self) -> str | None:
+        return self._inputs.environment_code.fingerprint
+
+
+class Rollouts(Batches):
+    def __init__(self, inputs: Inputs, survey: Survey, folder: RunFolder, log: RunLog) -> None:
+        super().__init__(inputs, survey, folder, log)
+        self.journal, self.data, self.settings = folder.rollouts, inputs.data.train, survey.plan.fingerprint
+        self.sampling, recipe = self._schedule.training_sampling, inputs.recipe
+        self._order = ProblemOrder(
+            recipe.seed, recipe.rollout.prompts, len(self.data), survey.examined["train"].too_long
+        )
+
+    def are_needed(self, step: int) -> bool:
+        """Whether `generate` or `score` has work to do before the step can be trained."""
+        return self._schedule.trains_at(step) and not self.is_applied(step) and not self.are_whole(step)
+
+    def are_needed_ahead(self, step: int) -> bool:
+        """With staleness, the next step is sampled before this one is applied, and no checkpoint may pass it by."""
+        return self._schedule.generates_ahead_at(step) and bool(self.missing(step + 1))
+
+    def can_be_replayed(self, step: int) -> bool:
+        """With the scores that it was trained with, whatever the rewards are now."""
+        entry = self.entry(step)
+        is_whole = entry is not None and entry.stamp.scored == len(entry.groups) and not self.has_gaps(step)
+        return is_whole if self._schedule.trains_at(step) else entry is None
+
+    def current_round(self, step: int) -> list[GroupId]:
+        entry = self.entry(step)
+        return self._schedule.current_round(step, entry.summaries if entry else [], are_scored=not self.unscored(step))
+
+    def problem_index(self, group: GroupId) -> int:
+        return self._order.problem_index(group)
+
+    def seed(self, group: GroupId) -> int:
+        return sampling_seed(self._recipe.seed, group)
+
+    def version(self, step: int) -> int:
+        return self._schedule.sampling_version(step, self._folder.checkpoints.steps())
+
+    def is_applied(self, step: int) -> bool:
+        return step <= self._log.record.step
+
+    def scoring_context(self, step: int) -> ScoringContext:
+        epoch = (step - 1) * self._recipe.rollout.prompts / len(self.data)
+        return ScoringContext(step, self._recipe.steps, self.sampling.max_new_tokens, epoch)
+
+
+class Evaluations(Batches):
+    def __init__(self, inputs: Inputs, survey: Survey, folder: RunFolder, log: RunLog) -> None:
+        super().__init__(inputs, survey, folder, log)
+        assert inputs.data.eval
+        self.journal, self.data, self.settings = (
+            folder.evaluations,
+            inputs.data.eval,
+            survey.plan.evaluation_fingerprint,
+        )
+        self.sampling = self._schedule.evaluation_sampling
+
+    def current_round(self, step: int) -> list[GroupId]:
+        skipped = set(self._survey.examined["eval"].too_long)
+        return [GroupId(step, 0, at) for at in range(len(self.data)) if at not in skipped]
+
+    def problem_index(self, group: GroupId) -> int:
+        return group.slot
+
+    def seed(self, group: GroupId) -> int:
+        return evaluation_seed(self._recipe.seed, group.slot)
+
+    def version(self, step: int) -> int:
+        return step
+
+    def is_applied(self, step: int) -> bool:
+        return any(line["step"] == step and "eval/reward" in line for line in reversed(self._log.metrics))

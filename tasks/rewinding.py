@@ -1,0 +1,35 @@
+"""Takes a run back to the latest step that it can reach again from a checkpoint and the journal."""
+
+from tasks.run import Run
+
+
+def rewind(run: Run, step: int, reason: object) -> None:
+    """Forgets the steps after `step`, and sets their rollouts aside."""
+    if step < run.log.record.step:
+        run.log.note("rewound", f"{reason} The run goes back from step {run.log.record.step} to step {step}.")
+        run.log.update(step=step, step_metrics={})
+    _tidy(run, step, reason)
+
+
+def keep_what_can_be_replayed(run: Run, checkpoint: int) -> None:
+    """`checkpoint` is the step that the trainers start from."""
+    _tidy(run, run.log.record.step + 1, "It is from steps that the run went back on.")
+    if run.log.record.step >= run.recipe.steps:
+        rewind(run, run.recipe.steps, "`steps` was lowered.")
+    for step in range(checkpoint + 1, run.log.record.step + 1):
+        if not run.rollouts.can_be_replayed(step):
+            rewind(run, step - 1, f"Step {step} cannot be trained again as it was.")
+            return
+    if not run.schedule.trains_at(run.log.record.step + 1):
+        rewind(run, run.log.record.step, "The step is skipped.")
+
+
+def _tidy(run: Run, last_rollouts: int, reason: object) -> None:
+    """Brings the other files in line with run.json, which `rewind` changes first."""
+    log, applied = run.log, run.log.record.step
+    if log.metrics and log.metrics[-1]["step"] > applied:
+        log.replace_metrics([line for line in log.metrics if line["step"] <= applied])
+    for journal, last in ((run.folder.rollouts, last_rollouts), (run.folder.evaluations, applied)):
+        for step in journal.steps():
+            if step > last:
+                run.folder.set_step_aside(journal, step, reason)
