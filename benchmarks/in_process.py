@@ -22,7 +22,7 @@ class InProcessWorker(ModelWorker):
 
     def generate_groups(self, version: int, assignments: Sequence[Assignment], sampling: Sampling) -> list[Group]:
         handouts = new_handouts(self._journal.commits(0), "assignments")
-        job = GenerationJob(handouts, Stamp(version, ""), sampling, sampling.completions)
+        job = GenerationJob(handouts, Stamp(version, ""), sampling)
         positions, stored = write_handouts(handouts, assignments), []
         while len(stored) < len(assignments) and (progress := self.generate(job, positions, False)):
             positions, stored = [], stored + progress.committed

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from grpoflow.rewards import recipe_entry
 from grpoflow.standalone import is_importable, is_installed, standalone_source
 
 FOLDER = "{functions}"
@@ -28,7 +29,7 @@ class FunctionFiles:
         if isinstance(entry, Mapping) and callable(entry.get("name")):
             named = self._entry(entry["name"])
             return {**entry, **named} if isinstance(named, dict) else {**entry, "name": named}
-        return getattr(entry, "built_in", None) or self._name(entry) if callable(entry) else entry
+        return recipe_entry(entry) or self._name(entry) if callable(entry) else entry
 
     def _name(self, function: Callable[..., Any]) -> str:
         if is_importable(function):

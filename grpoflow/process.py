@@ -11,8 +11,6 @@ from typing import Any, NamedTuple
 
 from grpoflow.errors import BadInput, Error, Failed, Paused
 
-ROOT = Path(__file__).parents[1]
-"""The folder that holds all of grpoflow's packages."""
 _ERRORS: dict[int, type[Error]] = {2: BadInput, os.EX_TEMPFAIL: Paused}
 _SHOWN_OF_A_CRASH = 3000
 
@@ -41,8 +39,7 @@ def call(request: dict[str, Any]) -> Answer:
 
 def _run(command: list[str], message: str) -> str:
     """Its output goes through `sys.stdout`, which in a notebook is the cell. It stops when its input is closed."""
-    paths = [] if ROOT.name.endswith("-packages") else [str(ROOT)]
-    paths += [str(Path(entry).resolve()) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    paths = [str(Path(entry).resolve()) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONIOENCODING": "utf-8"}
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     lines = []

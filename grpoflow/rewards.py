@@ -5,42 +5,48 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Callable
-from types import ModuleType
+from pathlib import Path
+from types import FunctionType, ModuleType
 from typing import Any, TypeVar
-
-from grpoflow.process import ROOT
+from weakref import WeakKeyDictionary
 
 Function = TypeVar("Function", bound=Callable[..., float])
+_ENTRIES: WeakKeyDictionary[object, dict[str, Any]] = WeakKeyDictionary()
 
 
 def _built_in(function: Function, name: str | None = None, **args: Any) -> Function:
     """Marks it with its entry in a recipe."""
-    function.built_in = {"name": name, "args": args} if name else {"name": function.__name__}  # type: ignore[attr-defined]
+    _ENTRIES[function] = {"name": name, "args": args} if name else {"name": function.__name__}
     return function
 
 
+def recipe_entry(value: object) -> dict[str, Any] | None:
+    """How a recipe names that function, if it is one of these."""
+    return _ENTRIES.get(value) if isinstance(value, FunctionType) else None
+
+
 @_built_in
-def exact(completion: str, answer: str) -> float:
+def exact(completion: str, answer: object) -> float:
     """1 if the reply's final part is the answer."""
-    return float(_rewards().exact(completion, answer))
+    return float(_rewards().exact(completion, str(answer)))
 
 
 @_built_in
-def number(completion: str, answer: str, pick: str = "last") -> float:
+def number(completion: str, answer: object, pick: str = "last") -> float:
     """1 if its last number, or its first, has the answer's value."""
-    return float(_rewards().number(completion, answer, pick))
+    return float(_rewards().number(completion, str(answer), pick))
 
 
 @_built_in
-def math(completion: str, answer: str) -> float:
+def math(completion: str, answer: object) -> float:
     """1 if the answer that it commits to equals the answer as mathematics."""
-    return float(_rewards().math(completion, answer))
+    return float(_rewards().math(completion, str(answer)))
 
 
 @_built_in
-def choice(completion: str, answer: str) -> float:
+def choice(completion: str, answer: object) -> float:
     """1 if it picks the answer's letter, and no other."""
-    return float(_rewards().choice(completion, answer))
+    return float(_rewards().choice(completion, str(answer)))
 
 
 def regex(pattern: str, whole: bool = False) -> Callable[[str], float]:
@@ -61,7 +67,7 @@ def overlong(buffer: int | None = None, limit: int | None = None) -> Callable[[s
 @functools.cache
 def _rewards() -> ModuleType:
     """The caller may have a `grpo.py` of its own. That is set aside while ours is imported, and ours is then hidden."""
-    spec = importlib.util.spec_from_file_location("grpo", ROOT / "grpo" / "__init__.py")
+    spec = importlib.util.spec_from_file_location("grpo", Path(__file__).parents[1] / "grpo" / "__init__.py")
     assert spec and spec.loader
     if getattr(sys.modules.get("grpo"), "__file__", None) == spec.origin:
         return importlib.import_module("grpo.rewards.built_in")

@@ -5,6 +5,7 @@ A pickle would be shorter. But source can be read, says whether the function has
 
 import ast
 import builtins
+import enum
 import functools
 import inspect
 import linecache
@@ -19,6 +20,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from grpoflow.errors import BadInput
+from grpoflow.rewards import recipe_entry
 
 MOST_CHARACTERS = 16_000_000
 _REMEDY = "Define it in a file of its own, and import it from there."
@@ -84,18 +86,27 @@ class _Module:
             node.args.defaults = [self._parsed(default, name) for default in defaults[0]]
             keywords = (argument.arg for argument in node.args.kwonlyargs)
             node.args.kw_defaults = [self._parsed(defaults[1][k], k) if k in defaults[1] else None for k in keywords]
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+            _match_decorators(node, value, function)
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             # Those with names that exist only for a type checker could not be worked out.
             for holder in (argument for argument in ast.walk(node.args) if isinstance(argument, ast.arg)):
                 holder.annotation = holder.annotation if _is_known(holder.annotation, namespace) else None
+            node.returns = node.returns if _is_known(node.returns, namespace) else None
         source, own_name = ast.unparse(node), getattr(node, "name", name)
-        for used in sorted(set(_free_names(symtable.symtable(source, name, "exec"))) - {own_name}):
+        try:
+            names = set(_free_names(symtable.symtable(source, name, "exec")))
+        except SyntaxError as error:  # With `nonlocal`.
+            raise BadInput(f"`{name}` cannot stand alone: {error.msg}. {_REMEDY}") from None
+        for used in sorted(names - {own_name}):
             if used in namespace and not used.startswith("__"):
                 self.bind(used, namespace[used])
                 self._import_submodules(used, namespace[used], source)
         self.statements.append(f"{name} = {source}" if isinstance(node, ast.Lambda) else source)
         if own_name != name:
             self.statements.append(f"{name} = {own_name}")
+        for key, held in _attributes(value).items():
+            self.statements.append(f"{name}.{key} = {self._expression(held, name)}")
 
     def _import_submodules(self, name: str, value: object, source: str) -> None:
         """After `import a.b`, the name is `a`, and importing that alone would leave `a.b` out."""
@@ -126,7 +137,7 @@ class _Module:
         if isinstance(value, functools.partial):
             arguments = f"{within(value.func)}, *{within(value.args)}, **{within(value.keywords)}"
             return f"__import__('functools').partial({arguments})"
-        if built_in := getattr(value, "built_in", None) if isinstance(value, FunctionType) else None:
+        if built_in := recipe_entry(value):
             made = f"(**{within(built_in['args'])})" if "args" in built_in else ""
             return f"__import__('grpoflow').rewards.{built_in['name']}{made}"
         if is_importable(value):
@@ -147,7 +158,30 @@ class _Module:
 
 def _is_defined_here(value: object) -> bool:
     is_code = inspect.isclass(value) or (callable(value) and isinstance(inspect.unwrap(value), FunctionType))
-    return is_code and not is_importable(value) and not hasattr(value, "built_in")
+    return is_code and not is_importable(value) and not recipe_entry(value)
+
+
+def _match_decorators(
+    node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda, value: Any, bare: FunctionType
+) -> None:
+    """Leaves the definition with exactly the wrappers that `value` has around the `bare` function."""
+    decorators, layers, layer = getattr(node, "decorator_list", []), 0, value
+    while layer is not bare:
+        layers, layer = layers + 1, layer.__wrapped__
+    if not layers:
+        decorators.clear()
+    elif layers != len(decorators) or bare.__globals__.get(bare.__name__) is bare:
+        raise BadInput(f"`{bare.__name__}` was wrapped after its definition. Call it from a plain function instead.")
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """The data that is set on a function or a class, which may have happened after its definition."""
+    if inspect.isclass(value):
+        own = {key: held for key, held in vars(value).items() if not hasattr(held, "__get__") and not callable(held)}
+    else:
+        own = vars(value) if inspect.unwrap(value) is value else {}
+    is_enum = isinstance(value, enum.EnumType)
+    return {key: held for key, held in own.items() if not (is_enum or key.startswith(("__", "_abc_")))}
 
 
 def _functions_of(value: Any) -> list[FunctionType]:
@@ -197,6 +231,6 @@ def _is_known(annotation: ast.expr | None, namespace: dict[str, Any]) -> bool:
 
 
 def _free_names(table: symtable.SymbolTable) -> Iterator[str]:
-    yield from (symbol.get_name() for symbol in table.get_symbols() if symbol.is_global() and symbol.is_referenced())
+    yield from (symbol.get_name() for symbol in table.get_symbols() if symbol.is_global())
     for child in table.get_children():
         yield from _free_names(child)

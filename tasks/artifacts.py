@@ -37,11 +37,11 @@ class Artifacts:
             image = base64.b64encode(curve.encode()).decode()
             self._show("image", f"data:image/svg+xml;base64,{image}", "Reward by step")
         if len(run.log.record.placement) > 2 or not run.recipe.cluster.is_local:
-            seats = [
-                {key: as_text(value) if isinstance(value, str) else value for key, value in seat}
-                for seat in run.log.record.placement
+            ranks = [
+                {key: as_text(value) if isinstance(value, str) else value for key, value in rank}
+                for rank in run.log.record.placement
             ]
-            self._show("table", json.dumps(seats), "Placement")
+            self._show("table", json.dumps(ranks), "Placement")
         if entry := run.folder.rollouts.entry(step):
             rows = [
                 {

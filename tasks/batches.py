@@ -41,7 +41,7 @@ class Batches(ABC):
 
     @abstractmethod
     def version(self, step: int) -> int:
-        """Of the policy that is to sample a new entry."""
+        """The policy version that samples this step, if the step has no entry yet."""
 
     @abstractmethod
     def is_applied(self, step: int) -> bool:
@@ -63,6 +63,11 @@ class Batches(ABC):
         self._folder.set_step_aside(self.journal, step, reason)
         return None
 
+    def set_aside_if_too_old(self, step: int) -> None:
+        """For an unfinished entry. Trainers start from the last checkpoint, so no engine can get older weights."""
+        if self.stamp(step).version < self.version(step):
+            self._folder.set_step_aside(self.journal, step, "The weights that began to sample it are gone.")
+
     def stamp(self, step: int) -> Stamp:
         entry = self.entry(step)
         return entry.stamp if entry else Stamp(self.version(step), self.settings, environment=self._environment)
@@ -77,7 +82,7 @@ class Batches(ABC):
         entry = self.entry(step)
         return entry.unscored(self._inputs.rewards.fingerprint) if entry else []
 
-    def are_whole(self, step: int) -> bool:
+    def are_generated_and_scored(self, step: int) -> bool:
         return not (self.unscored(step) or self.missing(step))
 
     def has_gaps(self, step: int) -> bool:
@@ -97,7 +102,7 @@ class Batches(ABC):
         return self._inputs.environment_code.fingerprint
 
 
-class Rollouts(Batches):
+class TrainingBatches(Batches):
     def __init__(self, inputs: Inputs, survey: Survey, folder: RunFolder, log: RunLog) -> None:
         super().__init__(inputs, survey, folder, log)
         self.journal, self.data, self.settings = folder.rollouts, inputs.data.train, survey.plan.fingerprint
@@ -108,7 +113,7 @@ class Rollouts(Batches):
 
     def are_needed(self, step: int) -> bool:
         """Whether `generate` or `score` has work to do before the step can be trained."""
-        return self._schedule.trains_at(step) and not self.is_applied(step) and not self.are_whole(step)
+        return self._schedule.trains_at(step) and not self.is_applied(step) and not self.are_generated_and_scored(step)
 
     def are_needed_ahead(self, step: int) -> bool:
         """With staleness, the next step is sampled before this one is applied, and no checkpoint may pass it by."""
@@ -141,7 +146,7 @@ class Rollouts(Batches):
         return ScoringContext(step, self._recipe.steps, self.sampling.max_new_tokens, epoch)
 
 
-class Evaluations(Batches):
+class EvaluationBatches(Batches):
     def __init__(self, inputs: Inputs, survey: Survey, folder: RunFolder, log: RunLog) -> None:
         super().__init__(inputs, survey, folder, log)
         assert inputs.data.eval

@@ -22,59 +22,60 @@ class Pipeline:
         self, run: Run, context: RunContext, manager: WorkerManager, recovery: Recovery, compactions: Compactions
     ) -> None:
         self._run, self._context, self._manager = run, context, manager
-        self._recovery, self._compactions, self._scorers = recovery, compactions, Scorers(manager)
+        self._recovery, self._compactions, self._scorers = recovery, compactions, Scorers(manager, context)
         self._generations: dict[tuple[Batches, int], Generation] = {}
         self._scorings: dict[tuple[Batches, int], Scoring] = {}
 
-    def begin_generating(self, kind: Batches, step: int) -> None:
-        """Returns at once."""
-        if (kind, step) in self._generations or not (missing := kind.missing(step)):
+    def begin_generating(self, batches: Batches, step: int) -> None:
+        """Starts generating the step's missing groups, without waiting."""
+        if (batches, step) in self._generations or not batches.missing(step):
             return
-        stamp = kind.stamp(step)
+        batches.set_aside_if_too_old(step)
+        stamp, missing = batches.stamp(step), batches.missing(step)
         engines = self._recovery.engines_with(stamp.version)
         self._manager.fill("scorer")
-        scoring = self._scoring(kind, step)
-        generation = Generation(self._manager, self._context, partial(self._record, kind, step, stamp, scoring))
-        folder, round = kind.journal.commits(step), kind.current_round(step)
-        generation.begin(engines, folder, stamp, kind.sampling, round, missing, kind.assignment)
-        self._generations[kind, step] = generation
+        scoring = self._scoring(batches, step)
+        generation = Generation(self._manager, self._context, partial(self._record, batches, step, stamp, scoring))
+        folder, round = batches.journal.commits(step), batches.current_round(step)
+        generation.begin(engines, folder, stamp, batches.sampling, round, missing, batches.assignment)
+        self._generations[batches, step] = generation
 
-    def generate(self, kind: Batches, step: int) -> None:
+    def generate(self, batches: Batches, step: int) -> None:
         """Waits until the round under way is committed."""
-        self.begin_generating(kind, step)
-        if generation := self._generations.pop((kind, step), None):
+        self.begin_generating(batches, step)
+        if generation := self._generations.pop((batches, step), None):
             generation.finish()
 
-    def score(self, kind: Batches, step: int) -> None:
+    def score(self, batches: Batches, step: int) -> None:
         """Waits until all that is generated is scored."""
-        if not kind.unscored(step):
+        if not batches.unscored(step):
             return
-        began, scoring = time.monotonic(), self._scoring(kind, step)
+        began, scoring = time.monotonic(), self._scoring(batches, step)
         self._scorers.finish(scoring)
-        kind.journal.add_scores(step, scoring.scores, self._run.inputs.rewards.fingerprint, time.monotonic() - began)
-        del self._scorings[kind, step]
+        batches.journal.add_scores(step, scoring.scores, self._run.inputs.rewards.fingerprint, time.monotonic() - began)
+        del self._scorings[batches, step]
         for warning in scoring.outcome.warnings:
             self._run.log.warn(warning)
 
     def forget(self) -> None:
-        """When the workers are released. What they have finished is in the journal."""
-        self._generations, self._scorings, self._scorers = {}, {}, Scorers(self._manager)
+        """Drops the work under way, once the workers are released. What they have finished is in the journal."""
+        self._generations, self._scorings, self._scorers = {}, {}, Scorers(self._manager, self._context)
 
-    def _scoring(self, kind: Batches, step: int) -> Scoring:
-        if (kind, step) not in self._scorings:
-            unscored, run = kind.unscored(step), self._run
+    def _scoring(self, batches: Batches, step: int) -> Scoring:
+        if (batches, step) not in self._scorings:
+            unscored, run = batches.unscored(step), self._run
             problems = {summary.id: summary.problem_index for summary, _ in unscored}
-            problems |= {group: kind.problem_index(group) for group in kind.missing(step)}
-            folder, context = kind.journal.commits(step), kind.scoring_context(step)
-            self._compactions.expect(kind, step)
-            scoring = Scoring(folder, context, kind.data, problems, run.recipe.rewards, kind.sampling.completions)
+            problems |= {group: batches.problem_index(group) for group in batches.missing(step)}
+            folder, context = batches.journal.commits(step), batches.scoring_context(step)
+            self._compactions.expect(batches, step)
+            scoring = Scoring(folder, context, batches.data, problems, run.recipe.rewards, batches.sampling.completions)
             scoring.add(unscored)
-            self._scorings[kind, step] = scoring
-        return self._scorings[kind, step]
+            self._scorings[batches, step] = scoring
+        return self._scorings[batches, step]
 
     def _record(
-        self, kind: Batches, step: int, stamp: Stamp, scoring: Scoring, groups: list[StoredGroup], seconds: float
+        self, batches: Batches, step: int, stamp: Stamp, scoring: Scoring, groups: list[StoredGroup], seconds: float
     ) -> None:
-        kind.journal.add_commit(step, groups, stamp, seconds)
+        batches.journal.add_commit(step, groups, stamp, seconds)
         scoring.add(groups)
         self._scorers.dispatch(scoring)

@@ -6,13 +6,13 @@ the journal's steps since, refit. That is the only recovery there is, and it als
 
 import time
 
-from gpu.refit.coordination import Models
+from gpu.refit.coordination import ModelWorkerGroup
 from gpu.workers.manager import WorkerManager
 from gpu.workers.policy import PolicyWorkers
 from grpo.errors import Damaged, MicrobatchTooLarge, UnsoundStep
 from tasks.rewinding import keep_what_can_be_replayed, rewind
 from tasks.run import Run
-from tasks.saves import Saves
+from tasks.saves import Saves, prune_checkpoints
 
 
 class Recovery:
@@ -26,10 +26,11 @@ class Recovery:
         version = self._start_trainers()
         if saved != self._run.folder.checkpoints.steps():
             keep_what_can_be_replayed(self._run, version)
+        prune_checkpoints(self._run)
         self._policy.start_engines()
 
-    def engines_with(self, version: int) -> list[Models]:
-        """Those that are left. Only if there is none are new ones started."""
+    def engines_with(self, version: int) -> list[ModelWorkerGroup]:
+        """The live engines that hold that version. If there are none, new ones are started and refitted."""
         if not self._policy.engines_with(version):
             self.refit(version)
         return self._policy.engines_with(version)
@@ -60,7 +61,7 @@ class Recovery:
             self._saves.begin(self._policy.trainers, step)
 
     def _start_trainers(self) -> int:
-        """If they are missing. Returns the version that they hold."""
+        """From the newest whole checkpoint, unless they are running. Returns the version that they hold."""
         run, policy, store = self._run, self._policy, self._run.folder.checkpoints
         if self._manager.trainers is None:
             self._manager.fill("trainer")
@@ -72,7 +73,7 @@ class Recovery:
         return version
 
     def _bring_trainers_to(self, version: int) -> None:
-        """Afterwards they have their GPUs to themselves."""
+        """Restores and replays until they hold that version. Colocated engines are put to sleep."""
         run, trainers = self._run, self._manager.trainers
         if trainers and (trainers.version or 0) > version:
             self._manager.drop(trainers)

@@ -62,7 +62,8 @@ def reconcile(run: Run) -> None:
     adopt_score_log(folder.path, [folder.rollouts, folder.evaluations])
     if inputs.recipe.branch_from and not run.log.record.step:
         _branch(run)
-    prune_checkpoints(run)
+    if not run.remaining_steps():  # Otherwise the trainers must first have found the newest checkpoint whole.
+        prune_checkpoints(run)
 
 
 def _newest_checkpoint(run: Run) -> int:

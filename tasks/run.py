@@ -11,7 +11,7 @@ from grpo.errors import GateFailed
 from grpo.planning.plan import Plan
 from grpo.planning.run_clock import RunClock
 from grpo.planning.schedule import Schedule
-from tasks.batches import Evaluations, Rollouts
+from tasks.batches import EvaluationBatches, TrainingBatches
 
 
 class Run:
@@ -35,12 +35,12 @@ class Run:
         return self.survey.plan
 
     @cached_property
-    def rollouts(self) -> Rollouts:
-        return Rollouts(self.inputs, self.survey, self.folder, self.log)
+    def rollouts(self) -> TrainingBatches:
+        return TrainingBatches(self.inputs, self.survey, self.folder, self.log)
 
     @cached_property
-    def evaluations(self) -> Evaluations:
-        return Evaluations(self.inputs, self.survey, self.folder, self.log)
+    def evaluations(self) -> EvaluationBatches:
+        return EvaluationBatches(self.inputs, self.survey, self.folder, self.log)
 
     def remaining_steps(self) -> range:
         if self.log.record.state == "completed":

@@ -14,7 +14,7 @@ from checkpoints.journal.size_limit import prune
 from checkpoints.retention import steps_to_keep
 from checkpoints.run_folder import evaluation_rewards
 from checkpoints.store import Manifest
-from gpu.refit.coordination import Models
+from gpu.refit.coordination import ModelWorkerGroup
 from gpu.workers.manager import WorkerManager
 from grpo.planning.memory import GB
 from tasks.run import Run
@@ -26,7 +26,7 @@ _SAMPLES = 4
 class _Save:
     draft: Manifest
     scratch: Path
-    writers: Models
+    writers: ModelWorkerGroup
     is_joining: bool = False
     seconds: float = 0.0
     """What the workers have spent on it."""
@@ -47,7 +47,7 @@ class Saves:
         self.clear_lost()
         return step in self._run.folder.checkpoints.steps() or bool(self._save and self._save.draft.step == step)
 
-    def begin(self, trainers: Models, step: int) -> None:
+    def begin(self, trainers: ModelWorkerGroup, step: int) -> None:
         self.commit(wait=True)
         run, manager, began = self._run, self._manager, time.monotonic()
         scratch, journal, samples = (
@@ -107,7 +107,7 @@ class Saves:
 
 
 def prune_checkpoints(run: Run) -> None:
-    """And the journal, which they decide the needed part of."""
+    """Deletes the checkpoints that are not to be kept, and then trims the journal to its size limit."""
     store, evaluations = run.folder.checkpoints, evaluations_of(run.folder, run.log.metrics)
     store.keep_only(steps_to_keep(store.steps(), run.recipe.checkpoint, evaluations, run.log.record.milestones))
     if limit := run.recipe.journal.max_gigabytes:

@@ -1,4 +1,4 @@
-"""All that the stages need to put a run's workers to work."""
+"""Bundles the worker manager with what the stages use it through: pipeline, recovery, saves and compactions."""
 
 from gpu.cluster.context import RunContext
 from gpu.workers.manager import WorkerManager

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 import grpoflow
+from grpoflow.functions import FunctionFiles
 from grpoflow.standalone import standalone_source
 
 NOTEBOOK = """
@@ -124,6 +125,34 @@ def test_a_function_takes_along_its_helpers_closures_defaults_and_data():
     for function in (made(2), functools.partial(made(1), scale=5)):
         assert loaded(function)[0]("a X c") == function("a X c")
     assert loaded(made(2))[1] == loaded(made(2))[1] != loaded(made(3))[1]
+
+
+def test_a_function_keeps_its_wrappers_and_what_was_set_on_it_later():
+    def doubled(function):
+        return lambda text: 2 * function(text)
+
+    def scaled(function):
+        return functools.wraps(function)(lambda *arguments: 10 * function(*arguments))
+
+    class Limits:
+        most = 3
+
+        def of(self, text):
+            return min(len(text), self.most)
+
+    @doubled
+    def plain(text):
+        return Limits().of(text)
+
+    @scaled
+    def wrapped(text):
+        return len(text)
+
+    Limits.most = 4
+    assert (loaded(plain)[0]("abcdef"), loaded(wrapped)[0]("abc")) == (8, 30)
+    for function in (scaled(wrapped), scaled(grpoflow.rewards.exact)):
+        with pytest.raises(grpoflow.BadInput, match="wrapped after its definition"):
+            FunctionFiles().named("rewards", [function])
 
 
 def test_what_cannot_be_taken_along_is_named():

@@ -50,7 +50,7 @@ class StandIn:
         group = Group(assignment.id, assignment.problem_index, "", np.ones(_PROMPT_TOKENS, np.int32), completions)
         folder = job.assignments.parent
         file = f"{folder.name}/{self._name}-{next(self._commits)}.parquet"
-        return Progress(write_commit(folder.parent, file, [group], job.stamp), room)
+        return Progress(write_commit(folder.parent, file, [group], job.stamp), room, [])
 
     def train(self, step, journal, share, is_stale):
         reader = GroupReader(journal)

@@ -49,7 +49,7 @@ def compact(
 
 
 def compaction_of(entry: Entry) -> tuple[list[tuple[Location, list[Score]]], list[str], Stamp]:
-    """The last arguments of `compact`."""
+    """The arguments `groups`, `labels` and `stamp` of `compact`."""
     groups = [(location, [c.score for c in summary.completions]) for summary, location in entry.groups]
     return groups, part_labels(entry.summaries), entry.stamp
 

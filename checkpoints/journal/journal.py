@@ -82,7 +82,7 @@ class Journal:
         self._remember(step, Entry(sorted([*entry.groups, *groups], key=lambda group: group.summary.id), stamp))
 
     def add_scores(self, step: int, scores: Mapping[GroupId, list[Score]], rewards: str, seconds: float) -> None:
-        """Those of all the groups that had none from the reward code of that fingerprint."""
+        """Records the scores of all unscored groups. `rewards` is the fingerprint of the reward code."""
         entry = self.entry(step)
         assert entry
         stamp = replace(entry.stamp.having_spent("score", seconds), rewards=rewards, scored=len(entry.groups))
@@ -91,7 +91,7 @@ class Journal:
         self._remember(step, Entry(_scored(entry.groups, scores), stamp))
 
     def adopt(self, step: int, file: str) -> None:
-        """Makes a file that the entry, as it now is, was compacted into the step's own."""
+        """Renames a compacted file to `step-NNNNNN.parquet`, and points the entry at it."""
         entry = self.entry(step)
         assert entry
         with writing_to(self.path(step)):

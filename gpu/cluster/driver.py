@@ -15,6 +15,7 @@ from concurrent.futures import Future
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, NoReturn
 
 import ray
@@ -32,7 +33,10 @@ _PINGS_IN_A_SILENCE = 12
 
 class _Driver:
     def __init__(self, connection: Connection, setup: Setup) -> None:
-        self._connection, self._setup, self._sending = connection, setup, threading.Lock()
+        self._connection, self._setup = connection, setup
+        self._outbox: SimpleQueue[Reply | Shutdown] = SimpleQueue()
+        self._sender = threading.Thread(target=self._empty_outbox, daemon=True)
+        self._sender.start()
         self._actors: dict[str, tuple[Any, str | None]] = {}
         self._launcher: Srun | None = None
         self._nodes: set[str] = set()
@@ -106,14 +110,19 @@ class _Driver:
         self._send(Reply(request, None, str(error)) if error else Reply(request, outcome.result()))
 
     def _send(self, reply: Reply | Shutdown) -> None:
-        with self._sending:
-            self._connection.send(reply)
+        """It must not wait. The flow reads no replies while it sends to hundreds of ranks, so both would be stuck."""
+        self._outbox.put(reply)
+
+    def _empty_outbox(self) -> None:
+        while True:
+            self._connection.send(reply := self._outbox.get())
+            if isinstance(reply, Shutdown):
+                return
 
     def _give_up(self, reason: str, node: str | None = None) -> NoReturn:
-        try:
-            self._send(Shutdown(reason, node))
-        finally:
-            os._exit(1)
+        self._send(Shutdown(reason, node))
+        self._sender.join(self._setup.silence_seconds)
+        os._exit(1)
 
     def _watch(self) -> None:
         """A frozen Ray leaves this thread waiting, which the flow hears as silence."""

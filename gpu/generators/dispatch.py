@@ -14,11 +14,11 @@ from checkpoints.journal.entry import Stamp, StoredGroup
 from checkpoints.journal.handouts import new_handouts, write_handouts
 from gpu.cluster.context import RunContext
 from gpu.generators.jobs import GenerationJob, Progress
-from gpu.refit.coordination import Models
+from gpu.refit.coordination import ModelWorkerGroup
 from gpu.workers.groups import Pending
 from gpu.workers.manager import WorkerManager
 from grpo.algorithm.rollouts import Assignment, GroupId, Sampling
-from grpo.errors import PermanentError
+from grpo.errors import EnvironmentFailed, PermanentError
 from grpo.planning.schedule import in_waves
 
 _LOST_SHARE = 0.1
@@ -36,14 +36,15 @@ class Generation:
         """`on_commit` gets each commit's groups, and the seconds since the one before."""
         self._manager, self._plan, self._listener, self._on_commit = manager, run.plan, run.listener, on_commit
         self._waiting: deque[Wave] = deque()
-        self._taken: dict[Models, list[Wave]] = {}
-        self._room: dict[Models, int] = {}
-        self._polls: dict[Models, Pending[Progress | None]] = {}
+        self._taken: dict[ModelWorkerGroup, list[Wave]] = {}
+        self._room: dict[ModelWorkerGroup, int] = {}
+        self._polls: dict[ModelWorkerGroup, Pending[Progress | None]] = {}
+        self._lost_episodes = 0
         self.fault: Exception | None = None
 
     def begin(
         self,
-        engines: Sequence[Models],
+        engines: Sequence[ModelWorkerGroup],
         folder: Path,
         stamp: Stamp,
         sampling: Sampling,
@@ -59,24 +60,26 @@ class Generation:
         self._positions = dict(
             zip(groups, write_handouts(file, self._for_engines(map(assignment, groups))), strict=True)
         )
-        at_once = max(map(len, waves)) if plan.decodes_in_waves else len(round) / plan.engines
-        self._job = GenerationJob(file, stamp, sampling, max(math.ceil(_LOST_SHARE * at_once * copies), copies))
-        self._room = dict.fromkeys(engines, 1 if plan.decodes_in_waves else plan.recipe.generator.max_batch // copies)
+        self._job, self._is_whole_round = GenerationJob(file, stamp, sampling), len(groups) == len(round)
+        self._losses_allowed = max(math.ceil(_LOST_SHARE * len(round) * copies), copies)
+        self._room = dict.fromkeys(engines, 1 if plan.decodes_in_waves else plan.completions_in_an_engine // copies)
         self._taken = {engine: [] for engine in engines}
         self._began = self._last_commit = time.monotonic()
         self._dispatch()
 
     def finish(self) -> None:
         """Waits until every group is committed."""
+        kind = "generate", self._job.assignments.parents[1]
         try:
-            kind = "generate", self._job.assignments.parents[1]
-            self._manager.wait("generate", kind, lambda: [] if self.fault else list(self._polls.values()), self._began)
+            self._manager.wait("generate", kind, lambda: [] if self.fault else list(self._polls.values()))
         except Exception as overrun:
             self.fault = overrun
         if self.fault:
             for engine in [engine for engine, waves in self._taken.items() if waves]:
                 self._manager.drop(engine)  # It would go on with groups that a retry hands out again.
             raise self.fault
+        if self._is_whole_round:
+            self._manager.succeeded(kind, self._began)
 
     def _for_engines(self, assignments: Iterable[Assignment]) -> Iterable[Assignment]:
         """Of a row's columns, which may hold megabytes of test cases, only an environment has any use."""
@@ -85,7 +88,7 @@ class Generation:
         return (replace(one, problem=replace(one.problem, columns={})) for one in assignments)
 
     def _dispatch(self) -> None:
-        new: dict[Models, list[Wave]] = {engine: [] for engine in self._taken if engine not in self._polls}
+        new: dict[ModelWorkerGroup, list[Wave]] = {engine: [] for engine in self._taken if engine not in self._polls}
         while self._waiting and (with_room := [engine for engine in new if len(new[engine]) < self._room[engine]]):
             for engine in with_room[: len(self._waiting)]:
                 new[engine].append(self._waiting.popleft())
@@ -94,7 +97,7 @@ class Generation:
             if self._taken[engine]:
                 self._poll(engine, [self._positions[group] for wave in waves for group in wave])
 
-    def _poll(self, engine: Models, positions: list[int]) -> None:
+    def _poll(self, engine: ModelWorkerGroup, positions: list[int]) -> None:
         job, has_more = self._job, bool(self._waiting)
         self._polls[engine] = self._manager.submit(
             engine, lambda worker, _: worker.generate(job, positions, has_more), self._after_poll
@@ -107,7 +110,14 @@ class Generation:
             self._after_loss(engine, poll.fault)
             return
         assert poll.results[0]
-        committed, self._room[engine] = poll.results[0]
+        committed, self._room[engine], losses = poll.results[0]
+        self._lost_episodes += len(losses)
+        if losses and self._lost_episodes > self._losses_allowed:  # Its groups are not recorded, and so played again.
+            self.fault = self.fault or EnvironmentFailed(
+                f"{self._lost_episodes} episodes have lost their environment, which is over a tenth. "
+                f"{losses[-1]}. `turns.timeout` sets the time that a call has."
+            )
+            return
         finished = {group.summary.id for group in committed}
         self._taken[engine] = [wave for wave in self._taken[engine] if wave[0] not in finished]
         if not self.fault:
@@ -119,7 +129,7 @@ class Generation:
             except Exception as fault:  # It belongs to this stage, and not to the one whose wait is under way.
                 self.fault = self.fault or fault
 
-    def _after_loss(self, engine: Models, fault: Exception) -> None:
+    def _after_loss(self, engine: ModelWorkerGroup, fault: Exception) -> None:
         self._waiting.extendleft(reversed(self._taken.pop(engine)))
         if isinstance(fault, PermanentError) or not any(map(self._manager.has, self._taken)):
             self.fault = self.fault or fault

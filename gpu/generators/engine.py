@@ -5,6 +5,7 @@ Its ranks get the same calls in the same order, and only counts decide what they
 
 import itertools
 import math
+import uuid
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -31,7 +32,7 @@ class Engine:
     ) -> None:
         """`writer` names its commits. Of an engine's ranks, only the first has one."""
         self.generator, self._tokenizer, self.environments = generator, tokenizer, environments
-        self._plan, self._writer, self._commits = plan, writer, itertools.count()
+        self._plan, self._writer = plan, writer
         self._job: GenerationJob | None = None
 
     def submit(self, job: GenerationJob, positions: Sequence[int]) -> None:
@@ -43,7 +44,6 @@ class Engine:
                 self._tokenizer,
                 job.sampling,
                 self.environments,
-                most_lost=job.most_lost,
                 awaits_all_calls=self._plan.device == "cpu",
             )
         self._rollout.add(read_handout(job.assignments, position) for position in positions)
@@ -56,13 +56,13 @@ class Engine:
             may_pause = not self._plan.decodes_in_waves and steps >= _LEAST_STEPS_A_POLL
             if not self._rollout.is_busy or (may_pause and (finished or (has_more and self._room()))):
                 break
-        return Progress(self._commit(finished), self._room())
+        return Progress(self._commit(finished), self._room(), self._rollout.take_losses())
 
     def _room(self) -> int:
         assert self._job
         if self._plan.decodes_in_waves:
             return int(not self._rollout.is_busy)
-        free = self._plan.recipe.generator.max_batch - self._rollout.unfinished
+        free = self._plan.completions_in_an_engine - self._rollout.unfinished
         return max(math.ceil(free / self._job.sampling.completions), 0)
 
     def _commit(self, groups: list[Group]) -> list[StoredGroup]:
@@ -71,7 +71,7 @@ class Engine:
             return []
         folder, stamp = self._job.assignments.parent, self._job.stamp
         groups = [_with_version(group, stamp.version) for group in sorted(groups, key=lambda group: group.id)]
-        file = f"{folder.name}/{self._writer}-{next(self._commits)}.parquet"
+        file = f"{folder.name}/{self._writer}-{uuid.uuid4().hex[:8]}.parquet"
         return write_commit(folder.parent, file, groups, stamp)
 
 

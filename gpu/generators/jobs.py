@@ -16,11 +16,11 @@ class GenerationJob:
     """The handouts with its groups. They lie in the folder that its commits go to."""
     stamp: Stamp
     sampling: Sampling
-    most_lost: int
-    """Episodes that may lose their environment, in one engine."""
 
 
 class Progress(NamedTuple):
     committed: list[StoredGroup]
     room: int
     """How many more waves the engine can use now."""
+    losses: list[str]
+    """For each episode that has lost its environment since the last report, the row and the cause."""

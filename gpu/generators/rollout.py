@@ -41,21 +41,18 @@ class Rollout:
         sampling: Sampling,
         environments: EnvironmentPool,
         *,
-        most_lost: int,
         awaits_all_calls: bool = False,
     ) -> None:
-        """It fails if more than `most_lost` episodes lose their environment.
-
-        With `awaits_all_calls`, nothing is decoded while a tool is at work, so that timing does not shape a batch.
-        """
+        """With `awaits_all_calls`, nothing is decoded while a tool is at work, so timing does not shape a batch."""
         self._stream, self._tokenizer = generator.stream(sampling, tokenizer.stop_ids), tokenizer
-        self._sampling, self._environments, self._most_lost = sampling, environments, most_lost
+        self._sampling, self._environments = sampling, environments
         self._patience = math.inf if awaits_all_calls else self._stream.patience
         self._waiting: deque[Assignment] = deque()
         self._pending: dict[int, _PendingGroup] = {}
         self._finished: list[Group] = []
         self._numbers = itertools.count()
-        self._pixel_bytes = self._episodes = self._lost = 0
+        self._pixel_bytes = self._episodes = 0
+        self._losses: list[str] = []
 
     @property
     def is_busy(self) -> bool:
@@ -80,6 +77,11 @@ class Rollout:
             self._after_reply(sample_id, sample)
         finished, self._finished = self._finished, []
         return finished
+
+    def take_losses(self) -> list[str]:
+        """Why episodes have lost their environment, since the last call."""
+        losses, self._losses = self._losses, []
+        return losses
 
     def _has_room(self) -> bool:
         most = self._environments.turns.concurrency if self._environments.turns else math.inf
@@ -156,12 +158,8 @@ class Rollout:
     def _close(self, sample_id: SampleId) -> None:
         group = self._pending[sample_id[0]]
         failure = group.episodes[sample_id[1]].failure
-        self._lost += failure is not None
-        if self._lost > self._most_lost:
-            raise EnvironmentFailed(
-                f"{self._lost} episodes have lost their environment, which is over a tenth. On "
-                f"{group.problem.origin}, {failure}. `turns.timeout` sets the time that a call has."
-            )
+        if failure is not None:
+            self._losses.append(f"On {group.problem.origin}, {failure}")
         if self._environments.has_environment and not failure:
             self._environments.ask(sample_id, Close(), 0)
         else:

@@ -56,7 +56,7 @@ class VllmGenerator:
         self._staged = plan.recipe.generator.wake == "staged"
         # Other MoE kernels keep the experts in a layout of their own, which vLLM can rebuild layer by layer.
         self._rebuilds_layers = plan.architecture.has_experts and arguments.get("moe_backend", "triton") != "triton"
-        self._asleep, self._names = False, itertools.count()
+        self._asleep, self._is_rebuilding, self._names = False, False, itertools.count()
         self._constants: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def stream(self, sampling: Sampling, stop_ids: frozenset[int]) -> Stream:
@@ -71,6 +71,9 @@ class VllmGenerator:
             self._asleep = True
 
     def begin_refit(self) -> None:
+        if self._is_rebuilding:  # vLLM would count a half-loaded layer's tensors twice, and finish it too early.
+            raise RuntimeError("An aborted refit has left vLLM with half a layer, so this engine must be replaced.")
+        self._is_rebuilding = self._rebuilds_layers
         if self._asleep:
             self._llm.wake_up(["weights"] if self._staged else None)
         # vLLM skips a tensor that it cannot place, and misnames what it has loaded. A mark that survives shows which.
@@ -92,6 +95,7 @@ class VllmGenerator:
             self._model.load_weights((name, self._files.read(name)) for name in self._untrained)
         if self._rebuilds_layers:
             finalize_layerwise_reload(self._model, self._llm.model_config)
+            self._is_rebuilding = False
         values = self._first_values()
         marked = torch.stack(list(values.values())).isnan().tolist()
         if missed := list(itertools.compress(values, marked)):

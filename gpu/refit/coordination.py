@@ -15,16 +15,16 @@ from grpo.planning.plan import Plan
 if TYPE_CHECKING:
     from gpu.workers.model_worker import ModelWorker
 
-Models = WorkerGroup["ModelWorker"]
+ModelWorkerGroup = WorkerGroup["ModelWorker"]
 
 
 class Refits:
     def __init__(self, manager: WorkerManager, plan: Plan) -> None:
         self._manager, self._is_colocated, self._engine_size = manager, plan.request.colocated, plan.engine_size
-        self._members: list[Models] = []
+        self._members: list[ModelWorkerGroup] = []
         self._group_name = ""
 
-    def refit(self, trainers: Models, engines: list[Models]) -> None:
+    def refit(self, trainers: ModelWorkerGroup, engines: list[ModelWorkerGroup]) -> None:
         """Gives the engines the trainers' version. After a fault, the workers that are still alive can try again."""
         if self._members != [trainers, *engines]:
             self._members, self._group_name = [trainers, *engines], f"refit {uuid.uuid4().hex[:8]}"
@@ -43,7 +43,9 @@ class Refits:
         for engine in engines:
             engine.version, engine.is_refitting = trainers.version, False
 
-    def _transfer(self, trainers: Models, engines: list[Models], under_way: list[Pending[Any]]) -> None:
+    def _transfer(
+        self, trainers: ModelWorkerGroup, engines: list[ModelWorkerGroup], under_way: list[Pending[Any]]
+    ) -> None:
         manager, version, folder = self._manager, trainers.version, self._manager.reservation.rendezvous_folder
         assert version is not None
         senders = len(engines) * self._engine_size if self._is_colocated else 1
@@ -69,7 +71,7 @@ class Refits:
                 raise RefitFailed(f"After the refit, the generator's {some_of(stale)} differ from the trainer's.")
 
     def _submit_receiving(
-        self, engine: Models, buckets: list[Bucket | None], place: "partial[GroupRank | None]"
+        self, engine: ModelWorkerGroup, buckets: list[Bucket | None], place: "partial[GroupRank | None]"
     ) -> Pending[list[int] | None]:
         def receive(worker: "ModelWorker", rank: int) -> list[int] | None:
             rank += engine.index * self._engine_size

@@ -9,6 +9,7 @@ from typing import Any
 
 from checkpoints.journal.entry import StoredGroup
 from checkpoints.journal.handouts import new_handouts, write_handouts
+from gpu.cluster.context import RunContext
 from gpu.scorers.limits import BatchOutcome, FailedCall, ScoredGroup
 from gpu.scorers.worker import GroupToScore, ScoringJob, ScoringWorker
 from gpu.workers.groups import Pending, WorkerGroup
@@ -53,8 +54,8 @@ class Scoring:
 
 
 class Scorers:
-    def __init__(self, manager: WorkerManager) -> None:
-        self._manager = manager
+    def __init__(self, manager: WorkerManager, run: RunContext) -> None:
+        self._manager, self._listener = manager, run.listener
         self._taken: dict[_Scorer, dict[str, tuple[Scoring, GroupToScore]]] = {}
         self._polls: dict[_Scorer, Pending[list[ScoredGroup | FailedCall]]] = {}
 
@@ -83,12 +84,13 @@ class Scorers:
             self._manager.fill("scorer")
             self.dispatch(batch)
         try:
-            self._manager.wait("score", ("score", batch.job.problems.parents[1]), awaited, batch.began)
+            self._manager.wait("score", kind := ("score", batch.job.problems.parents[1]), awaited)
         finally:
-            self._manager.attend()
+            self._manager.poll()
             fault, batch.fault = batch.fault, None
         if fault:
             raise fault
+        self._manager.succeeded(kind, batch.began)
 
     def _names(self, scorer: _Scorer, batch: Scoring) -> list[str]:
         return [name for name, (owner, _) in self._taken.get(scorer, {}).items() if owner is batch]
@@ -105,6 +107,8 @@ class Scorers:
         del self._polls[scorer := poll.group]
         self._after_call(poll)
         for report in poll.results[0] if scorer in self._taken else ():
+            if report.name not in self._taken[scorer]:  # It was taken back after a fault.
+                continue
             batch, _ = self._taken[scorer][report.name]
             if isinstance(report, ScoredGroup):
                 del self._taken[scorer][report.name]
@@ -115,7 +119,10 @@ class Scorers:
         self._poll(scorer)
 
     def _after_call(self, call: Pending[Any]) -> None:
-        for batch, group in self._taken.pop(call.group, {}).values() if call.fault else ():
+        lost = self._taken.pop(call.group, {}).values() if call.fault else ()
+        if call.fault and lost and all(batch.fault for batch, _ in lost):  # No stage will raise this one.
+            self._listener.note_fault(call.fault)
+        for batch, group in lost:
             batch.fault, batch.job = batch.fault or call.fault, replace(batch.job, attempt=batch.job.attempt + 1)
             batch.outcome.forget(group.name)
             batch.waiting.append(group)

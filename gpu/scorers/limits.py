@@ -36,7 +36,7 @@ class FailedCall(NamedTuple):
 
 
 def most_scorers(recipe: Recipe) -> int:
-    """Each needs at least one of every kind of process and call that the recipe limits."""
+    """The most that can share the recipe's limits on concurrency, with at least one call each."""
     limits = (recipe.cluster.scorers, *(reward.concurrency for reward in recipe.rewards))
     return min(limit or ASYNC_CONCURRENCY for limit in limits)
 

@@ -43,11 +43,11 @@ class ScoringWorker:
         self._log_of = lru_cache(_BATCHES_AT_ONCE)(lambda job: ScoreLog(job.problems.parent, name))
 
     def score(self, job: ScoringJob, groups: Sequence[GroupToScore]) -> None:
-        """An urgent call, which comes in while `poll_scores` waits."""
+        """Queues the groups. It runs on a second thread, so it gets through while `poll_scores` waits."""
         self._inbox.put(partial(self._submit, job, groups))
 
     def abort_scoring(self, names: Collection[str]) -> None:
-        """An urgent call too."""
+        """Cancels those groups, also from the second thread."""
         self._inbox.put(partial(self._scorer.abort, names))
 
     def poll_scores(self) -> list[ScoredGroup | FailedCall]:

@@ -114,24 +114,23 @@ class WorkerManager:
         def awaited() -> list[Pending[Any]]:
             return [] if any(call.fault for call in calls) else [call for call in calls if not call.is_over]
 
-        self.wait(limit, calls[0].method if calls else "", awaited)
-        if faults := [call.fault for call in calls if call.fault]:
-            raise faults[0]
+        self._require_success(limit, calls, awaited)
 
-    def wait(
-        self, limit: Limit, kind: Hashable, awaited: Callable[[], Sequence[Pending[Any]]], since: float | None = None
-    ) -> None:
-        """Until no call is `awaited`. The time limit is learned from earlier work of that `kind`, begun at `since`."""
+    def wait(self, limit: Limit, kind: Hashable, awaited: Callable[[], Sequence[Pending[Any]]]) -> None:
+        """Until no call is `awaited`, or the time limit for that `kind` of work is over."""
         began, seconds = time.monotonic(), min(self._limits.seconds(limit, kind), self._run.clock.seconds_left())
-        self.attend()
+        self.poll()
         while late := awaited():
             if time.monotonic() > began + seconds:
                 raise self._overrun(late, limit, kind, seconds)
-            self.attend(waits=True)
-        self._limits.finished(kind, time.monotonic() - (since or began))
+            self.poll(waits=True)
 
-    def attend(self, *, waits: bool = False) -> None:
-        """Ends the calls that are over, after it has waited a moment for a reply if it `waits`."""
+    def succeeded(self, kind: Hashable, began: float) -> None:
+        """Sets later time limits by this work. Work that failed, or was only a part, would make them too short."""
+        self._limits.finished(kind, time.monotonic() - began)
+
+    def poll(self, *, waits: bool = False) -> None:
+        """Collects the finished calls, and runs their callbacks. With `waits`, it first waits briefly for a reply."""
         if waits and (cluster := self.reservation.cluster) and not any(call.fault for call in self._pending):
             try:
                 cluster.receive()
@@ -185,10 +184,17 @@ class WorkerManager:
         return pending
 
     def _results(self, limit: Limit, calls: Sequence[Pending[Any]]) -> list[list[Any]]:
-        self.wait(limit, calls[0].method if calls else "", lambda: [call for call in calls if not call.is_over])
+        self._require_success(limit, calls, lambda: [call for call in calls if not call.is_over])
+        return [call.results for call in calls]
+
+    def _require_success(
+        self, limit: Limit, calls: Sequence[Pending[Any]], awaited: Callable[[], Sequence[Pending[Any]]]
+    ) -> None:
+        began, kind = time.monotonic(), calls[0].method if calls else ""
+        self.wait(limit, kind, awaited)
         if faults := [call.fault for call in calls if call.fault]:
             raise faults[0]
-        return [call.results for call in calls]
+        self.succeeded(kind, began)
 
     def _has_ended(self, pending: Pending[Any], checks_life: bool) -> bool:
         cluster, ticket = self.reservation.cluster, pending.ticket

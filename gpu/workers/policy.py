@@ -4,15 +4,15 @@ from pathlib import Path
 from typing import Any
 
 from checkpoints.journal.entry import Entry
-from gpu.refit.coordination import Models, Refits
+from gpu.refit.coordination import ModelWorkerGroup, Refits
 from gpu.workers.manager import WorkerManager
 from gpu.workers.rendezvous import GroupRank
 from grpo.algorithm.batch import replica_shares, training_batch
 from grpo.errors import Damaged
 from grpo.planning.plan import Plan
 
-# An engine that has rounded the files its own way is awake, and needs a refit even for version 0.
-_NO_STEPS_WEIGHTS = -1
+# The version of an engine whose weights, as it has loaded and rounded them, equal none of the trainer's.
+_NEEDS_REFIT = -1
 
 
 class PolicyWorkers:
@@ -22,12 +22,12 @@ class PolicyWorkers:
         """With the memory settings that the workers have, or are to get."""
 
     @property
-    def trainers(self) -> Models:
+    def trainers(self) -> ModelWorkerGroup:
         if (trainers := self._manager.trainers) is None:  # Lost with the cluster, by another call's fault.
             raise ConnectionError("The trainers were lost with the cluster.")
         return trainers
 
-    def engines_with(self, version: int) -> list[Models]:
+    def engines_with(self, version: int) -> list[ModelWorkerGroup]:
         return [engine for engine in self._manager.engines if engine.has_engine and engine.version == version]
 
     def choose_fit(self, microbatch_limit: int | None) -> None:
@@ -72,7 +72,7 @@ class PolicyWorkers:
         manager.call("start", self.trainers, lambda trainer, _: trainer.release_memory())
         code, places = manager.reservation.environment_code, [self._places(engine) for engine in new]
 
-        def start(engine: Models, own: list[GroupRank]) -> Any:
+        def start(engine: ModelWorkerGroup, own: list[GroupRank]) -> Any:
             return manager.submit(engine, lambda worker, rank: worker.start_generator(own[rank], code, fit))
 
         starts = [*map(start, new, places)]
@@ -80,7 +80,7 @@ class PolicyWorkers:
         for engine in (call.group for call in starts if not call.fault):
             engine.has_engine = True
             if not self.plan.shares_weights:
-                engine.version = _NO_STEPS_WEIGHTS if self.plan.narrows_files else 0
+                engine.version = _NEEDS_REFIT if self.plan.narrows_files else 0
         manager.finish("start", starts)
 
     def put_engines_to_sleep(self) -> None:
@@ -114,7 +114,7 @@ class PolicyWorkers:
         if not self.plan.shares_weights:
             self._refits.refit(self.trainers, self._manager.engines)
 
-    def _places(self, group: Models) -> list[GroupRank]:
+    def _places(self, group: ModelWorkerGroup) -> list[GroupRank]:
         size, folder = len(group.names), self._manager.reservation.rendezvous_folder
         if size == 1 or (group is self._manager.trainers and group.version is not None):  # Its ranks have met already.
             return [GroupRank(rank, size) for rank in range(size)]

@@ -17,7 +17,7 @@ _UNPREDICTABLE = ("start", "checkpoint")
 class TimeLimits:
     def __init__(self, settings: Timeouts) -> None:
         self._settings = settings
-        self._learned: dict[Hashable, float] = {}
+        self._learned: dict[Hashable, float] = {"abort": _LEAST_SECONDS}
         self._overran: set[Hashable] = set()
 
     def seconds(self, limit: Limit, kind: Hashable) -> float:

@@ -120,6 +120,12 @@ class Plan:
         """Only vLLM takes new groups while it decodes. Not on a CPU, where a batch's shape changes how it rounds."""
         return self.generator != "vllm" or self.device == "cpu"
 
+    @property
+    def completions_in_an_engine(self) -> int:
+        """An episode that waits for a tool takes no room in the batch, so more of them may be under way."""
+        has_turns = bool(self.recipe.tools or self.recipe.environment)
+        return max(self.recipe.generator.max_batch, self.recipe.turns.concurrency * has_turns)
+
     def groups_in_a_wave(self, completions: int) -> int:
         replicas = self.recipe.trainer.replicas if self.shares_weights else 1  # Each decodes a batch of its own.
         return self.recipe.generator.max_batch // completions * replicas if self.decodes_in_waves else 1

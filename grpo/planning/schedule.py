@@ -1,6 +1,7 @@
 """What happens at which step, and which groups it has: pure functions of the recipe."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -46,11 +47,13 @@ class Schedule:
         return max(step - 1 - self.recipe.rollout.staleness, 0, *(at for at in checkpoints if at < step))
 
     def current_round(self, step: int, groups: Sequence[GroupSummary], *, are_scored: bool) -> list[GroupId]:
-        """The step's latest round, or the next if that is whole and scored and has left too few useful groups."""
+        """The first round that lacks groups. Else the latest, or the next if too few groups have proved useful."""
         prompts, rounds = self.recipe.rollout.prompts, rounds_in(groups)
+        sizes = Counter(group.id.round for group in groups)
+        unfinished = next((round for round in range(rounds) if sizes[round] < prompts), rounds - 1)
         is_over = len(groups) == rounds * prompts and are_scored
         starts_another = not groups or (is_over and wants_another_round(groups, self.recipe))
-        return [GroupId(step, rounds if starts_another else rounds - 1, slot) for slot in range(prompts)]
+        return [GroupId(step, rounds if starts_another else unfinished, slot) for slot in range(prompts)]
 
     @property
     def training_sampling(self) -> Sampling:

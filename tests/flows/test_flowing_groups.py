@@ -9,7 +9,7 @@ import signal
 import pytest
 
 from checkpoints.journal.journal import Journal
-from grpo.errors import RewardFailed
+from grpo.errors import EnvironmentFailed, RewardFailed
 from tests.flows.test_many_workers import STALE, kill
 from tests.flows.test_resume import APART, interrupt, undisturbed
 
@@ -115,10 +115,10 @@ def test_an_interrupted_evaluation_goes_on_with_its_next_wave_and_gets_no_column
     settings = "generator.max_batch=4", "steps=1"
     interrupt(project, inline, "generate", 3, *settings)
     (handouts,) = project.folder.evaluations.commits(0).glob("assignments-*")
-    assert (len(project.folder.evaluations.entry(0).groups), handouts.stat().st_size < 10**5) == (8, True)
+    assert (len(project.folder.evaluations.entry(0).groups), handouts.stat().st_size < 10**5) == (4, True)
     inline.calls.clear()
     project.flow(*settings)
-    assert inline.count("generate") == 1 + 3 + 3  # The last wave, a step's three groups, and the next evaluation.
+    assert inline.count("generate") == 2 + 3 + 3  # The other waves, a step's three groups, and the next evaluation.
 
 
 def test_trainers_find_a_changed_byte_in_their_checkpoint_and_take_the_one_before(project, forked):
@@ -131,6 +131,24 @@ def test_trainers_find_a_changed_byte_in_their_checkpoint_and_take_the_one_befor
     project.flow(*settings)
     assert project.weights() == expected[0]
     assert "optimizer/__1_0.distcp has changed" in project.events("set aside")[0]["message"]
+
+
+def test_lost_episodes_count_for_the_whole_step_however_small_the_waves_are(project, inline):
+    (project.path / "gate.py").write_text(
+        "import os\nclass Gate:\n    def reset(self): return ''\n    def step(self, action): os._exit(7)"
+    )
+    with pytest.raises(EnvironmentFailed, match=r"over a tenth\. On .*, the environment's `step` ended its process"):
+        project.flow(f"environment={project.path}/gate.py:Gate", "generator.max_batch=4", "data.eval=null")
+
+
+def test_a_steps_file_is_not_replaced_while_trainers_read_it(project, inline):
+    interrupt(project, inline, "score", 1, "data.eval=null")
+    file, seen = project.folder.rollouts.path(1), []
+    unscored = file.read_bytes()
+    inline.before("train", lambda _: seen.append(file.read_bytes()), call=1)
+    inline.before("receive_weights", lambda _: seen.append(file.read_bytes()), call=2)
+    project.flow("data.eval=null", APART)
+    assert seen == [unscored, unscored] != [file.read_bytes()] * 2
 
 
 def test_a_bounded_journal_still_replays(project, inline):

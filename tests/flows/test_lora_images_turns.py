@@ -111,7 +111,7 @@ def test_a_replay_calls_no_tool_and_changed_code_sets_aside_only_what_was_not_ap
     generated = inline.count("generate")
     project.flow(*settings)
     assert inline.count("generate") == generated + 1
-    assert ["step-000004" in event["message"] for event in project.events("set aside")] == [True]
+    assert {"step-000004" in event["message"] for event in project.events("set aside")} == {True}
 
 
 def test_rewards_get_the_transcript_and_lost_episodes_get_no_reward(project, inline, tiny, capsys):

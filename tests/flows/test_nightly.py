@@ -98,7 +98,7 @@ def test_a_queue_is_not_time_spent_and_no_case_stops_the_rest(project, inline, m
     setup = Reservation._setup
 
     def queued(reservation):
-        if "refused" in reservation._run.recipe.output:
+        if "refused" in reservation._run.plan.recipe.output:
             raise NeverScheduled("No nodes.")
         monkeypatch.setattr(
             "grpo.planning.run_clock.time", type("Later", (), {"monotonic": lambda: time.monotonic() + 900})
@@ -193,10 +193,10 @@ def test_check_plans_the_largest_recipe(project, monkeypatch, capsys):
     config.save_pretrained(model := project.path / "model")
     byte_tokenizer().save_pretrained(model)
     probe_inline(monkeypatch)
-    monkeypatch.setattr("checkpoints.base_model._download", lambda *_: model)
+    monkeypatch.setattr("checkpoints.model_download.download", lambda *_, **__: (model, False))
     monkeypatch.setattr("gpu.cluster.slurm.is_installed", lambda: False)
     monkeypatch.chdir(project.path)
-    project.write_rows("sums.jsonl", [{"prompt": f"{n} + 1?", "answer": str(n + 1)} for n in range(99)])
+    project.write_rows("sums.jsonl", [{"prompt": f"{n} + 1?", "answer": str(n + 1)} for n in range(999)])
     assert main(["check", "qwen3-235b", "data.train=sums.jsonl", "data.eval=sums.jsonl"]) == 0
     shown = capsys.readouterr().out
     for text in ("235 billion", "64 GPU(s) on 16 node(s) in segments of 16", "4 pipeline x 4 data, experts over 16"):

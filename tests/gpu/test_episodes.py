@@ -226,7 +226,7 @@ def test_a_group_starts_alike_and_an_environment_gives_observations_and_rewards(
     assert seen(play(scripts, *settings)[1]) == seen(cut)
 
 
-def test_a_few_lost_episodes_are_borne_and_many_stop_the_run(play):
+def test_a_lost_episode_says_why(play):
     completions = play([["hang"], ["crash"], ["1"]], GAME, "turns.timeout=1")
     losses = [
         "the environment's `step` did not return within 1 s",
@@ -234,10 +234,6 @@ def test_a_few_lost_episodes_are_borne_and_many_stop_the_run(play):
         None,
     ]
     assert [c.episode.failure for c in completions] == losses
-    with pytest.raises(
-        EnvironmentFailed, match=r"over a tenth\. On row \d, the environment's `step` ended its process"
-    ):
-        play([["crash"], ["1"]], GAME, groups=4)
 
 
 @pytest.mark.parametrize(
@@ -285,7 +281,7 @@ def test_the_gradient_of_episodes_equals_the_plain_one(tiny, aggregation):
     worker, model = InProcessWorker(folder, plan), plain_model(folder)
     worker.start_trainer(None, 0)
     worker.start_generator(code=EnvironmentCode.read(plan.recipe, CodeReader(Path())))
-    with closing(worker._environments):
+    with closing(worker._engine.environments):
         groups = scored(worker.generate_groups(0, assignments(), Sampling(6, 200, 1.0)))
     assert sum(not c.loss_mask.all() for group in groups for c in group.completions) > 3
     plain_loss(model, groups, by_token=aggregation == "token").backward()

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import pytest
 import torch
-from grpo.images import processor
 
 from benchmarks.in_process import InProcessWorker
 from gpu.generators import decode_attention, rollout, torch_generator
 from gpu.trainers.fsdp import FsdpTrainer
 from gpu.workers import ranks
 from grpo.algorithm.rollouts import Sampling
+from grpo.data.images import processor
 from grpo.data.tokenizer import Tokenizer
 from grpo.errors import BadInput
 from tests.gpu.generator_checks import check_images, token_ids, with_images

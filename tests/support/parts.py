@@ -1,7 +1,6 @@
 """Plans, groups and a plain reference, for tests that need no flow."""
 
 import io
-import math
 import threading
 from dataclasses import replace
 from types import SimpleNamespace
@@ -20,6 +19,7 @@ from gpu.environments.pool import NO_ENVIRONMENTS
 from gpu.generators.rollout import Rollout
 from gpu.machine.hardware import find_hardware
 from gpu.preflight.model_survey import read_architecture
+from gpu.refit.broadcast_group import BroadcastGroup
 from gpu.refit.coordination import Refits
 from gpu.refit.local_channel import LocalChannel
 from gpu.trainers.fsdp import FsdpTrainer
@@ -134,8 +134,7 @@ def plain_loss(model, groups, *, temperature=1.0, by_token=False, reference=None
 
 
 def roll_out(generator, tokenizer, assignments, sampling, environments=NO_ENVIRONMENTS, **options):
-    most_lost = max(math.ceil(len(assignments) * sampling.completions / 10), sampling.completions)
-    rollout, groups = Rollout(generator, tokenizer, sampling, environments, most_lost=most_lost, **options), []
+    rollout, groups = Rollout(generator, tokenizer, sampling, environments, **options), []
     rollout.add(assignments)
     while rollout.is_busy:
         groups += rollout.advance()
@@ -144,7 +143,8 @@ def roll_out(generator, tokenizer, assignments, sampling, environments=NO_ENVIRO
 
 def refit(trainer, generator, version, tamper=lambda spans: spans):
     """Between two workers in this process, through the flow's own coordination. Returns the number of buckets."""
-    buckets, send = [], LocalChannel.send
+    channel = LocalChannel if trainer._plan.request.colocated else BroadcastGroup
+    buckets, send = [], channel.send
 
     def counted(channel, bucket, spans):
         buckets.extend([spans] * bool(spans))
@@ -152,7 +152,7 @@ def refit(trainer, generator, version, tamper=lambda spans: spans):
 
     manager = DirectManager()
     trainers, engine = manager.group_of(trainer, version), manager.group_of(generator)
-    with mock.patch.object(LocalChannel, "send", counted):
+    with mock.patch.object(channel, "send", counted):
         Refits(manager, trainer._plan).refit(trainers, [engine])
     return len(buckets)
 
