@@ -127,12 +127,13 @@ def test_a_function_takes_along_its_helpers_closures_defaults_and_data():
     assert loaded(made(2))[1] == loaded(made(2))[1] != loaded(made(3))[1]
 
 
+def scaled(function):
+    return functools.wraps(function)(lambda *arguments: 10 * function(*arguments))
+
+
 def test_a_function_keeps_its_wrappers_and_what_was_set_on_it_later():
     def doubled(function):
         return lambda text: 2 * function(text)
-
-    def scaled(function):
-        return functools.wraps(function)(lambda *arguments: 10 * function(*arguments))
 
     class Limits:
         most = 3

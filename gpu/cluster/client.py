@@ -107,7 +107,11 @@ class Cluster:
 
     def submit(self, calls: Mapping[str, Invocation], *, is_urgent: bool = False) -> Ticket:
         """Calls a method on each worker at once."""
-        return self._send({name: Call(name, pickle.dumps(tuple(call)), is_urgent) for name, call in calls.items()})
+        receivers: dict[bytes, list[str]] = {}
+        for name, call in calls.items():
+            receivers.setdefault(pickle.dumps(tuple(call)), []).append(name)
+        messages = {(*names,): Call((*names,), payload, is_urgent) for payload, names in receivers.items()}
+        return self._send(Ticket(list(calls)), messages)
 
     def results(self, ticket: Ticket) -> dict[str, Any] | None:
         """None while they are awaited. What a worker raised is its result, and the others' may then be missing."""
@@ -156,19 +160,21 @@ class Cluster:
         self._connection.close()
 
     def _ask(self, messages: Mapping[str, Request], seconds: float, purpose: str) -> list[Any]:
+        singly: dict[tuple[str, ...], Request] = {(name,): message for name, message in messages.items()}
         try:
-            results = self.collect(self._send(messages), seconds)
+            results = self.collect(self._send(Ticket(list(messages)), singly), seconds)
         except WorkerLost as error:
             raise ClusterLost(f"Ray could not {purpose}. {error}") from None
         return [results[name] for name in messages]
 
-    def _send(self, messages: Mapping[str, Request]) -> Ticket:
-        ticket = Ticket(list(messages))
-        for worker, message in messages.items():
-            self._open[request := next(self._requests)] = ticket, worker
+    def _send(self, ticket: Ticket, messages: Mapping[tuple[str, ...], Request]) -> Ticket:
+        """Each message is under the names of those who will answer it."""
+        for workers, message in messages.items():
+            numbered = {next(self._requests): (ticket, worker) for worker in workers}
+            self._open |= numbered
             try:
                 # After a failed `send`, collecting its traceback crashes Python 3.12.1 and earlier.
-                self._connection.send_bytes(pickle.dumps((request, message)))
+                self._connection.send_bytes(pickle.dumps((min(numbered), message)))
             except OSError:
                 while self._receive(BEAT_SECONDS):  # It may have said why it left.
                     pass

@@ -77,9 +77,10 @@ class _Driver:
                     self._actors[message.worker] = actor, message.node
                     self._answer(request, actor.set_up.remote(pickle.dumps(message)))
                 case Call():
-                    call = self._actors[message.worker][0].call
-                    call = call.options(concurrency_group="urgent") if message.is_urgent else call
-                    self._answer(request, call.remote(message.payload))
+                    for number, worker in enumerate(message.workers, request):
+                        call = self._actors[worker][0].call
+                        call = call.options(concurrency_group="urgent") if message.is_urgent else call
+                        self._answer(number, call.remote(message.payload))
                 case Stop():
                     actor, node = self._actors.pop(message.worker)
                     ray.kill(actor)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,8 @@ class Spawn:
 
 @dataclass(frozen=True)
 class Call:
-    worker: str
+    workers: tuple[str, ...]
+    """All get the same call. Their replies are numbered upwards from the request's number."""
     payload: bytes
     """Pickled, so that the driver needs none of the classes in it."""
     is_urgent: bool = False
@@ -75,8 +76,7 @@ class Stop:
     pid: int
 
 
-@dataclass(frozen=True)
-class Reply:
+class Reply(NamedTuple):
     request: int
     payload: bytes | None
     """A pickled result or exception. None if the worker has died."""

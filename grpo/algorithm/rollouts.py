@@ -46,6 +46,10 @@ class Score:
     parts: dict[str, float | None] = field(default_factory=dict)
     """Each function's score by its label, and what else it reported as `label/name`."""
 
+    def __reduce__(self) -> tuple[type["Score"], tuple[object, ...]]:
+        """Smaller than a dataclass's own pickle. Thousands of these pass through the flow in a step."""
+        return Score, (self.total, self.parts)
+
 
 @dataclass(frozen=True)
 class Episode:

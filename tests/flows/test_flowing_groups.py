@@ -146,7 +146,7 @@ def test_a_steps_file_is_not_replaced_while_trainers_read_it(project, inline):
     file, seen = project.folder.rollouts.path(1), []
     unscored = file.read_bytes()
     inline.before("train", lambda _: seen.append(file.read_bytes()), call=1)
-    inline.before("receive_weights", lambda _: seen.append(file.read_bytes()), call=2)
+    inline.before("receive_weights", lambda _: seen.append(file.read_bytes()), call=1)
     project.flow("data.eval=null", APART)
     assert seen == [unscored, unscored] != [file.read_bytes()] * 2
 

@@ -11,6 +11,7 @@ COMPLETIONS = GROUPS * 32
 
 
 def test_little_passes_through_the_flow_however_long_the_completions_are(prefect_server, tmp_path):
+    # Step 1 also has the run's first refit, so it is the largest.
     short, long = (measure(tmp_path / str(tokens), RANKS, GROUPS, tokens) for tokens in (16, 1024))
     for found, tokens in ((short, 16), (long, 1024)):
         assert (found.metrics[0]["tokens"], found.metrics[0]["reward/mean"]) == (COMPLETIONS * tokens, 11 / 32)

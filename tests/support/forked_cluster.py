@@ -82,12 +82,13 @@ class _Driver:
             self._workers[message.worker] = worker = process, ours, [request], threading.Event()
             threading.Thread(target=self._relay, args=worker[1:], daemon=True).start()
         elif isinstance(message, Call):
-            _, connection, unanswered, is_dead = self._workers[message.worker]
-            unanswered.append(request)
-            with suppress(OSError):
-                connection.send((request, message))
-            if is_dead.is_set():
-                self._send(Reply(request, None))
+            for number, name in enumerate(message.workers, request):
+                _, connection, unanswered, is_dead = self._workers[name]
+                unanswered.append(number)
+                with suppress(OSError):
+                    connection.send((number, message))
+                if is_dead.is_set():
+                    self._send(Reply(number, None))
         else:
             kill_tree(self._workers.pop(message.worker)[0].pid)
             self._send(Reply(request, pickle.dumps(None)))
