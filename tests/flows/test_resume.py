@@ -30,6 +30,7 @@ _undisturbed = {}
 
 def undisturbed(project, *overrides):
     if overrides not in _undisturbed:
+        shutil.rmtree(project.path / "undisturbed", ignore_errors=True)  # A test may ask for two.
         project.flow(*overrides, output="undisturbed")
         _undisturbed[overrides] = project.weights("undisturbed"), project.learning("undisturbed")
     return _undisturbed[overrides]

@@ -81,7 +81,7 @@ def test_the_processor_runs_once_a_prompt_and_the_tower_once_a_group(tiny, kind,
 
 
 def test_past_the_limit_on_pixels_prompts_take_turns_and_the_trainer_processes_them_again(tiny, monkeypatch):
-    expected = started(tiny("idefics3")).generate(0, with_images(), Sampling(4, 8, 1.0))
+    expected = started(tiny("idefics3")).generate_groups(0, with_images(), Sampling(4, 8, 1.0))
     for module in (rollout, processor):
         monkeypatch.setattr(module, "PIXEL_BYTES_AT_ONCE", 1)
     worker = started(tiny("idefics3"))
