@@ -88,7 +88,7 @@ def test_past_the_limit_on_pixels_prompts_take_turns_and_the_trainer_processes_t
     groups = worker.generate_groups(0, with_images(), Sampling(4, 8, 1.0))
     assert token_ids(groups) == token_ids(expected)
     assert worker.train_on(1, scored(groups))["logprob_error"] < 1.001
-    assert len(worker._tokenizer.processor._latest) == 1
+    assert len(worker._engine._tokenizer.processor._latest) == 1
 
 
 def _gradient(own, folder, plan, shares):
