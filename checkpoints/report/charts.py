@@ -73,7 +73,7 @@ def chart(
 
 
 def _legend(labels: list[str], width: int) -> tuple[list[str], int]:
-    """With the height that it takes."""
+    """Returns the legend's SVG elements, and the height that they take."""
     parts, left, line = [], _LEFT, _LEGEND_LINE
     for label, colour in zip(labels, itertools.cycle(COLOURS)):
         room = _LETTER * (len(label) + 2)
@@ -94,7 +94,7 @@ def _ticks(low: float, high: float, least: float = 0) -> list[float]:
 
 
 def _points(metrics: list[Line], key: str) -> np.ndarray:
-    """Step and value. Neighbours are averaged in a long run."""
+    """Rows of (step, value). In a long run, neighbouring points are averaged."""
     pairs = [(line["step"], line[key]) for line in metrics if line.get(key) is not None]
     points = np.array(pairs, float).reshape(-1, 2)
     points = points[np.isfinite(points[:, 1])]

@@ -105,7 +105,7 @@ def _samples(title: str, journal: Journal) -> dict[str, Any] | None:
 
 
 def _extremes(journal: Journal, groups: list[StoredGroup], sign: int) -> list[tuple[float, Group, Completion]]:
-    """The summaries tell which they are, so that only their groups are read."""
+    """The best (`sign` 1) or worst (-1) completions. They are picked from summaries, so few groups are read."""
     rewards = [[(sign * r, at) for at, r in enumerate(group.summary.rewards()) if r is not None] for group in groups]
     tops = [(*max(own), group) for own, group in zip(rewards, groups, strict=True) if own]
     chosen = sorted(tops, key=lambda top: -top[0])[:_SAMPLES]
@@ -114,7 +114,7 @@ def _extremes(journal: Journal, groups: list[StoredGroup], sign: int) -> list[tu
 
 
 def _shortened(text: str) -> str:
-    """The end matters as much as the start: it has the answer."""
+    """Cuts out the middle, because the answer is at the end."""
     if len(text) <= _CHARACTERS:
         return text
     return f"{text[: _CHARACTERS // 2]}\n[… {len(text) - _CHARACTERS:,} characters …]\n{text[-_CHARACTERS // 2 :]}"

@@ -1,4 +1,4 @@
-"""Makes the doctor's workers in their new processes. Only there are the modules imported that need torch."""
+"""Builds the doctor's workers. The imports are lazy, so that only the worker processes load torch."""
 
 from typing import TYPE_CHECKING
 

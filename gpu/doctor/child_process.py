@@ -26,7 +26,7 @@ class ChildProcesses:
         self._interpreter, self._env = interpreter or sys.executable, env or os.environ
 
     def call(self, function: str, arguments: tuple[Any, ...], seconds: float) -> tuple[Any, Exception | None]:
-        """Returns the result of `module:function`, or else its fault. A fault's later lines are the evidence."""
+        """Calls `module:function` and returns (result, error). The error's lines after the first are a log."""
         with tempfile.TemporaryDirectory(prefix="grpoflow-doctor-") as name:
             request, answer, log, workdir = (Path(name, part) for part in ("request", "answer", "log", "workdir"))
             request.write_bytes(pickle.dumps((function, arguments)))

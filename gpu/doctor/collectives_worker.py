@@ -1,4 +1,4 @@
-"""One rank of the check of the collectives."""
+"""The worker for the `collectives` check."""
 
 import time
 
@@ -14,7 +14,7 @@ _PIECE = 1024
 
 class CollectivesWorker(Rank):
     def wrong_collectives(self) -> list[str]:
-        """Those, of the kinds that trainers and the refit use, that gave this rank other values than are due."""
+        """Runs each collective that training and refit use. Returns the names of those with a wrong result here."""
         rank, size, device = self.ranks.rank, self.ranks.size, self.plan.device
         # sent[r, p] is what rank r has for rank p. No value is zero, and integers sum exactly.
         sent = torch.arange(1, size * size + 1).view(size, size, 1)

@@ -28,7 +28,7 @@ class Check:
     run: Callable[["_Examination", float], str]
     seconds: float
     remedy: str
-    """For a fault that brings none of its own."""
+    """Shown if the check's error has no remedy of its own."""
 
 
 def examine(
@@ -51,7 +51,7 @@ class _Examination:
         self.results: dict[str, Result] = {}
 
     def prepare(self, whole_machine: bool) -> None:
-        """Raises for a recipe that no machine could run. Any other fault is the reservation's to report."""
+        """Raises if no machine could run the recipe. Other errors are reported later, by the `reservation` check."""
         try:
             self._session.prepare(whole_machine, max(self._time_limit or 0, _PLANNING_SECONDS))
         except Exception as fault:
@@ -72,7 +72,7 @@ class _Examination:
         return result
 
     def reservation(self, _: float) -> str:
-        """Ray's start has limits of its own, and the wait for nodes has `cluster.wait_seconds`."""
+        """Ignores the time limit: Ray's start has its own, and `cluster.wait_seconds` bounds the wait for nodes."""
         if self._planning_fault:
             raise self._planning_fault
         run, reservation = self._session.run, self._session.workers.reservation

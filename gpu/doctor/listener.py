@@ -1,4 +1,4 @@
-"""What the doctor keeps of all that a run would write to its record."""
+"""Collects warnings and faults in memory, where a real run would write them to its run folder."""
 
 from typing import Any
 

@@ -6,14 +6,14 @@ from gpu.doctor.tiny_model import BYTE_TOKENS
 from gpu.doctor.tiny_recipe import NEW_TOKENS, PROMPT_TOKENS
 from grpo.algorithm.rollouts import Completion, Group, GroupId, Score
 
-# The first needs a pass to itself. The others are short enough to share one.
+# The first group needs a micro-batch of its own. The others are short enough to share one.
 _PROMPT_LENGTHS = (PROMPT_TOKENS, 70, 5, 33)
 _COMPLETION_LENGTHS = (1, 7, 15, NEW_TOKENS)
 DISTINCT_GROUPS = len(_PROMPT_LENGTHS)
 
 
 def made_up_groups(at_least: int = 1) -> list[Group]:
-    """The distinct groups, each equally often. So the mean gradient is the same for any number of trainers."""
+    """Repeats each distinct group equally often, so the mean gradient is the same for any number of trainers."""
     return [_group(slot) for slot in range(-(-at_least // DISTINCT_GROUPS) * DISTINCT_GROUPS)]
 
 

@@ -13,7 +13,7 @@ from grpo.units import size
 SHARED_MEMORY = Path("/dev/shm")
 _WRITTEN_BYTES = 2**25
 _LEAST_DISK_BYTES = 10**9
-# NCCL takes tens of megabytes for each pair of GPUs that has no direct link. Docker gives 64 MB unless told.
+# NCCL needs tens of megabytes of /dev/shm for each pair of GPUs without a direct link. Docker's default is 64 MB.
 _NCCL_BYTES = 10**9
 
 
@@ -40,7 +40,7 @@ def shared_memory(has_several_gpus: bool) -> str:
 
 
 def _write_and_read(folder: Path, least_free: int, remedy: str) -> float:
-    """Returns the bytes written a second. Only a write shows a spent quota, which the free space does not count."""
+    """Returns the write speed in bytes a second. Only a write reveals a full quota: the free space ignores it."""
     content = os.urandom(_WRITTEN_BYTES)
     try:
         if (free := shutil.disk_usage(folder).free) < least_free:

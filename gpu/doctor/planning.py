@@ -23,7 +23,7 @@ def plan_doctor(recipe: Recipe, whole_machine: bool) -> Plan:
     hardware, architecture = find_hardware(), read_architecture(Path(recipe.model.name))
     if whole_machine:
         gpus = len(hardware.gpu_ids) if hardware.gpu and recipe.cluster.device != "cpu" else 0
-        # On a CPU, one trainer would share its weights with the generator, and have nobody to exchange data with.
+        # On a CPU, use two trainers. With one, there would be no collectives and no weight transfer to test.
         recipe = with_workers(recipe, gpus, None) if gpus else with_workers(recipe, 2, 1)
     try:
         return make_plan(recipe, hardware, architecture, PROMPT_TOKENS)

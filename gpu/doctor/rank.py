@@ -1,4 +1,4 @@
-"""What the doctor's workers have in common: they form a group as a run's trainers do."""
+"""Base class of the doctor's workers, which join a process group as a run's trainers do."""
 
 from pathlib import Path
 

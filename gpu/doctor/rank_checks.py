@@ -1,4 +1,4 @@
-"""The checks that run on a group of ranks: collectives, gradient and checkpoint. This side judges what they find."""
+"""The driver's side of the checks that need several ranks: collectives, gradient and checkpoint."""
 
 import math
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 AnyRank = TypeVar("AnyRank", bound="Rank")
 
-# Of the worst tensor. Rounding alone comes to about 2e-6 and 0.03.
+# The largest relative error allowed in any tensor's gradient. Rounding alone gives about 2e-6 and 0.03.
 _GRADIENT_ERRORS: dict[ComputeDtype, float] = {"float32": 2e-3, "bfloat16": 0.1}
 
 
@@ -75,12 +75,12 @@ def gradient(run: RunContext, reservation: Reservation, seconds: float) -> str:
 
 
 def checkpoint(run: RunContext, reservation: Reservation, seconds: float) -> str:
-    # Not among the run's own checkpoints, from which the check of the refit would resume.
+    # Kept apart from the run's own checkpoints, or the `refit` check would resume from this one.
     store = CheckpointStore(run.folder.path / "restored")
     scratch = scratch_beside(store.path(1))
     with _trainers_after_an_update(run, reservation, "checkpoint", seconds) as group:
         saved = group.call(lambda worker, _: worker.save(scratch))
-        if zeros := {name for _, names in saved for name in names}:  # They would pass for restored.
+        if zeros := {name for _, names in saved for name in names}:  # Zeros would match even without a restore.
             raise MachineFault(
                 f"After an update, the trainers hold only zeros in {some_of(zeros)}.", "Mend `gradient` first."
             )

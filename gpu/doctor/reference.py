@@ -13,7 +13,7 @@ from grpo.algorithm.rollouts import Group
 
 
 def plain_gradient(folder: Path, groups: Sequence[Group]) -> dict[str, torch.Tensor]:
-    """Of the loss in `tiny_recipe`, under the names in the model's files."""
+    """The gradient of `tiny_recipe`'s loss, by tensor name in the model's files."""
     model = AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     ).eval()

@@ -31,7 +31,7 @@ def refit(run: RunContext, manager: WorkerManager, listener: DoctorListener, sec
     run.clock = RunClock(seconds)
     try:
         found = _take_steps(run, manager)
-        for fault in listener.faults:  # A run would go on with its other engines.
+        for fault in listener.faults:  # A run would survive a lost engine, but the check must fail.
             raise fault
     except TimeSpent:
         failed = listener.first_failed_worker
@@ -45,7 +45,7 @@ def refit(run: RunContext, manager: WorkerManager, listener: DoctorListener, sec
 
 def _take_steps(run: RunContext, manager: WorkerManager) -> str:
     plan, policy = run.plan, PolicyWorkers(manager, run.plan)
-    limit = gap_limit(plan.recipe.model_copy(update={"algorithm": Algorithm()}), plan.dtype)  # That of a usual run.
+    limit = gap_limit(plan.recipe.model_copy(update={"algorithm": Algorithm()}), plan.dtype)  # The default limit.
     manager.fill("trainer", "generator")
     policy.choose_fit(None)
     policy.start_trainers(None, 0)
@@ -63,7 +63,7 @@ def _take_steps(run: RunContext, manager: WorkerManager) -> str:
                 f"{when}, the log-probabilities of the {plan.generator} generator differ from the trainer's by "
                 f"{gaps[-1]:.2g} nats a token, and the limit is {limit:g}."
             )
-    # Two models that never change would agree too. So the base model's samples must not fit the trainer any more.
+    # Models that never change would agree too. So check that the trainer has moved away from the base model.
     moved = _train(run, policy, _REFITS + 2, samples[0])
     if not moved >= _LEAST_MOVEMENT * limit:
         raise MachineFault(
@@ -77,7 +77,7 @@ def _take_steps(run: RunContext, manager: WorkerManager) -> str:
 
 
 def _sample(run: RunContext, manager: WorkerManager, version: int) -> Entry:
-    """Always for the same long prompts, so that a prefix cache that outlives its weights shows."""
+    """Uses the same long prompts every time, to expose a prefix cache that survives a refit."""
 
     def assignment(group: GroupId) -> Assignment:
         return Assignment(group, 0, Problem("doctor", _prompt(group.slot)), 1000 * group.slot + GROUP * version)

@@ -18,7 +18,7 @@ class Result:
     seconds: float
     remedy: str | None = None
     log: str | None = None
-    """The traceback, or the last output of the process that failed. The doctor's own folder is removed."""
+    """The traceback, or the failed process's last output. Copied here, as the doctor's log files are deleted."""
 
 
 class LeftOut(PermanentError):
@@ -30,7 +30,7 @@ class TimedOut(PermanentError):
 
 
 def log_tail(log: Path) -> str:
-    """After a crash, the lines around its report, whose beginning says more than its end."""
+    """The log's last lines or, after a crash, the lines around the start of the crash report."""
     lines = log.read_text(errors="replace").splitlines() if log.exists() else []
     crashes = [at for at, line in enumerate(lines) if line.startswith("Fatal Python error")]
     end = min(crashes[0] + _LOG_LINES // 2, len(lines)) if crashes else len(lines)

@@ -28,7 +28,7 @@ from grpo.errors import BadInput, StorageFailed, some_of
 from grpo.planning.plan import Plan
 from grpo.planning.run_clock import RunClock
 
-# A node's worker outlasts its child process, so that it can say what became of it.
+# Extra time for a node's worker, so that it can report that its child process timed out.
 _REPORTING_SECONDS = 60
 
 
@@ -49,7 +49,7 @@ class Session:
                 raise MachineFault(
                     f"The doctor cannot write to {self.storage}: {error}", "Mend that, or choose another `output`."
                 ) from None
-            tiny = self._write_model(None)  # The check of the disk reports it, and the others can do without.
+            tiny = self._write_model(None)  # The `disk` check reports this. The rest can use a temporary folder.
         self.plan, fault = self._children.call("gpu.doctor.planning:plan_doctor", (tiny, whole_machine), seconds)
         if fault:
             raise fault
@@ -82,7 +82,7 @@ class Session:
         return f"All {len(slots)} node(s) pass. On {first}: {found}"
 
     def _node_slots(self) -> list[WorkerSlot]:
-        """One for each node, with all the GPUs that are reserved there."""
+        """One slot for each node, with all the GPUs that are reserved there."""
         reservation = self.workers.reservation
         reservation.open()
         nodes: dict[str | None, list[WorkerSlot]] = {}
@@ -103,7 +103,7 @@ class Session:
     def _new_scratch(self, parent: Path | None) -> Path:
         scratch = (parent or Path(tempfile.gettempdir())) / f".grpoflow-doctor-{uuid.uuid4().hex[:8]}"
         scratch.mkdir()  # With a run folder's permissions, as a cluster's workers may be another user's.
-        # Its supervisor removes the folder, even if this process is killed.
+        # An idle process, only so that its supervisor removes the folder even if the doctor is killed.
         idle = Supervised(
             [sys.executable, "-c", "import signal; signal.pause()"], env=os.environ, log=None, scratch=scratch
         )
@@ -111,7 +111,7 @@ class Session:
         return scratch
 
     def _local_children(self) -> ChildProcesses:
-        """With the workers' Python and environment, where this machine is theirs."""
+        """On a local cluster, child processes use the workers' Python and environment. Otherwise they see no GPU."""
         cluster, env = self.recipe.cluster, child_environment() | self.recipe.cluster.variables
         if not cluster.is_local:
             return ChildProcesses(None, child_environment() | {"CUDA_VISIBLE_DEVICES": "-1"})

@@ -16,7 +16,7 @@ from grpo.config.recipe import Recipe
 BYTE_TOKENS = 256
 _STOP = "</s>"
 _WIDTH = 256
-# Flex attention, FlashAttention and FlashInfer all have kernels for it.
+# Flex attention, FlashAttention and FlashInfer all support this head size.
 _HEAD_SIZE = 64
 
 
@@ -57,7 +57,7 @@ def tiny_config(recipe: Recipe) -> dict[str, Any]:
         "model_type": "qwen3_moe",
         "architectures": ["Qwen3MoeForCausalLM"],
         "num_experts": experts,
-        # All of them. Otherwise rounding would change a router's choice, and the reference would rightly differ.
+        # Route to every expert. Otherwise rounding could flip a routing choice, and the reference would differ.
         "num_experts_per_tok": experts,
         "moe_intermediate_size": 64 * engine,
         "norm_topk_prob": True,

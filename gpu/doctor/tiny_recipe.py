@@ -6,9 +6,9 @@ from grpo.config.recipe import Recipe
 
 # A prompt fills one of flex attention's blocks of 128 tokens, and its completions lie in the next.
 PROMPT_TOKENS, NEW_TOKENS, GROUP = 132, 24, 4
-# On a GPU, every 128 tokens of this are one more length to compile.
+# Kept small: on a GPU, every 128 tokens add one more padded length to compile.
 _MICROBATCH_TOKENS = 256
-# They describe the layers of the user's model, which the tiny one lacks.
+# Megatron settings that are left out, because they refer to layers that the tiny model may lack.
 _OF_THE_MODEL = {"overrides", "gdn_kernel_backend", "freeze_router"}
 
 
@@ -21,7 +21,7 @@ def tiny_recipe(recipe: Recipe, scratch: Path) -> Recipe:
             "rewards": [{"name": "exact"}],
             "output": str(scratch / "run"),
             "rollout": {"prompts": _prompts(recipe), "group": GROUP, "max_new_tokens": NEW_TOKENS},
-            # The plainest loss, which `reference` repeats. The doctor judges the log-probabilities itself.
+            # The simplest loss, which reference.py reimplements. The doctor checks the log-probability gap itself.
             "algorithm": {"scale": "none", "aggregation": "token", "importance_cap": None, "max_logprob_gap": 1e9},
             # One update has to move the model much further than bfloat16 rounds it.
             "optimizer": {"lr": 3e-3, "max_grad_norm": None},

@@ -1,4 +1,4 @@
-"""One rank of the checks of the gradient and of the checkpoint. It uses only the `Trainer` protocol."""
+"""The worker for the `gradient` and `checkpoint` checks. It uses only the `Trainer` protocol."""
 
 import gc
 from collections.abc import Sequence
@@ -33,8 +33,8 @@ class TrainerWorker(Rank):
         self._trainer.apply(self.plan.recipe.optimizer.lr)
 
     def gradient_errors(self) -> dict[str, float]:
-        """The relative error of each tensor that falls to this rank, after the first update."""
-        # AdamW's momentum is then a multiple of the gradient, and every backend can give it whole.
+        """The relative gradient error of each tensor in this rank's snapshot, after the first update."""
+        # After one update, AdamW's first moment is (1 - beta1) x the gradient, and every backend can export it.
         state, scale = self._trainer.snapshot().optimizer, 1 - self.plan.recipe.optimizer.betas[0]
         return {
             name: float((state[_MOMENTUM + name] / scale - due).norm() / due.norm())
@@ -52,7 +52,7 @@ class TrainerWorker(Rank):
         return join_shares(scratch, draft)
 
     def restore(self, checkpoint: Path) -> list[str]:
-        """Into a new trainer. Returns the names of the tensors that are not as they were when saved."""
+        """Restores into a new trainer. Returns the names of the tensors that differ from what was saved."""
         del self._trainer
         gc.collect()
         self._trainer = new_trainer(self._folder, self.plan, self.ranks)
@@ -61,7 +61,7 @@ class TrainerWorker(Rank):
         return [name for name, saved in self._saved.items() if not torch.equal(restored[name], saved)]
 
     def _state(self) -> dict[str, torch.Tensor]:
-        """Copies of the master weights, the optimizer's state, and the weights that the passes use."""
+        """Copies of the master weights, the optimizer state, and the weights in the compute dtype."""
         snapshot = self._trainer.snapshot()
         state = {f"master/{name}": tensor for name, tensor in snapshot.weights.items()} | snapshot.optimizer
         copies = {name: tensor.clone() for name, tensor in state.items()}

@@ -32,7 +32,7 @@ class CheckWorkers(Generic[Worker]):
         return result
 
     def invoke(self, invocations: Sequence[Invocation]) -> list[Any]:
-        """On as many ranks as there are `invocations`."""
+        """Runs invocation `i` on rank `i`. Any further ranks are not called."""
         calls, method = dict(zip(self.hosts, invocations, strict=False)), invocations[0].method
         try:
             results = self._cluster.collect(self._cluster.submit(calls), self._deadline - time.monotonic())
@@ -45,7 +45,7 @@ class CheckWorkers(Generic[Worker]):
             happened = str(fault).replace(fault.worker, self._describe(fault.worker), 1)
             raise WorkerRaised(f"{happened}\n{self._log(fault.worker)}") from None
         raised = [(name, result) for name, result in results.items() if isinstance(result, Exception)]
-        # One of our own faults tells more than what it made the other ranks raise.
+        # Prefer grpoflow's own error: the other ranks' exceptions are usually just its consequences.
         for name, error in sorted(raised, key=lambda pair: isinstance(pair[1], WorkerRaised)):
             is_foreign = isinstance(error, WorkerRaised)
             raise WorkerRaised(f"The worker {self._describe(name)} raised {error}") if is_foreign else error

@@ -1,4 +1,4 @@
-"""SDPA for one new token a row. transformers would copy the whole cache for each query head that shares it."""
+"""SDPA for decoding one token. transformers' own would copy the KV cache for each query head of a GQA group."""
 
 from typing import Any
 
@@ -27,7 +27,7 @@ def attend_from_one_token(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, scale: float | None = None
 ) -> torch.Tensor:
     rows, heads, _, size = query.shape
-    # The heads that share a key head stand in for its tokens.
+    # Treat the query heads that share a KV head as query positions, so the KV cache need not be repeated.
     folded = query.reshape(rows, key.shape[1], -1, size)
     output = torch.nn.functional.scaled_dot_product_attention(folded, key, value, mask, scale=scale)
     return output.reshape(rows, heads, 1, -1)

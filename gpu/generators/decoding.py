@@ -17,10 +17,10 @@ class Decoder(Protocol):
     device: torch.device
 
     def begin(self, prompts: torch.Tensor, mask: torch.Tensor, sampling: Sampling, requests: Sequence[Request]) -> None:
-        """Reads the requests' prompts, which are padded on the left."""
+        """Prefills the requests' prompts, which are padded on the left."""
 
     def keep(self, rows: torch.Tensor) -> None:
-        """Goes on with these rows, which may repeat."""
+        """Keeps only these rows of the batch. A repeated index copies its row."""
 
     def draw(self, draws: torch.Tensor, sampling: Sampling) -> tuple[torch.Tensor, torch.Tensor]:
         """`sample` on each row's latest logits."""
@@ -46,7 +46,7 @@ def _batch(
     limits = [request.limit or sampling.max_new_tokens for request in requests]
     device, limit, copies = decoder.device, max(limits), sampling.completions
     prompts, mask = (t.to(device) for t in _padded_on_the_left([request.prompt_ids for request in requests]))
-    # Each completion has its own stream of draws, so it does not depend on what shares its batch.
+    # Each completion has its own random stream, so it does not depend on the rest of its batch.
     streams = [
         np.random.default_rng(request.seed + copy).random(limit) for request in requests for copy in range(copies)
     ]

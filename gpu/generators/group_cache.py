@@ -1,4 +1,4 @@
-"""A cache of keys and values in which a group's completions share their prompt. It is in fp32, for a CPU."""
+"""A KV cache that stores a group's prompt once for all its completions. It is in fp32, for a CPU."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,7 @@ _FIRST_ROOM = 32
 
 @dataclass
 class _Layer:
-    """Keys and values, each prompts or rows x heads x tokens x size."""
+    """[keys, values] of the prompts, and of each row's own tokens. Shape: (prompts or rows, heads, tokens, size)."""
 
     prompts: list[torch.Tensor]
     own: list[torch.Tensor]
@@ -25,7 +25,7 @@ class GroupCache:
         self._lengths, self._copies = mask.sum(1), copies
         self._padding = torch.zeros(mask.shape).masked_fill(mask == 0, -torch.inf)[:, None, None]
         self._prompt_of = torch.arange(len(mask))
-        # In the order of the calls, since some models attend several times in one module.
+        # One entry per attention call, not per module, since some models attend several times in one module.
         self._layers: list[_Layer] = []
         self._tokens = 0
 
@@ -50,7 +50,7 @@ class GroupCache:
             layer.own = [pad(cached, (0, 0, 0, max(tokens // 2, _FIRST_ROOM))) for cached in layer.own]
         (prompt_keys, prompt_values), (keys, values) = layer.prompts, (cached[:, :, :tokens] for cached in layer.own)
         keys[:, :, -1:], values[:, :, -1:] = new
-        # The heads that share a key head stand in for its tokens.
+        # Treat the query heads that share a KV head as query positions, so the KV cache need not be repeated.
         folded = query.reshape(len(query), keys.shape[1], -1, query.shape[-1]) * scale
         on_prompt = self._by_row(self._by_prompt(folded) @ prompt_keys.mT + self._padding)
         weights = torch.cat([on_prompt, folded @ keys.mT], -1).softmax(-1)

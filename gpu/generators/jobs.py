@@ -13,7 +13,7 @@ class GenerationJob:
     """A round of a step's rollouts, or an evaluation."""
 
     assignments: Path
-    """The handouts with its groups. They lie in the folder that its commits go to."""
+    """The file that lists the groups to generate. Finished groups are committed to the same folder."""
     stamp: Stamp
     sampling: Sampling
 

@@ -31,7 +31,7 @@ class MegatronGenerator:
     def _generate(
         self, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int]
     ) -> list[list[Sample]]:
-        """Every rank gets all requests. Each copy of the model, which context-parallel ranks are too, takes some."""
+        """Every rank gets all requests. The data- and context-parallel replicas divide them among themselves."""
         copy = parallel_state.get_data_parallel_rank(with_context_parallel=True)
         copies = parallel_state.get_data_parallel_world_size(with_context_parallel=True)
         decoder = _Decoder(self._network, self._ranks)
@@ -45,20 +45,20 @@ class MegatronGenerator:
         return [shares[at % copies][at // copies] for at in range(len(requests))]
 
     def sleep(self) -> None:
-        """It holds nothing but its weights between calls."""
+        """Nothing to free: only the weights are held between calls."""
 
     def begin_refit(self) -> None:
-        """Tensors go straight into place."""
+        """Nothing to prepare: `load` writes straight into the parameters."""
 
     def load(self, tensors: Sequence[tuple[str, torch.Tensor]]) -> None:
         for name, tensor in tensors:
             self._network.weights.take(name, tensor)
 
     def finish_refit(self) -> None:
-        """It has cached nothing."""
+        """No cache to invalidate."""
 
     def wake(self) -> None:
-        """Its cache is allocated anew for each batch."""
+        """Nothing to restore: the KV cache is allocated for each batch."""
 
     def readable(self) -> dict[str, torch.Tensor]:
         return self._network.weights.own_parts()
@@ -70,9 +70,9 @@ class _Wrapper(GPTInferenceWrapper):
         self._network, self._positions = network, torch.arange(tokens, device=network.device)
 
     def _forward(self, given: dict[str, Any]) -> torch.Tensor:
-        """Stops short of the logits, of which only the last token's are needed."""
+        """Returns hidden states, not logits, because only the last token's logits are needed."""
         arguments = {"attention_mask": given["attention_mask"], "inference_context": self.inference_context}
-        # Rope sees only distances, so a row's padding may count as positions.
+        # RoPE depends only on relative positions, so left padding does not change the result.
         return self._network.hidden_states(given["tokens"], self._positions, **arguments)
 
 
@@ -81,7 +81,7 @@ class _Decoder:
         self._network, self._ranks, self.device = network, ranks, network.device
         self._group = parallel_state.get_model_parallel_group()
         self.leader = dist.get_process_group_ranks(self._group)[-1]
-        """A rank of the last stage, which draws the tokens for all."""
+        """The rank, in the last pipeline stage, that samples the tokens and broadcasts them."""
         self._logits: torch.Tensor | None = None
         self._mask = torch.empty(0)
 
@@ -111,7 +111,7 @@ class _Decoder:
         self._forward(tokens[:, None], self._mask[:, None, None])
 
     def serve_experts(self) -> None:
-        """Other copies of the model may still send tokens to this one's experts, which needs a pass here too."""
+        """With expert parallelism, runs dummy passes while other replicas still route tokens to this one's experts."""
         token = torch.ones((1, 1), dtype=torch.long, device=self.device)
         while self._any_is_busy(False):
             self._read(token, token, Sampling(1, 1, 0.0))
@@ -124,7 +124,7 @@ class _Decoder:
         rows, width = prompts.shape
         self._wrapper = _Wrapper(self._network, rows * sampling.completions, width + sampling.max_new_tokens)
         self._mask, itself = mask.bool(), torch.eye(width, dtype=torch.bool, device=self.device)
-        # Padding sees itself, or its attention would have nothing to sum to one.
+        # Padding attends to itself, so that no softmax row is fully masked.
         self._forward(prompts, (self._mask[:, None, None] | itself).tril())
 
     def _forward(self, tokens: torch.Tensor, visible: torch.Tensor) -> None:

@@ -11,17 +11,17 @@ from grpo.algorithm.rollouts import Sampling
 from grpo.data.images.processor import Pixels
 
 SampleId = tuple[int, int]
-"""The number of a group among those that an engine has taken, and that of a completion in the group."""
+"""(index of the group within the engine, index of the completion within the group)"""
 
 
 @dataclass(frozen=True)
 class Request:
     prompt_ids: np.ndarray
     seed: int
-    """Completion `i` uses this plus `i`."""
+    """Completion `i` is sampled with `seed + i`."""
     pixels: Pixels | None = None
     limit: int | None = None
-    """Of new tokens, where that is below the sampling's."""
+    """The most new tokens for this request, if lower than `Sampling.max_new_tokens`."""
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,10 @@ class Sample:
 
 
 class Stream(Protocol):
-    """Takes requests while it works on others."""
+    """A decoding loop that accepts new requests while others are in progress."""
 
     patience: float
-    """Seconds that it is worth waiting for a request before `advance`."""
+    """How many seconds the caller should wait for further requests before it calls `advance`."""
 
     @property
     def is_busy(self) -> bool: ...
@@ -50,18 +50,18 @@ class Generator(Protocol):
     def stream(self, sampling: Sampling, stop_ids: frozenset[int]) -> Stream: ...
 
     def sleep(self) -> None:
-        """Leaves the device to the trainer. The weights may be lost until the next refit."""
+        """Frees device memory for a colocated trainer. The weights may be lost until the next refit."""
 
     def begin_refit(self) -> None: ...
 
     def load(self, tensors: Sequence[tuple[str, torch.Tensor]]) -> None:
-        """Takes tensors by their names in the base model's files. Their memory is reused once it returns."""
+        """Loads tensors named as in the base model's files. The caller reuses their memory afterwards."""
 
     def finish_refit(self) -> None:
-        """Forgets all that it has cached from the old weights."""
+        """Drops everything that was cached from the old weights."""
 
     def wake(self) -> None:
-        """Takes back the rest of its memory. Called after each refit, once the trainer has freed the bucket."""
+        """Reallocates the rest of what `sleep` freed. Called after each refit, once the trainer's bucket is freed."""
 
     def readable(self) -> dict[str, torch.Tensor]:
-        """The tensors that it computes with, as far as they match one in the base model's files."""
+        """The live weights that match a tensor in the base model's files, by that name. Used to verify a refit."""

@@ -32,7 +32,7 @@ class TorchGenerator:
     def _generate(
         self, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int]
     ) -> list[list[Sample]]:
-        """Halves the batch, for good, until its cache fits. A completion's draws do not depend on the batch."""
+        """Out of memory, halves the batch size for the rest of the run. Random streams do not depend on the batch."""
         while True:
             try:
                 return self._decode(requests, sampling, stop_ids)
@@ -55,7 +55,7 @@ class TorchGenerator:
 
     @cached_property
     def _names(self) -> TensorNames:
-        """Only for a refit, which a model that is shared with its trainer never gets."""
+        """Lazy, because only a refit needs it, and a model shared with the trainer is never refit."""
         return TensorNames(self._model, SafetensorsFolder(self._folder).described)
 
     @cached_property
@@ -85,22 +85,22 @@ class TorchGenerator:
                 self._names.load(TensorsInMemory({name: arrived.pop(name) for name in sources}), unit)
             else:
                 awaited.append((unit, sources))
-        # The rest belongs to parameters that are fused from tensors in several buckets.
+        # Keep the leftovers: they are parts of fused parameters whose other parts come in a later bucket.
         self._early = {name: tensor if name in self._early else tensor.clone() for name, tensor in arrived.items()}
         self._awaited = awaited
 
     def finish_refit(self) -> None:
-        """It has cached nothing."""
+        """No cache to invalidate."""
 
     def wake(self) -> None:
-        """Its cache is allocated anew for each batch."""
+        """Nothing to restore: the KV cache is allocated for each batch."""
 
     def readable(self) -> dict[str, torch.Tensor]:
         return dict(self._names.to_stored(dict(self._model.named_parameters())))
 
 
 def _decoder(model: PreTrainedModel, has_plain_attention: bool) -> tuple[Decoder, str | None]:
-    """With the attention that it needs. On a GPU, one fused kernel is worth more than a shared prompt."""
+    """The decoder and its attention implementation. On a GPU, a fused kernel gains more than sharing the prompt."""
     if not has_plain_attention:
         return _RowDecoder(model), None
     if model.device.type == "cpu":
@@ -147,7 +147,7 @@ class _GroupDecoder:
 
 
 class _RowDecoder:
-    """On the model's own cache, in which each row has a copy of its prompt."""
+    """Decodes with transformers' own KV cache, in which each row has a copy of its prompt."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model, self.device = model, model.device

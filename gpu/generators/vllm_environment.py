@@ -49,7 +49,7 @@ def set_default_kernels() -> None:
 
 
 def skip_router_warmup() -> None:
-    """From Hopper on, each start would compile the router kernels of four large models. They also compile on use."""
+    """From Hopper on, vLLM precompiles four large models' router kernels at each start. Let them compile on use."""
     from vllm.model_executor.warmup import kernel_warmup
 
     kernel_warmup._LL_BF16_WARMUP_MODEL_SHAPES = ()
@@ -64,6 +64,6 @@ def _asks(key: str, value: Any) -> bool:
 
 
 def hide_flashinfer() -> None:
-    """It downloads kernels from NVIDIA, or compiles them with nvcc. Without it, vLLM takes the next best of each."""
+    """FlashInfer downloads kernels or compiles them with nvcc. If it cannot be imported, vLLM uses other kernels."""
     sys.modules["flashinfer"] = None  # type: ignore[assignment]
     has_flashinfer.cache_clear()

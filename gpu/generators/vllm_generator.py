@@ -26,7 +26,7 @@ _LARGEST_CONSTANT = 2**16
 
 
 class _PortlessExecutor(UniProcExecutor):
-    """vLLM's own opens a TCP store on every interface, for a group of one, on a port that another run may take."""
+    """Uses a file store. vLLM's default opens a TCP store on all interfaces, on a port that another run may take."""
 
     def _distributed_args(self) -> tuple[str, int, int]:
         _, rank, local_rank = super()._distributed_args()
@@ -45,7 +45,7 @@ class VllmGenerator:
         self._llm = LLM(**{"distributed_executor_backend": _PortlessExecutor} | arguments)
         (self._model,) = self._llm.collective_rpc("get_model")
         if plan.recipe.rollout.temperature != 1:
-            # vLLM's V2 runner divides by it in the logits' own type. The trainer and the V1 runner do so in fp32.
+            # vLLM's V2 runner applies the temperature in the logits' dtype. The trainer and the V1 runner use fp32.
             for module in self._model.modules():
                 if isinstance(module, LogitsProcessor):
                     module.register_forward_hook(lambda _module, _inputs, logits: logits.float())
@@ -60,7 +60,7 @@ class VllmGenerator:
         self._constants: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def stream(self, sampling: Sampling, stop_ids: frozenset[int]) -> Stream:
-        if self._is_on_cpu:  # What it has cached would change how a wave rounds, from one engine to another.
+        if self._is_on_cpu:  # Prefix cache hits would change the rounding, so results would vary by engine.
             self._llm.reset_prefix_cache()
         return VllmStream(self._llm.llm_engine, sampling, stop_ids, self._names)
 
@@ -76,7 +76,8 @@ class VllmGenerator:
         self._is_rebuilding = self._rebuilds_layers
         if self._asleep:
             self._llm.wake_up(["weights"] if self._staged else None)
-        # vLLM skips a tensor that it cannot place, and misnames what it has loaded. A mark that survives shows which.
+        # vLLM silently skips tensors that it cannot place, and its list of loaded names is unreliable.
+        # So set each parameter's first value to NaN: `finish_refit` reports any NaN that remains.
         torch._foreach_mul_(list(self._first_values().values()), torch.nan)
         if self._rebuilds_layers:
             with torch.device(next(self._model.parameters()).device):
@@ -90,7 +91,7 @@ class VllmGenerator:
 
     @torch.no_grad()
     def finish_refit(self) -> None:
-        # Sleep has discarded these too: a router's bias, say, which is no parameter for transformers.
+        # Sleep also discards tensors that the trainer never sends, such as a router's bias. Reload them from disk.
         if self._untrained:
             self._model.load_weights((name, self._files.read(name)) for name in self._untrained)
         if self._rebuilds_layers:
@@ -106,12 +107,12 @@ class VllmGenerator:
 
     def wake(self) -> None:
         if self._asleep and self._staged:
-            torch.cuda.empty_cache()  # The cache is mapped outside torch's allocator, which keeps what loading used.
+            torch.cuda.empty_cache()  # The KV cache bypasses torch's allocator, so free what that has reserved.
             self._llm.wake_up(["kv_cache"])
         with torch.inference_mode():
             for tensor, saved in self._constants:
                 tensor.copy_(saved)
-            # Qwen3-VL adds these in every pass, and they are too large to be saved.
+            # Qwen3-VL adds these buffers in every pass. They are too large to save over a sleep, so zero them.
             for scratch in getattr(self._model, "deepstack_input_embeds", ()):
                 scratch.zero_()
         self._asleep, self._constants = False, []
@@ -128,7 +129,7 @@ class VllmGenerator:
         return {name: parameter[(0,) * parameter.ndim] for name, parameter in parameters if parameter.numel()}
 
     def readable(self) -> dict[str, torch.Tensor]:
-        # A model that takes images says how it renames what it loads.
+        # vLLM renames a multimodal model's weights as it loads them.
         mapper = self._model.hf_to_vllm_mapper if self._renames else None
         stored = {
             own: name for name in self._files.described for own in (mapper.apply_list([name]) if mapper else [name])

@@ -1,4 +1,4 @@
-"""Hands vLLM the very ids and pixels that the trainer gets. Given the images, it would make its own."""
+"""Passes vLLM the same token ids and pixel values as the trainer, bypassing vLLM's own image preprocessing."""
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ def prompt_with_images(ids: list[int], pixels: Pixels) -> MultiModalInput:
     return mm_input(
         ids,
         MultiModalKwargsItems.from_hf_inputs(BatchFeature(tensors), fields),
-        # By these, vLLM runs the tower once for a whole group.
+        # Cache keys, with which vLLM runs the vision tower only once for a group.
         {"image": [f"{pixels.digest}-{at}" for at in range(len(runs))]},
         {"image": [PlaceholderRange(int(run[0]), len(run)) for run in runs]},
     )

@@ -1,4 +1,4 @@
-"""Samples on vLLM's engine core. Its front end makes several objects for every token, while the GPU waits."""
+"""Drives vLLM's engine core directly. The front end builds several objects per token while the GPU waits."""
 
 from collections.abc import Iterator, Sequence
 
@@ -17,7 +17,7 @@ class VllmStream:
     patience = 0.0
 
     def __init__(self, engine: LLMEngine, sampling: Sampling, stop_ids: frozenset[int], names: Iterator[int]) -> None:
-        """`names` go on from the last stream's, some of whose passes may still be under way."""
+        """`names` yields request ids. Streams share it, as the previous stream's passes may still be in flight."""
         self._engine, self._sampling, self._stop_ids, self._names = engine, sampling, sorted(stop_ids), names
         self._drawn: dict[str, tuple[SampleId, list[int], list[float]]] = {}
 
@@ -38,7 +38,7 @@ class VllmStream:
         finished = {}
         for output in self._engine.engine_core.get_output().outputs:
             sample_id, ids, logprobs = self._drawn[output.request_id]
-            if output.new_token_ids:  # One at a time, as speculation is refused.
+            if output.new_token_ids:  # Always one token: speculative decoding is not allowed.
                 ids += output.new_token_ids
                 logprobs.append(output.new_logprobs.logprobs.item())
             if output.finish_reason is not None:

@@ -71,7 +71,7 @@ def engine_arguments(model_folder: Path, plan: Plan) -> dict[str, Any]:
 
 
 def _with_default_kernels(given: dict[str, Any]) -> dict[str, Any]:
-    # Triton's experts can be refit in place. For Gated DeltaNet, vLLM takes FlashInfer without looking for it.
+    # Triton's MoE weights can be refit in place. For Gated DeltaNet, vLLM picks FlashInfer even if it is missing.
     arguments = {"moe_backend": "triton", "compilation_config": vllm_config.CompilationConfig()} | given
     if "gdn_prefill_backend" not in (given.get("additional_config") or ()):
         arguments.setdefault("gdn_prefill_backend", "triton")
@@ -81,12 +81,12 @@ def _with_default_kernels(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _sizing_images(model_folder: Path, plan: Plan) -> dict[str, Any]:
-    """For vLLM's own processor, which only makes the images that it sizes its memory with."""
+    """Arguments for vLLM's image processor, which only makes the dummy images for memory profiling."""
     config = read_config(model_folder)
     given = plan.recipe.data.processor_args
     if config.model_type != "idefics3":
         return given
-    # It takes an image of one tile for one of none, and then fails to start.
+    # vLLM counts zero tiles for an image of a single tile, and then fails to start.
     return given | {"do_image_splitting": True, "size": {"longest_edge": 2 * config.vision_config.image_size}}
 
 
@@ -94,7 +94,7 @@ def require_accepted(model_folder: Path, plan: Plan) -> None:
     """Has vLLM build its whole configuration, which loads no weights."""
     arguments = engine_arguments(model_folder, plan)
     if current_platform.device_type != plan.device:
-        if not plan.recipe.cluster.is_local:  # The rest shows when the workers start.
+        if not plan.recipe.cluster.is_local:  # The remaining checks happen when the workers start.
             return
         raise BadInput(
             f"The installed vLLM does not run on this machine's {plan.device}. Set `generator.backend=torch`."

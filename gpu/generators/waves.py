@@ -1,4 +1,4 @@
-"""A stream for the generators that decode in fixed batches. What is added meanwhile waits for the next wave."""
+"""A `Stream` for backends without continuous batching. Requests added during a batch (a wave) wait for the next."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -8,7 +8,7 @@ from grpo.algorithm.rollouts import Sampling
 
 
 class Waves:
-    # A batch's shape changes how it rounds. So that a run repeats bit for bit, quick tools do not decide who is in it.
+    # Batch shape affects rounding. Waiting for fast tool calls keeps batches, and so runs, reproducible bit for bit.
     patience = 1.0
 
     def __init__(self, decode: Callable[[Sequence[Request], Sampling], list[list[Sample]]], sampling: Sampling) -> None:

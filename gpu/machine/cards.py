@@ -25,7 +25,7 @@ class Cards:
     has_mismatch: bool
     """The kernel module and the libraries are of different versions."""
     lacks_module: bool
-    """The cards are on the bus, and NVIDIA's kernel module has not taken them."""
+    """The cards are on the PCI bus, but NVIDIA's kernel module is not bound to them."""
 
 
 def find_cards() -> Cards | None:
@@ -40,7 +40,7 @@ def find_cards() -> Cards | None:
 
 
 def are_hidden(count: int | None = None) -> bool:
-    """By CUDA_VISIBLE_DEVICES, which CUDA reads up to its first entry that names none of the `count` cards."""
+    """Whether CUDA_VISIBLE_DEVICES hides all `count` cards. CUDA stops reading it at the first invalid entry."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is None:
         return False
@@ -73,7 +73,7 @@ def _ask_libcuda() -> tuple[int | None, int, tuple[int, int] | None]:
 
 
 def _is_ours(device: Path) -> bool:
-    """A control group withholds a card with EPERM. Any other error is a fault of the machine."""
+    """Only EPERM means that a cgroup withholds the card. With any other error, the card is ours but faulty."""
     try:
         os.close(os.open(device, os.O_RDONLY))
     except OSError as error:
@@ -82,7 +82,7 @@ def _is_ours(device: Path) -> bool:
 
 
 def _cards_without_module() -> int:
-    """A card that NVIDIA's module or VFIO holds, and that cannot be reached from here, is someone else's."""
+    """Skips cards bound to NVIDIA's module or VFIO: if they cannot be reached from here, they are someone else's."""
     count = 0
     for device in _PCI_DEVICES.glob("*"):
         with suppress(OSError):

@@ -1,4 +1,4 @@
-"""Triton builds a C extension to launch each kernel. This has it build one now, and not in the first step."""
+"""Checks that Triton can build the C launchers of its kernels, so that a run fails now and not in step 1."""
 
 import os
 import re
@@ -21,7 +21,7 @@ PyMODINIT_FUNC PyInit_trial(void) { return PyModule_Create(&module); }
 """
 _PYTHON = "{}.{}".format(*sys.version_info)
 _INSTALL_GCC = "Install gcc (`apt install build-essential`), or set CC to the path of a C compiler."
-# By what the build printed: the cause, and its remedy.
+# A pattern in the build's output, with the cause and the remedy.
 _KNOWN_FAULTS = {
     r"No module named 'triton'": ("Triton is not installed", "Install the version that torch asks for."),
     r"Failed to find C compiler": ("there is no C compiler: neither gcc nor clang is on PATH", _INSTALL_GCC),
@@ -41,7 +41,7 @@ _KNOWN_FAULTS = {
 
 
 def compiler_name() -> str | None:
-    """The one that Triton takes."""
+    """The C compiler that Triton would use."""
     return os.environ.get("CC", shutil.which("gcc") or shutil.which("clang"))
 
 
@@ -82,7 +82,7 @@ def _build() -> None:
     from triton.backends.nvidia import driver
     from triton.runtime.build import compile_module_from_src
 
-    # An empty cache, or an earlier build would hide that the compiler is gone. It lies where the real one does.
+    # Use an empty cache, so that an earlier build cannot hide a missing compiler, on the real cache's file system.
     caches = os.environ.get("TRITON_CACHE_DIR") or os.environ.get("TORCHINDUCTOR_CACHE_DIR") or tempfile.gettempdir()
     Path(caches).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=caches, ignore_cleanup_errors=True) as knobs.cache.dir:

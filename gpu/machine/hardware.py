@@ -28,14 +28,14 @@ def find_hardware() -> Hardware:
 
 
 def require_usable_cuda(cards: int = 1) -> None:
-    """Refuses a machine whose driver or compiler would fail a run on `cards` of its GPUs. It may have none."""
+    """Raises if the driver or the compiler would fail a run on `cards` GPUs. A machine without GPUs passes."""
     require_usable_cards(cards)
     if torch.cuda.is_available():
         require_compiler()
 
 
 def _has_fast_bfloat16() -> bool:
-    """Intel's vector units have the type, but multiply it at half the speed of fp32."""
+    """Needs AMX, or AVX-512 BF16 on AMD. Intel's AVX-512 multiplies bfloat16 at half the speed of fp32."""
     is_amd = "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
     return torch.cpu._is_amx_tile_supported() or (is_amd and torch.cpu._is_avx512_bf16_supported())
 

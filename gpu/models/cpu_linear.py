@@ -1,4 +1,4 @@
-"""bfloat16 linear layers at a CPU's best speed. Every route multiplies the same values, and sums them in fp32."""
+"""Fast bfloat16 linear layers for CPUs. All code paths multiply the same values and accumulate in fp32."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.functional import linear
 
-# Below this many rows, widening the weights costs more than the faster kernel saves.
+# Below this many rows, upcasting the weights to fp32 costs more than the faster kernel saves.
 _FEW_ROWS = 128
 
 
@@ -19,7 +19,7 @@ class CpuLinear(torch.nn.Linear):
         return self.product(input, self.bias)
 
     def product(self, input: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        """For a matrix, `bias` may have a row for each of its rows."""
+        """For a 2-D `input`, `bias` may be 2-D too, with a row for each input row."""
         output: torch.Tensor
         if self.packed is None or (self.widens and input.shape[:-1].numel() >= _FEW_ROWS):
             # With a strided input, torch would round the product before it adds the bias.
@@ -32,7 +32,7 @@ class CpuLinear(torch.nn.Linear):
 
 
 class _Widened(torch.autograd.Function):
-    """Keeps only the bfloat16 values for the backward pass, where autograd would keep the wide copies."""
+    """Computes in fp32, but saves the bfloat16 tensors for backward. Autograd would save the fp32 copies."""
 
     @staticmethod
     def forward(context: Any, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
@@ -60,7 +60,7 @@ def use_cpu_kernels(model: torch.nn.Module, has_fast_bfloat16: bool) -> None:
 
 @contextmanager
 def packed_weights(model: torch.nn.Module) -> Iterator[None]:
-    """For many passes without a gradient or an update. oneDNN would rearrange each weight at every use."""
+    """Prepacks the weights for inference. oneDNN would otherwise reorder each weight at every use."""
     can_pack = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     layers = [module for module in model.modules() if can_pack and isinstance(module, CpuLinear)]
     try:

@@ -21,7 +21,7 @@ from grpo.planning.plan import Plan
 
 
 def load_model(folder: Path, plan: Plan) -> PreTrainedModel:
-    """In evaluation mode for good, which is what keeps dropout and router noise off."""
+    """The model stays in eval mode even in training, which keeps dropout and router noise off."""
     model = auto_class(read_config(folder)).from_pretrained(
         folder, dtype=getattr(torch, plan.dtype), trust_remote_code=False, use_safetensors=True
     )
@@ -33,7 +33,7 @@ def load_model(folder: Path, plan: Plan) -> PreTrainedModel:
 
 
 def hollow_model(folder: Path, plan: Plan) -> PreTrainedModel:
-    """With its buffers, and with parameters that take no memory yet."""
+    """The model with its buffers loaded and its parameters on the meta device."""
 
     def on_meta(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter | None) -> torch.nn.Parameter | None:
         if parameter is None or parameter.is_meta:
@@ -57,7 +57,7 @@ def _prepared(model: PreTrainedModel, plan: Plan) -> PreTrainedModel:
 
 
 def _load_buffers(model: PreTrainedModel, files: SafetensorsFolder, kept_in_float32: Collection[str]) -> None:
-    """Those that files hold, such as a router's bias."""
+    """Loads the buffers that are stored in the model's files, such as a router's bias."""
     saved = model.state_dict().keys()
     for name, buffer in [*model.named_buffers()]:
         if name not in saved:
@@ -89,7 +89,7 @@ def layers_in(part: torch.nn.Module) -> list[torch.nn.Module]:
 
 @contextmanager
 def attention(model: PreTrainedModel, implementation: str) -> Iterator[None]:
-    """For the length of the block only, as trainer and generator may share the model. See `unusual_attention` first."""
+    """Swaps the attention temporarily, as trainer and generator may share a model. Check `unusual_attention` first."""
     config = model.get_decoder().config if sees_images(model) else model.config  # A vision tower keeps its own.
     usual, config._attn_implementation = config._attn_implementation, implementation
     try:
@@ -147,7 +147,7 @@ def unusual_attention(model: PreTrainedModel) -> str | None:
 
 
 class _FirstAttention(Exception):
-    """Carries whether the call had our argument, and no mask of the model's own making."""
+    """Stops a trial pass at the first attention call. Holds True if that got our keyword argument and no mask."""
 
 
 def _stop_at_attention(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any) -> NoReturn:

@@ -1,4 +1,4 @@
-"""Puts images into a model's passes, wherever in their rows the prompts stand."""
+"""Inserts image features into a forward pass, wherever the prompts are in the packed or padded rows."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,18 +16,18 @@ from grpo.errors import UnsoundStep
 
 @dataclass(frozen=True)
 class Shown:
-    """A prompt with images, among a pass's tokens as counted through its rows."""
+    """A prompt with images. `start` and `end` index the pass's tokens, flattened over its rows."""
 
     start: int
     end: int
-    """Of all that follows from the prompt."""
+    """The end of the prompt's completions."""
     prompt_ids: np.ndarray
     pixels: Pixels
 
 
 @contextmanager
 def seeing(model: PreTrainedModel, shown: Sequence[Shown]) -> Iterator[None]:
-    """The model's own way finds images by a token that may also be sampled, and knows no trees."""
+    """Inserts images by position. transformers matches the image token, which can be sampled, and knows no packing."""
     if not sees_images(model):
         yield
         return
@@ -82,7 +82,7 @@ def _with_images(model: PreTrainedModel, shown: Sequence[Shown], options: dict[s
 
 
 def _blind(model: PreTrainedModel, options: dict[str, Any]) -> dict[str, Any]:
-    """Ranks sum the gradients that they have, so one without images needs zeros for the tower."""
+    """Gives the vision tower zero gradients in a pass without images, as all ranks must reduce the same ones."""
     if not torch.is_grad_enabled():
         return {}
     decoder = set(model.get_decoder().parameters())

@@ -1,4 +1,4 @@
-"""A broadcast from the first trainer to every engine: NCCL on GPUs, gloo on CPUs. It is no one's default group."""
+"""A separate process group, in which trainer rank 0 broadcasts to every engine: NCCL on GPUs, gloo on CPUs."""
 
 import json
 import os
@@ -40,7 +40,7 @@ class BroadcastGroup:
             raise RefitAborted(str(error)) from error
 
     def send(self, bucket: torch.Tensor, spans: list[TensorSpan]) -> None:
-        """No spans mean the end."""
+        """An empty `spans` ends the transfer."""
         listing = torch.frombuffer(bytearray(json.dumps(spans).encode()), dtype=torch.uint8).to(self._device)
         self._broadcast(torch.tensor([len(listing)], device=self._device))
         self._broadcast(listing)
@@ -55,7 +55,7 @@ class BroadcastGroup:
         return spans
 
     def acknowledge(self) -> None:
-        """The trainer need not wait for that, as each engine has a bucket of its own."""
+        """Does nothing: each engine has a bucket of its own, so the trainer need not wait."""
 
     def close(self) -> None:
         if self._device.type == "cuda":

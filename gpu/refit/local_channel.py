@@ -1,4 +1,4 @@
-"""Between a trainer and the engine on its GPU, which share the bucket: whose turn it is, and what the bucket holds."""
+"""The socket over which a trainer and its colocated engine take turns at their shared bucket."""
 
 import json
 import os
@@ -19,7 +19,7 @@ _POLL_SECONDS = 0.1
 
 
 def listen() -> tuple[socket.socket, str]:
-    """On a name that is no file, and so is gone with the process."""
+    """Listens on an abstract Unix socket, which leaves no file behind."""
     listener, name = socket.socket(socket.AF_UNIX), f"\0grpoflow-refit-{uuid.uuid4().hex}"
     listener.bind(name)
     listener.listen()
@@ -48,7 +48,7 @@ class LocalChannel:
         return cls(connected, aborted)
 
     def send(self, bucket: torch.Tensor, spans: list[TensorSpan]) -> None:
-        """Returns once the engine has read them. No spans mean the end."""
+        """Returns once the engine has read the tensors. An empty `spans` ends the transfer."""
         shared_buffer.settle(bucket)
         with _peer_may_be_gone():
             self._connection.send_bytes(json.dumps(spans).encode())
@@ -58,7 +58,7 @@ class LocalChannel:
         return [TensorSpan(*span) for span in json.loads(self._next_message())]
 
     def acknowledge(self) -> None:
-        """The engine has no more use for what it has received."""
+        """Tells the trainer that it may overwrite the bucket."""
         with _peer_may_be_gone():
             self._connection.send_bytes(b"")
 

@@ -18,15 +18,15 @@ class TensorSpan(NamedTuple):
 
 @dataclass(frozen=True)
 class Bucket:
-    """A trainer's reused buffer, and how an engine gets at its content."""
+    """The trainer's reusable transfer buffer, and how an engine reaches it."""
 
     size: int
     handle: bytes | None = None
-    """With which a colocated engine maps the buffer."""
+    """The handle with which a colocated engine maps the buffer."""
     socket: str | None = None
-    """On which the trainer tells that engine each time it has filled the buffer."""
+    """The socket on which the trainer tells a colocated engine that the buffer is filled."""
     rendezvous: Rendezvous | None = None
-    """Where the group for a broadcast meets."""
+    """Where the ranks of a broadcast rendezvous."""
 
 
 class RefitAborted(Exception):

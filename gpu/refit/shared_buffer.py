@@ -41,7 +41,7 @@ def reclaim(handle: bytes) -> None:
 
 
 def settle(buffer: torch.Tensor) -> None:
-    """Waits for this process's copies, which the other one cannot see or wait for."""
+    """Waits for this process's GPU copies, since the other process cannot synchronise with them."""
     if buffer.is_cuda:
         torch.cuda.synchronize()
 

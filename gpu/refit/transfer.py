@@ -1,4 +1,4 @@
-"""Moves the trainer's weights to the engines through one reused bucket, without the flow, and reads some back."""
+"""Sends the trainer's weights straight to the engines through one reused bucket, and checksums a few of them."""
 
 import socket
 from collections.abc import Collection, Iterable, Iterator
@@ -31,7 +31,7 @@ class _End:
 
     @contextmanager
     def _broadcast_group(self, place: GroupRank) -> Iterator[BroadcastGroup]:
-        """It is kept from one refit to the next, until the flow names another."""
+        """The group is reused across refits, until the flow passes another `place`."""
         if self._group and self._group.place != place:
             self._leave_group()
         self._group = self._group or BroadcastGroup(place, self._device.type, self.aborted)
@@ -57,7 +57,7 @@ class Sender(_End):
         self._listener: socket.socket | None = None
 
     def prepare(self, *, sends: bool, is_colocated: bool) -> Bucket | None:
-        self.release()  # The engine is about to wake its weights, where the passes' activations were.
+        self.release()  # Free the cached activation memory: the engine is about to wake its weights.
         self.aborted.clear()
         if not sends:
             return None
@@ -69,14 +69,14 @@ class Sender(_End):
         return Bucket(self._size, self._handle, name)
 
     def transfer(self, place: GroupRank | None, read_back: Collection[str]) -> dict[str, int] | None:
-        """Returns checksums of the trainer's own tensors, and not of what it put in the bucket. None after an abort."""
+        """Returns checksums of `read_back`, taken from the model and not from the bucket. None after an abort."""
         tensors, has_sent = self._trainer.weights(), False
         with suppress(RefitAborted):
             with self._channel(place) as channel:
                 if channel:
                     self._send(tensors, channel)
             has_sent = True
-        # All ranks gather each tensor together, so one that has nobody to send it to must still go through them all.
+        # Gathering a tensor is a collective, so a rank that sends nothing must still iterate over all of them.
         for _ in tensors:
             pass
         checksums = {name: checksum(tensor) for name, tensor in self._trainer.weights(read_back) if name in read_back}
@@ -86,7 +86,7 @@ class Sender(_End):
         return checksums
 
     def release(self) -> None:
-        """Gives the device back all that the trainer does not use. The receiver must have finished, or be dead."""
+        """Frees the bucket and torch's cached memory. The receiver must have finished, or be dead."""
         handle, self._handle, self._buffer = self._handle, None, None
         listener, self._listener = self._listener, None
         if listener:
@@ -130,7 +130,7 @@ class Receiver(_End):
         """Returns the names of a few tensors from across the model, which `transfer` reads back."""
         self.aborted.clear()
         self._generator.begin_refit()
-        # Matrices, because a small step leaves the few values of a bfloat16 norm or bias as they were.
+        # Only matrices: a small update may not change a bfloat16 norm or bias, which would then prove nothing.
         names = [
             name
             for name, tensor in self._generator.readable().items()
@@ -140,7 +140,7 @@ class Receiver(_End):
         return self._read_back
 
     def transfer(self, bucket: Bucket, place: GroupRank | None) -> list[int] | None:
-        """Returns the checksums of those tensors, or None after an abort."""
+        """Returns the checksums of the tensors that `prepare` chose, or None after an abort."""
         try:
             with self._channel(bucket, place) as channel:
                 missing = self._expected - self._receive(bucket, channel)

@@ -1,4 +1,4 @@
-"""The update, the same for every backend."""
+"""AdamW and gradient clipping, shared by all backends."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ def new_adamw(groups: Sequence[tuple[list[torch.Tensor], bool]], settings: Optim
         eps=settings.eps,
         fused=True,
     )
-    # Made now, so that the memory is taken before the generator sizes itself, and a checkpoint can load into it.
+    # Allocate the state now, before the generator sizes its memory, and so that a checkpoint can load into it.
     for master in (master for masters, _ in groups for master in masters):
         moments = {moment: torch.zeros_like(master) for moment in MOMENTS}
         adamw.state[master] = {"step": torch.zeros((), device=master.device), **moments}
@@ -30,7 +30,7 @@ def new_adamw(groups: Sequence[tuple[list[torch.Tensor], bool]], settings: Optim
 def normalise(
     gradients: list[torch.Tensor], counted: list[torch.Tensor], divisor: float, settings: Optimizer, ranks: Ranks
 ) -> float:
-    """Divides and clips in place. Returns the norm before clipping, for which the ranks count each value once."""
+    """Divides and clips in place. Returns the norm before clipping, over `counted`, which leaves out replicas."""
     own = torch.nn.utils.get_total_norm([gradient for gradient in counted if gradient.numel()])
     norm = float(ranks.total(own.cpu().double().square()).sqrt()) / divisor
     if not math.isfinite(norm):

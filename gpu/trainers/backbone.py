@@ -26,7 +26,7 @@ class Backbone:
         self._output = self._model.get_output_embeddings()
         self._scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         self._cap = getattr(config, "final_logit_softcapping", None)
-        with torch.no_grad():  # Before the layers are compiled, which this should not set off.
+        with torch.no_grad():  # Done before `torch.compile`, so that this check triggers no compilation.
             sharded.run(self._require_same_logits)
         sharded.end_pass()
         layers = layers_in(self._model)
@@ -40,7 +40,7 @@ class Backbone:
 
     @contextmanager
     def hidden_states(self, rows: Rows) -> Iterator[torch.Tensor]:
-        """A row for each completion token: the state that predicts it. The backward pass belongs inside the block."""
+        """Yields the hidden state that predicts each completion token. Run the backward pass inside the block."""
         with nullcontext() if rows.trees is None else attention(self._model, tree_attention.IMPLEMENTATION):
             yield self._sharded.run(partial(self._forward, rows))
         self._sharded.end_pass()
@@ -74,7 +74,7 @@ class Backbone:
 
 
 def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    # transformers' own switch works only in training mode, which would bring dropout back.
+    # transformers' gradient checkpointing works only in training mode, which would turn dropout on.
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)

@@ -49,6 +49,6 @@ def _covered(start: int, size: int) -> slice:
 
 
 def _listed(blocks: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
-    """For each block of queries: how many blocks of keys it has, and all their numbers with those first."""
+    """`BlockMask`'s format: for each query block, its count of key blocks, and indices with the used ones first."""
     counts, numbers = blocks.sum(1), np.argsort(~blocks, axis=1, kind="stable")
     return torch.from_numpy(counts).int()[None, None], torch.from_numpy(numbers).int()[None, None]

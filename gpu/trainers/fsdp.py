@@ -42,7 +42,7 @@ class FsdpTrainer:
         self._policy = _network(self._sharded, model_folder, plan)
         offload = plan.fit.optimizer_offload
         self.optimizer = MasterWeights(self._sharded.trained(), plan.recipe, offload, ranks)
-        if plan.dtype != "float32":  # The files may be more exact than the model in memory.
+        if plan.dtype != "float32":  # The files may have more precision than the compute dtype.
             self._sharded.load_first_values(self.optimizer.masters)
         # Always from the base model's files, whatever checkpoint the policy is restored from.
         needs_copy = plan.recipe.algorithm.kl and not self._sharded.adapter
@@ -105,7 +105,7 @@ class FsdpTrainer:
         self.optimizer.updates = int(updates)
 
     def _compile_every_length(self) -> None:
-        """By passes without weight, so that no later step waits for the compiler."""
+        """Runs a zero-weight pass at every padded length, so that no later step waits for the compiler."""
         if self._compiled_for == self.microbatch_tokens:
             return
         for length in reversed(self._packer.compiled_lengths(self.microbatch_tokens)):

@@ -24,7 +24,7 @@ class Head:
         self.logprobs = torch.compile(self._logprobs, dynamic=True) if plan.compiles_head else self._logprobs
 
     def chunks(self, tokens: int, budget: int) -> list[slice]:
-        """Of even size, and smaller with the micro-batch, so that halving that frees memory here too."""
+        """Chunks of equal size. They shrink with the micro-batch, so halving it frees memory here too."""
         count = -(-tokens // min(self._most_tokens, max(budget // 4, 1)))
         return [slice(tokens * at // count, tokens * (at + 1) // count) for at in range(count)]
 
@@ -43,5 +43,5 @@ class Head:
         return -torch.nn.functional.cross_entropy(logits, ids, reduction="none")
 
     def _kept(self, logits: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        # The generator did draw the token, even if rounding or an update now puts it just outside.
+        # Always keep the sampled token, even if rounding or an update has moved it just outside top-p or top-k.
         return kept_tokens(logits, self._sampling.top_p, self._sampling.top_k).scatter_(1, ids[:, None], True)

@@ -31,7 +31,7 @@ def host_copy(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.T
 
 
 def _each_on_host(pieces: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
-    """Pinned copies, for short use. The next piece crosses while the caller works on the last."""
+    """Yields short-lived pinned copies. The next piece is transferred while the caller works on this one."""
     stream = torch.cuda.current_stream()
     crossing = ((piece.to("cpu", non_blocking=True), stream.record_event()) for piece in pieces)
     for (copy, arrived), _ in pairwise(chain(crossing, [None])):  # type: ignore[misc]

@@ -56,7 +56,7 @@ class Adapter:
                 self.shapes[stored] = model.get_parameter(own).shape
 
     def first_values(self, seed: int) -> dict[str, torch.Tensor]:
-        """Spread as PEFT's own, but the same for any number of workers and any compute type."""
+        """Initial values with PEFT's distribution, but the same for any number of workers and any compute dtype."""
         values, random = {}, torch.Generator().manual_seed(adapter_seed(seed))
         for a, b in map(factor_names, self._layers):
             bound = self.shapes[a][1] ** -0.5

@@ -17,7 +17,7 @@ class LoraLayer(lora.Linear):
     def forward(self, x: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
         base: Any = self.base_layer
         rows = x.flatten(0, -2)
-        # The same route when it is off, so that a new adapter equals its reference exactly.
+        # A disabled adapter takes the same code path, so that a new adapter matches the reference policy exactly.
         scale = 0.0 if self.disable_adapters else self.scaling["default"]
         change = self.lora_B["default"](self.lora_A["default"](rows) * scale)
         if isinstance(base, CpuLinear):

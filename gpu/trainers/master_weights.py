@@ -13,7 +13,7 @@ from grpo.config.recipe import Recipe
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's rows."""
+    """This rank's shard."""
     tensor = tensor.detach()
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
@@ -50,7 +50,7 @@ class MasterWeights:
             step.fill_(count)
 
     def gradients(self) -> dict[str, torch.Tensor]:
-        """The sums so far. A parameter that no token reached has zeros, so that AdamW's momentum still moves it."""
+        """The accumulated gradients. An unused parameter gets zeros, so that AdamW's momentum still moves it."""
         for parameter in self._parameters.values():
             if parameter not in self._gradients:
                 self._gradients[parameter] = torch.zeros_like(local(parameter), dtype=torch.float32)

@@ -25,22 +25,22 @@ class Update:
 
 
 class Trainer(Protocol):
-    """One rank. All ranks call each method together, each with the groups of its copy of the model."""
+    """One rank. All ranks call each method together, each with the groups of its data-parallel replica."""
 
     ranks: Ranks
     speaks_for_its_copy: bool
-    """Of the ranks that train on the same groups, one's log-probabilities are compared with the generator's."""
+    """True on one rank of each replica: the one whose log-probabilities are compared with the generator's."""
     microbatch_tokens: int
     described: dict[str, torch.Tensor]
     """What `weights` yields, on the meta device."""
     settings: dict[str, Any]
-    """The backend's own, as they are in force."""
+    """The backend's resolved settings."""
 
     def logprobs(self, groups: Sequence[Group]) -> Logprobs:
-        """Of every completion under the current weights, on the ranks that need them as `old`."""
+        """Log-probabilities of all completions under the current weights, on the ranks that need them as `old`."""
 
     def accumulate(self, groups: Sequence[Group], old: Logprobs | None = None) -> Logprobs:
-        """Adds the groups' gradient. Returns the log-probabilities that it came by on the way."""
+        """Accumulates the groups' gradient. Returns the log-probabilities from those forward passes."""
 
     def apply(self, lr: float) -> Update:
         """Normalises what was accumulated, and updates the weights."""
@@ -49,7 +49,7 @@ class Trainer(Protocol):
         """Forgets what was accumulated, and frees the device's memory for the generator."""
 
     def weights(self, only: Collection[str] | None = None) -> Iterator[tuple[str, torch.Tensor]]:
-        """Whole, as the passes use them, under the names in the base model's files. `only` lets it leave others out."""
+        """Yields unsharded weights in the compute dtype, named as in the base model's files. `only` is a hint."""
 
     def snapshot(self) -> Snapshot: ...
 

@@ -14,7 +14,7 @@ from gpu.workers.ranks import Ranks
 from grpo.algorithm.packing import Shapes, Tree, fill_microbatches, pack
 from grpo.planning.plan import Plan
 
-# Compiled code is made for one length. With a few lengths to choose from, there is little padding and little compiling.
+# Compiled code has a fixed length. Padding rows to one of a few lengths balances wasted tokens and compile time.
 _COMPILED_LENGTHS = 4
 
 
@@ -24,11 +24,11 @@ class Rows:
     positions: torch.Tensor
     """The same for every row."""
     predictors: torch.Tensor
-    """For each completion token, the token whose output predicts it, counted through the rows."""
+    """For each completion token, the flat index of the token whose output predicts it."""
     trees: tree_attention.Trees | None
     """None for plain sequences."""
     starts: list[tuple[int, Tree]]
-    """Each tree with its first token, counted through the rows."""
+    """Each tree, with the flat index of its first token."""
 
 
 class Packer:
@@ -42,12 +42,12 @@ class Packer:
         torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 4096
 
     def microbatches(self, trees: Sequence[Tree], budget: int) -> list[list[Tree]]:
-        """As many on every rank, since each pass needs all of them. An empty one stands for a pass over nothing."""
+        """Pads the list with empty micro-batches to the same length on all ranks, as each pass is a collective."""
         batches = list(fill_microbatches(trees, budget) if self.as_trees else _padded_microbatches(trees, budget))
         return batches + [[]] * (max(self._ranks.each(len(batches))) - len(batches))
 
     def compiled_lengths(self, budget: int) -> range:
-        """Those of this run's rows, where each needs code of its own. Only a single long sequence has another."""
+        """The padded row lengths to compile. Only a single sequence longer than `budget` can need another."""
         if not (self.as_trees and self._flex):
             return range(0)
         pitch = self._pitch(budget)
@@ -57,7 +57,7 @@ class Packer:
         return self._of_trees(trees, budget, at_least) if self.as_trees else self._of_sequences(trees)
 
     def _pitch(self, budget: int, tokens: int = 0) -> int:
-        """Past the budget, there are as many lengths again for each doubling."""
+        """The multiple that rows are padded to: a quarter of the budget, doubled as a long sequence doubles past it."""
         span = _round_up(budget, _COMPILED_LENGTHS * math.lcm(BLOCK, self._multiple))
         while 2 * span < tokens:
             span *= 2
@@ -72,7 +72,7 @@ class Packer:
         else:
             padding: Shapes = [(length - tokens, [])] if length > tokens else []
             layout = tree_attention.runs_of(packed.shapes + padding)
-        # The padding repeats the row. Were it all one token, it would all go to the same experts.
+        # Pad by repeating the row. A single pad token would send all the padding to the same experts.
         ids, positions = (self._tensor(np.resize(row, length)) for row in (packed.ids, packed.positions))
         starts = zip(accumulate((tree.tokens for tree in trees), initial=0), trees, strict=False)
         return Rows(ids[None], positions, self._tensor(packed.predictors), layout, [*starts])

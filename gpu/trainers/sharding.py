@@ -23,7 +23,7 @@ Tensors = Mapping[str, torch.Tensor]
 
 
 class _Root(torch.nn.Module):
-    """Owns embeddings, last norm, output layer and vision tower. They stay whole from a pass to its end."""
+    """The FSDP root: embeddings, last norm, output layer and vision tower. They stay unsharded until `end_pass`."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
@@ -52,7 +52,7 @@ class ShardedModel:
             self.names.add(self.adapter.shapes)
             if plan.device == "cpu":
                 use_cpu_kernels(self.model, plan.hardware.has_bfloat16)
-        # The largest first, so that dealing them out in turn gives each rank about as much.
+        # Largest first, so that a round-robin assignment balances the ranks.
         self._units = sorted(self.names.units, key=lambda unit: -sum(self._shapes[name].numel() for name in unit))
         self._root = _Root(self.model)
         if ranks.size > 1:
@@ -92,7 +92,7 @@ class ShardedModel:
             self._root.reshard()
 
     def share_on_host(self, tensors: Tensors, prefix: str = "", *, copy: bool) -> dict[str, torch.Tensor]:
-        """The whole tensors that fall to this rank."""
+        """Gathers this rank's share of the tensors, unsharded and in host memory, for a checkpoint."""
         share: dict[str, torch.Tensor] = {}
         units, size = self._units_in(tensors), self._ranks.size
         for start in range(0, len(units), size):
@@ -102,7 +102,7 @@ class ShardedModel:
 
     @torch.no_grad()
     def load(self, source: TensorSource, tensors: Tensors, prefix: str = "") -> None:
-        """Each tensor is read by one rank, so that the storage serves the model once."""
+        """One rank reads each tensor and broadcasts it, so the model is read from storage only once."""
         rank, size = self._ranks.rank, self._ranks.size
         if size == 1:
             self.names.load(source, tensors, prefix)
@@ -197,7 +197,7 @@ class ShardedModel:
 
 
 def _in_another_type(module: torch.nn.Module, usual: torch.dtype) -> Iterator[torch.nn.Module]:
-    """Such as an fp32 router. What FSDP2 gathers together must be of one type."""
+    """Submodules in another dtype, such as an fp32 router. FSDP2 needs a single dtype in each group."""
     for child in module.children():
         types = {parameter.dtype for parameter in child.parameters()}
         if types and usual not in types:

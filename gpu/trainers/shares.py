@@ -20,7 +20,7 @@ _PROMPT_TOKENS, _COMPLETION_TOKENS = 384, 128
 
 class ShareReader:
     def __init__(self, settings: Trainer, ranks: Ranks) -> None:
-        """All ranks make theirs together."""
+        """All ranks must call this together, as it creates process groups."""
         replicas: list[list[int]] = [[] for _ in range(settings.replicas)]
         for rank in range(ranks.size):
             replicas[settings.megatron.replica_of(rank, ranks.size)].append(rank)
@@ -42,7 +42,7 @@ class ShareReader:
 
 
 def _shortened(group: Group) -> Group:
-    # From both ends, as a model leans on its first tokens, whatever follows.
+    # Cut out the middle of the prompt, since a model depends heavily on its first tokens.
     prompt = np.delete(group.prompt_ids, slice(_PROMPT_TOKENS // 2, -_PROMPT_TOKENS // 2))
     first, cut = group.completions[0], slice(_COMPLETION_TOKENS)
     short = Completion(first.ids[cut], first.logprobs[cut], first.loss_mask[cut], "", truncated=False)

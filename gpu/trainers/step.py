@@ -61,7 +61,7 @@ def _within_memory(trainer: Trainer, groups: Sequence[Group], passes: Callable[[
         try:
             return passes()
         except RuntimeError as error:
-            # The compiler tries its kernels out, and wraps what they raise.
+            # An out-of-memory error during autotuning comes wrapped in the compiler's own exception.
             if not isinstance(getattr(error, "inner_exception", error), torch.OutOfMemoryError):
                 raise
             if trainer.microbatch_tokens <= longest:

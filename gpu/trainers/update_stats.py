@@ -1,4 +1,4 @@
-"""What a rank has summed up for the next update."""
+"""A rank's running sums for the next update: loss, KL, clipped tokens and the loss divisor."""
 
 from collections.abc import Callable
 

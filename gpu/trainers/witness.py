@@ -1,4 +1,4 @@
-"""Asks a trainer about its weights as it saves them, so that a publication can be held to the answer."""
+"""Records checksums and log-probabilities with a checkpoint, to verify the published model against later."""
 
 from collections.abc import Sequence
 
@@ -26,7 +26,7 @@ def witness_of(trainer: Trainer, groups: Sequence[Group], plan: Plan) -> Witness
     ]
     described = trainer.described
     matrices = sorted(name for name, tensor in described.items() if tensor.ndim == 2 and tensor.numel() <= _LARGEST)
-    # Merging an adapter multiplies matrices, which no two devices round alike.
+    # No checksums with LoRA: merging the adapter is a matrix product, whose rounding depends on the device.
     chosen = set() if plan.recipe.model.lora else set(matrices[:: 1 + len(matrices) // _CHECKSUMS])
     checksums = {name: checksum(tensor) for name, tensor in trainer.weights(chosen) if name in chosen}
     trainer.discard()

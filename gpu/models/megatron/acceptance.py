@@ -1,4 +1,4 @@
-"""All that can be refused about a run on megatron-core, asked by the probe and again by each worker."""
+"""Checks that megatron-core can run a model and recipe. Called by the probe, and again by each worker."""
 
 import importlib.util
 from collections.abc import Collection
@@ -19,7 +19,7 @@ def read_blueprint(folder: Path) -> Blueprint:
 
 
 def generator_split(plan: Plan) -> Megatron:
-    """Of an engine on GPUs of its own, which split its experts too."""
+    """The parallelism of a non-colocated engine. Its tensor-parallel ranks also split the experts."""
     size = plan.recipe.generator.tensor_parallel
     experts = size if plan.architecture.has_experts else 1
     return Megatron(tensor_parallel=size, expert_parallel=experts, sequence_parallel=False)

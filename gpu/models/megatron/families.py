@@ -19,7 +19,7 @@ class Family:
     qk_norm: bool = False
     experts: bool = False
     hybrid: bool = False
-    """Gated DeltaNet layers, gated attention, a shared expert, and norms whose weights are stored less one."""
+    """Gated DeltaNet layers, gated attention, a shared expert, and zero-centred norm weights."""
 
 
 FAMILIES = {
@@ -33,14 +33,14 @@ FAMILIES = {
 
 @dataclass(frozen=True)
 class Rule:
-    """One of Megatron's parameters, numbered as if one rank held all layers and experts."""
+    """Maps a Megatron parameter to its source tensors in the model's files. Layer and expert indices are global."""
 
     name: str
     sources: tuple[str, ...]
     split: Literal["rows", "columns", "none"] = "none"
-    """Between tensor-parallel ranks."""
+    """How tensor-parallel ranks split it."""
     sections: tuple[torch.Tensor, ...] = ()
-    """Numbers of rows among the stacked sources. A rank has its part of each section. Unset: a section a source."""
+    """Row indices into the stacked sources. Tensor parallelism splits each section. Default: one for each source."""
 
     @property
     def is_expert(self) -> bool:
@@ -75,7 +75,7 @@ class Blueprint:
         ]
 
     def fields(self) -> dict[str, Any]:
-        """Of `TransformerConfig`."""
+        """The fields of `TransformerConfig` that the model's config decides."""
         config, family = self.config, self.family
         fields = {
             "num_layers": config.num_hidden_layers,
@@ -142,7 +142,7 @@ class Blueprint:
             yield Rule(f"{part}_layernorm.weight", (f"{part}_norm.weight",))
 
     def _delta_net(self) -> Iterator[Rule]:
-        """Here it is the files that store each key head's parts together, and Megatron that sorts them by kind."""
+        """The reverse of attention: the files group rows by key head, and Megatron groups them by kind."""
         heads, key = self.config.linear_num_key_heads, self.config.linear_key_head_dim
         sharing = self.config.linear_num_value_heads // heads
         value = sharing * self.config.linear_value_head_dim

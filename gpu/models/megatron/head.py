@@ -1,4 +1,4 @@
-"""Log-probabilities over a vocabulary that tensor-parallel ranks have split. They exchange three numbers a token."""
+"""Vocabulary-parallel log-probabilities. Tensor-parallel ranks exchange only three numbers a token."""
 
 import torch
 import torch.distributed as dist
@@ -19,6 +19,6 @@ class ShardedHead(Head):
         return result
 
     def _kept(self, logits: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        """Only top-p and top-k need a chunk's logits side by side, and no gradient passes through them."""
+        """Gathers the full logits, which only top-p and top-k need. No gradient flows through the mask."""
         kept = super()._kept(tensor_parallel.gather_from_tensor_model_parallel_region(logits), ids)
         return kept.split(logits.shape[-1], dim=-1)[parallel_state.get_tensor_model_parallel_rank()]

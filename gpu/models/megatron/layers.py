@@ -22,7 +22,7 @@ from gpu.trainers.tree_attention import Trees, attend
 
 @dataclass
 class TrainingPass(PackedSeqParams):
-    """What Megatron hands down to every attention layer."""
+    """Carries the packed trees to every attention layer, as Megatron's `packed_seq_params`."""
 
     trees: Trees | None = None
     """None for plain sequences."""
@@ -43,7 +43,7 @@ class _Norm(torch.nn.Module):
 
 
 class _Attention(torch.nn.Module):
-    """Takes tokens x rows x heads x size, and returns the heads side by side."""
+    """Takes (tokens, rows, heads, size) and returns (tokens, rows, heads * size)."""
 
     def __init__(self, pg_collection: Any, **_: Any) -> None:
         super().__init__()
@@ -62,7 +62,7 @@ class _Attention(torch.nn.Module):
             return _attend(query, key, value, visible, None)
         if (ranks := self._context.size()) == 1:
             return _attend(query, key, value, None, packed_seq_params.trees)
-        # The ranks trade their tokens of all heads for all tokens of some heads, which suits any mask.
+        # Ulysses-style context parallelism: each rank gets all tokens of some heads, so any mask works.
         copies = math.lcm(key.shape[2], ranks) // key.shape[2]
         query, key, value = (
             tensor_a2a_cp2hp(part.flatten(2), 0, -1, self._context).unflatten(2, (-1, part.shape[-1]))
@@ -84,14 +84,14 @@ def _attend(
         output = attend_from_one_token(query, key, value, visible)
     else:
         if visible is not None or query.dtype == torch.float32:
-            # Of CUDA's kernels for shared key heads, only the one that is quadratic in memory takes these.
+            # With a mask or in fp32, CUDA's only GQA kernel needs quadratic memory. So repeat the KV heads.
             key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], 1) for part in (key, value))
         output = scaled_dot_product_attention(query, key, value, visible, is_causal=visible is None, enable_gqa=True)
     return output.permute(2, 0, 1, 3).flatten(2).contiguous()
 
 
 def stage_layers(config: TransformerConfig, blueprint: Blueprint) -> TransformerBlockSubmodules:
-    """Those of this rank's pipeline stage."""
+    """The layer specs of this rank's pipeline stage."""
     first, specs = get_transformer_layer_offset(config), []
     for at in range(first, first + get_num_layers_to_build(config)):
         experts = config.num_moe_experts if blueprint.sparse[at] else None

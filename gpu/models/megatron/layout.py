@@ -14,7 +14,7 @@ def require_divisible(blueprint: Blueprint, split: Megatron, section: str) -> No
         ("attention heads", config.num_attention_heads, tensor * context, by_both),
         ("tokens in its vocabulary", config.vocab_size, tensor, by_tensor),
     ]
-    if tensor % config.num_key_value_heads:  # With more ranks than key heads, several ranks use one.
+    if tensor % config.num_key_value_heads:  # Otherwise the ranks share KV heads.
         counts.append(("key heads", config.num_key_value_heads, tensor, by_tensor))
     else:
         counts.append(("rows of keys", config.num_key_value_heads * blueprint.head_size, tensor, by_tensor))
@@ -46,7 +46,7 @@ def require_divisible(blueprint: Blueprint, split: Megatron, section: str) -> No
 
 
 def outer_stages(layers: int, stages: int) -> tuple[int, int]:
-    """The layers of the first and last stage. Those between must all have as many, and hold no embeddings."""
+    """Layer counts of the first and last stage, which also hold embeddings. The middle stages must be equal."""
     between = -(-layers // stages)
     if layers - between * (stages - 2) < 2:
         between -= 1

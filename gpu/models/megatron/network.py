@@ -32,7 +32,7 @@ class Network:
         trained = TensorNames(theirs, files.described).trained
         require_accepted(folder, plan, trained, is_worker=True)
         _form_groups(split, plan.device)
-        torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a plan for each new shape.
+        torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN attention builds a plan for each new shape.
         blueprint, self.device = Blueprint(theirs.config), torch.device(plan.device)
         self.config = transformer_config(blueprint, plan, split)
         self.is_last = parallel_state.is_pipeline_last_stage()
@@ -46,7 +46,7 @@ class Network:
             share_embeddings_and_output_weights=theirs.config.tie_word_embeddings,
             position_embedding_type="none",
         ).to(self.device)
-        # From transformers, so that each kind of rope scaling is the very one that the model was made with.
+        # Taken from transformers, so that every kind of RoPE scaling matches the original model exactly.
         self._frequencies = type(theirs.model.rotary_emb)(theirs.config).inv_freq.to(self.device)
         self.parameters = {self._name_in_whole(name): p for name, p in self.module.named_parameters()}
         self.weights = Weights(blueprint, trained, self.parameters, ranks)
@@ -64,14 +64,14 @@ class Network:
         return hidden
 
     def own_logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        """Of this rank's part of the vocabulary."""
+        """The logits of this rank's shard of the vocabulary."""
         is_tied = self.module.share_embeddings_and_output_weights
         weight = self.module.shared_embedding_or_output_weight() if is_tied else self.module.output_layer.weight
         return torch.nn.functional.linear(hidden, weight)
 
     @contextmanager
     def generating(self) -> Iterator[None]:
-        """With sequence parallelism off, as one new token cannot be split."""
+        """Switches to eval mode without sequence parallelism, which cannot split a single new token."""
         switches = [
             (owner, name)
             for owner in (self.config, *self.module.modules())
@@ -90,7 +90,7 @@ class Network:
                 setattr(owner, name, True)
 
     def forget_pass(self) -> None:
-        """Layers keep their input until a pass is through them. After a failed one, that holds all its activations."""
+        """Clears the tensors that layers hold during a pass. After a failed pass, they keep its activations alive."""
         for layer in self.module.decoder.layers:
             layer.attn_norm_manager = layer.mlp_norm_manager = None
             if dispatcher := getattr(layer.mlp, "token_dispatcher", None):
@@ -100,7 +100,7 @@ class Network:
                 setattr(module, name, None)
 
     def _name_in_whole(self, name: str) -> str:
-        """Each rank counts its own layers and experts from 0."""
+        """Turns this rank's local layer and expert indices into global ones."""
         layers, experts = self.module.decoder.layers, self.config.num_moe_experts or 0
         earlier = parallel_state.get_expert_model_parallel_rank() * experts // self.config.expert_model_parallel_size
         name = re.sub(r"(?<=\.layers\.)\d+", lambda at: str(layers[int(at[0])].layer_number - 1), name)
@@ -120,4 +120,4 @@ def _form_groups(split: Megatron, device: str) -> None:
             distributed_timeout_minutes=int(TIMEOUT.total_seconds() // 60),
             create_gloo_process_groups=False,
         )
-        model_parallel_cuda_manual_seed(0)  # Nothing is drawn, but its layers fork these generators.
+        model_parallel_cuda_manual_seed(0)  # Nothing is random, but Megatron's layers fork these RNG states.

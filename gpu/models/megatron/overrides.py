@@ -1,4 +1,4 @@
-"""Checks the user's fields of `TransformerConfig`, to which any attribute can be assigned without effect."""
+"""Checks `trainer.megatron.overrides`, since `TransformerConfig` would silently accept fields with no effect."""
 
 import dataclasses
 import re
