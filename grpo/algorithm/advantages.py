@@ -12,7 +12,7 @@ _MIN_SPREAD = 1e-4
 def advantages(
     rewards: Sequence[float | None], method: Method, batch_deviation: float | None = None
 ) -> list[float | None]:
-    """A missing reward has no advantage, and no say in the others'."""
+    """A completion without a reward gets no advantage, and is left out of the baseline and the scale."""
     given = [reward for reward in rewards if reward is not None]
     if len(set(given)) < 2:
         return [None if reward is None else 0.0 for reward in rewards]

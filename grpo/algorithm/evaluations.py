@@ -53,7 +53,7 @@ def evaluation_metrics(groups: Sequence[GroupSummary], series: int, trained_on: 
 
 
 def mean_in_words(mean: float | None, unscored: float, by_reward: Mapping[str, float]) -> str:
-    """With the share of completions that it is taken over, unless that is all."""
+    """Formats the mean, with the share of completions that were scored if some were not."""
     shares = [f"{percent(1 - unscored)} scored"] * bool(unscored)
     shares += [f"{percent(1 - share)} scored by {label}" for label, share in by_reward.items() if share > unscored]
     return ("none" if mean is None else f"{mean:.3f}") + (f" ({', '.join(shares)})" if shares else "")
@@ -84,12 +84,12 @@ def conditions(recipe: Recipe, fingerprints: Mapping[str, str | None], version: 
 
 
 def comparable(evaluations: Sequence[Evaluation]) -> list[Evaluation]:
-    """Those of the latest one's series."""
+    """The evaluations that are in the same series as the latest one."""
     return [evaluation for evaluation in evaluations if evaluation.series == evaluations[-1].series]
 
 
 def best_of(series: Sequence[Evaluation], steps: Collection[int] | None = None) -> Evaluation | None:
-    """Among those of `steps`. The later one wins a tie.
+    """The best evaluation, among `steps` if given. The later one wins a tie.
 
     A missing score counts for less than any that was given, so that no model gains by making its reward fail.
     """

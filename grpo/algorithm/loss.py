@@ -1,4 +1,4 @@
-"""The one loss. It is a sum over tokens, and the trainer divides once, when it updates."""
+"""The policy loss for all algorithms. It is a sum over tokens, which the trainer divides once, at the update."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ class TokenLogprobs(NamedTuple):
     sampled: torch.Tensor
     """Under the distribution that tokens are drawn from, with top-p and top-k."""
     whole: torch.Tensor
-    """Over the whole vocabulary. The KL term needs these, as the base model would keep other tokens."""
+    """Without top-p and top-k. The KL term needs these, as the reference model would truncate to other tokens."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class TokenTargets:
     advantage: torch.Tensor
     weight: torch.Tensor
     owner: torch.Tensor
-    """The number of the token's completion."""
+    """The index of the token's completion."""
     length: torch.Tensor
     """How many tokens of that completion are trained on."""
     generator_logprobs: torch.Tensor
@@ -37,7 +37,7 @@ class TokenTargets:
     """None in a step's first update, where the old policy is the current one."""
     reference_logprobs: torch.Tensor | None
     mean_log_ratio: torch.Tensor | None = None
-    """Over the token's completion. With it, the loss can be taken in chunks that cut through completions."""
+    """The mean over the token's completion. Precomputed, so that loss chunks may split a completion."""
 
     def __getitem__(self, rows: slice | torch.Tensor) -> "TokenTargets":
         return TokenTargets(*(None if values is None else values[rows] for values in vars(self).values()))  # type: ignore[arg-type]
@@ -46,7 +46,7 @@ class TokenTargets:
         return algorithm.method.ratio != "token" and self.old_logprobs is not None
 
     def knowing(self, logprobs: torch.Tensor) -> "TokenTargets":
-        """With `mean_log_ratio`, from the current log-probabilities of all the tokens."""
+        """A copy with `mean_log_ratio` filled in, from the current log-probabilities of all the tokens."""
         assert self.old_logprobs is not None
         shares = (logprobs - self.old_logprobs) * (self.weight > 0) / self.length
         return replace(self, mean_log_ratio=torch.zeros_like(shares).index_add_(0, self.owner, shares)[self.owner])
@@ -85,7 +85,7 @@ def summed_loss(
     log_ratio = current - old
     if targets.needs_whole_completions(algorithm):
         assert targets.mean_log_ratio is not None
-        # The completion's value, and the token's own gradient. Summed over the tokens, that is the completion's.
+        # The sequence's log-ratio as the value, with the token's own gradient. These sum to the sequence's gradient.
         log_ratio = targets.mean_log_ratio + (current - current.detach())
     ratio = _bounded_exp(log_ratio * targets.length if method.ratio == "product" else log_ratio)
     low, high = 1 - method.clip, 1 + method.clip_high

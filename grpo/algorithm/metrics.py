@@ -1,4 +1,4 @@
-"""What a step's groups tell about training, without the model."""
+"""Metrics that are computed from a step's rollouts alone, without the model."""
 
 from collections.abc import Mapping, Sequence
 from statistics import fmean
@@ -22,7 +22,7 @@ def reward_means(groups: Sequence[GroupSummary]) -> dict[str, float | None]:
 
 
 def unscored_shares(groups: Sequence[GroupSummary]) -> dict[str, float]:
-    """Of the completions without a total and, where there are several rewards, without each one's score."""
+    """The share of completions without a total reward and, with several rewards, without each one's score."""
     scores = [completion.score for group in groups for completion in group.completions]
     labels = [label for label in part_labels(groups) if "/" not in label]
     each = {f"unscored/{label}": fmean(score.parts.get(label) is None for score in scores) for label in labels}
@@ -34,13 +34,13 @@ def part_labels(groups: Sequence[GroupSummary]) -> list[str]:
 
 
 def rollout_metrics(groups: Sequence[GroupSummary]) -> dict[str, float | None]:
-    """Over all that was generated, also what dynamic sampling passed over."""
+    """Over all generated groups, including those that dynamic sampling filtered out."""
     completions = [completion for group in groups for completion in group.completions]
     lengths = [completion.sampled_tokens for completion in completions]
     return {
         **{f"reward/{label}": mean for label, mean in reward_means(groups).items()},
         "reward/std": fmean(deviation(group.rewards()) for group in groups),
-        # The tokens were drawn from the very distribution, so their mean surprise estimates its entropy without bias.
+        # The mean negative log-probability of the sampled tokens is an unbiased estimate of the entropy.
         "entropy": -sum(completion.logprob for completion in completions) / max(sum(lengths), 1),
         "length/mean": fmean(lengths),
         "length/max": max(lengths),
@@ -65,7 +65,7 @@ def _episode_metrics(episodes: Sequence[EpisodeSummary]) -> dict[str, float]:
 
 
 def stall_warning(lines: Sequence[Mapping[str, Any]]) -> str | None:
-    """Says that nothing is being learned, if that is so. It does after a few steps, and then now and again."""
+    """Warns after `_FLAT_STEPS` steps in which no group's rewards differ, and then every `_REPEAT_STEPS`."""
     flat = next((count for count, line in enumerate(reversed(lines)) if line.get("no_spread") != 1), len(lines))
     if flat % _REPEAT_STEPS != _FLAT_STEPS:
         return None

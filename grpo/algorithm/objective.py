@@ -24,7 +24,7 @@ class Objective:
 
 _NOTHING = Completion(np.zeros(1, np.int32), np.zeros(1, np.float32), np.ones(1, bool), "", False)
 IDLE = Objective([Tree(np.zeros(1, np.int32), (_NOTHING,))], {_NOTHING: 0.0}, {_NOTHING: np.zeros(1, np.float32)}, 0, 0)
-"""One token without weight, for a rank that has to take part in a pass and has no work left."""
+"""A dummy batch of one zero-weight token, for a rank that must join a pass but has no work left."""
 
 
 def objective_of(groups: Sequence[Group], recipe: Recipe) -> Objective:

@@ -45,7 +45,7 @@ def fill_microbatches(trees: Sequence[Tree], budget: int) -> Iterator[list[Tree]
         prompt, rest = len(tree.prompt_ids), tree.branches
         while rest:
             sizes = [size for size in accumulate(map(fed_tokens, rest)) if prompt + size <= room]
-            # A split reads the prompt twice, which pays only if the gap that it fills is larger.
+            # Splitting a group computes its prompt twice, so split only to fill a gap that is larger than the prompt.
             if batch and len(sizes) < len(rest) and (not sizes or sizes[-1] < prompt):
                 yield batch
                 batch, room = [], budget

@@ -6,7 +6,7 @@ from grpo.config.recipe import ComputeDtype, Recipe
 from grpo.errors import UnsoundStep
 
 _LIMITS: dict[ComputeDtype, float] = {"float32": 0.01, "bfloat16": 0.15}
-# What one step may change. Weights that were never refit are off by over twice as much.
+# Extra gap allowed for rollouts that are one step stale. Weights that were never refit are off by over twice this.
 _ONE_STEP = 0.5
 _OUTLIER_SHARE = 0.02
 
@@ -21,7 +21,7 @@ def rounding_limit(recipe: Recipe, dtype: ComputeDtype, more: float = 0.0) -> fl
 
 
 def typical_gap(gaps: np.ndarray) -> float:
-    """Leaves the largest out: one token can be far off for an innocent reason, such as a near tie in a router."""
+    """The mean absolute gap without the largest 2%. A token can be far off harmlessly, as at a near tie in a router."""
     usual = np.sort(np.abs(gaps.astype(np.float64)))[: -max(1, int(len(gaps) * _OUTLIER_SHARE))]
     return float(usual.mean()) if usual.size else 0.0
 

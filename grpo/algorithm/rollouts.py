@@ -64,7 +64,7 @@ class Episode:
     errors: int = 0
     """Calls that were malformed, raised, or ran out of time."""
     failure: str | None = None
-    """What became of the environment, if the ending is `lost`."""
+    """How the environment failed, if the ending is `lost`."""
 
     @property
     def turns(self) -> int:
@@ -78,16 +78,16 @@ class Completion:
     ids: np.ndarray
     """As sampled, with the stop token if one came, and with the observations between the replies."""
     logprobs: np.ndarray
-    """Of each id under the distribution that it was sampled from."""
+    """The log-probability of each id under the distribution that it was sampled from."""
     loss_mask: np.ndarray
     """True for the ids that the model chose itself."""
     text: str
-    """Of the last reply."""
+    """The text of the last reply."""
     truncated: bool
     score: Score = Score(None)
     episode: Episode | None = None
     begins_in_reasoning: bool = False
-    """The template has opened the reasoning before `text`."""
+    """True if the chat template opened a reasoning block, such as `<think>`, before `text`."""
     versions: np.ndarray | None = None
     """For each id, the version of the policy that sampled it. None for a made-up completion."""
 
@@ -112,7 +112,7 @@ class Group:
     """The standard deviation of the whole step's rewards. The group carries it to whichever worker trains it."""
     images: tuple[bytes, ...] = ()
     other_rewards: tuple[float | None, ...] = ()
-    """If the group is split over trainers: those of the completions that the others train on."""
+    """If the group is split over replicas: the rewards of the completions that the other replicas train on."""
 
     def rewards(self) -> list[float | None]:
         return [completion.score.total for completion in self.completions]

@@ -9,7 +9,7 @@ from grpo.algorithm.rollouts import GroupId
 
 
 def sampling_seed(seed: int, group: GroupId) -> int:
-    """Completion `i` uses this plus `i`. A hash keeps the ranges of different groups apart."""
+    """Completion `i` is sampled with this seed plus `i`. Hashing keeps different groups' seeds apart."""
     return _hashed(f"sample {seed} {group.step} {group.round} {group.slot}")
 
 
@@ -34,10 +34,10 @@ def problem_order(seed: int, round: int, epoch: int, problems: int) -> np.ndarra
 
 
 class ProblemOrder:
-    """Goes through the problems in a new random order each epoch. Each round of dynamic sampling has its own."""
+    """Shuffles the problems anew each epoch. Each round of dynamic sampling has its own order."""
 
     def __init__(self, seed: int, prompts_a_step: int, problems: int, skipped: Sequence[int] = ()) -> None:
-        """If the run ends within the first epoch, `skipped` may lack the problems that it does not get to."""
+        """`skipped` lists problems to leave out. It need only cover those that the run reaches."""
         self._seed, self._prompts, self._problems, self._skipped = seed, prompts_a_step, problems, skipped
         self._latest: dict[int, tuple[int, np.ndarray]] = {}
 

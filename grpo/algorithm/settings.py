@@ -18,7 +18,7 @@ Aggregation = Literal["sequence", "token", "constant"]
 
 @dataclass(frozen=True)
 class Method:
-    """The settings that a preset decides, as they are in force. The defaults are GRPO's."""
+    """The resolved values of the settings that a preset decides. The defaults are GRPO's."""
 
     baseline: Baseline = "mean"
     scale: Scale = "group"
@@ -54,7 +54,7 @@ class Algorithm(Settings):
     clip: Annotated[float, Field(gt=0, lt=1)] | None = None
     """How far the ratio may fall below 1. The ratio is 1 in a step's first update."""
     clip_high: Positive | None = None
-    """How far it may rise above 1. Unset, and if the preset has no value for it: as `clip`."""
+    """How far the ratio may rise above 1. Unset: the preset's value, or else the same as `clip`."""
     aggregation: Aggregation | None = None
     """How token losses are averaged: per completion, over all tokens, or over `rollout.max_new_tokens` (`constant`)."""
     rounds: Annotated[int, Field(ge=1, le=100)] | None = None
@@ -68,11 +68,11 @@ class Algorithm(Settings):
     kl_corrected: bool = False
     """Multiply the KL estimate by the token's ratio, which makes its gradient that of the divergence itself."""
     importance_cap: Annotated[float, Field(ge=1)] | Literal["auto"] | None = "auto"
-    """The most that importance sampling weighs a token up by. `auto` is 2 with vLLM. Staleness always has it."""
+    """Cap on the trainer/generator importance weight (TIS). `auto` is 2 with vLLM. Always on with staleness."""
     mask_truncated: bool = False
     """Completions that were cut off count in their group's baseline, and not in the loss."""
     max_logprob_gap: Positive | None = None
-    """Most nats a token between trainer and generator. Unset: 0.01 in float32, 0.15 in bfloat16, +0.5 if stale."""
+    """Largest trainer/generator logprob gap, in nats a token. Unset: 0.01 (float32), 0.15 (bfloat16), +0.5 if stale."""
 
     @property
     def method(self) -> Method:
@@ -81,7 +81,7 @@ class Algorithm(Settings):
         return Method(**{"clip_high": chosen.get("clip", Method.clip)} | chosen)
 
     def in_force(self, *, uses_vllm: bool, is_stale: bool) -> Self:
-        """With a number or None for `importance_cap`."""
+        """A copy with `importance_cap` resolved to a number or None."""
         cap = self.importance_cap
         if cap in ("auto", None):
             cap = USUAL_IMPORTANCE_CAP if is_stale or (cap == "auto" and uses_vllm) else None

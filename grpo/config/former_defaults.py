@@ -18,7 +18,7 @@ FORMAT_1_DEFAULTS: FormerDefaults = {
 
 
 def with_former_defaults(recipe: Recipe, defaults: Mapping[str, Any]) -> Recipe:
-    """They take the place of today's only where the recipe makes no choice."""
+    """Applies the old defaults wherever the recipe leaves a setting unset."""
     for dotted, former in defaults.items():
         name, key = dotted.split(".")
         section = getattr(recipe, name)

@@ -14,7 +14,7 @@ Lines = Sequence[Mapping[str, Any]]
 
 LEAST_NIGHTS = 3
 NIGHTS_A_LEVEL = 10
-# A step has it only with a checkpoint, and the first may be far off.
+# Metrics that may first appear many steps into a run, so their absence is not taken for a typo.
 _LATE_METRICS = ("time/checkpoint",)
 _SUMMARIES: dict[str, Callable[[list[float]], float]] = {
     "first": lambda values: values[0],
@@ -58,7 +58,7 @@ class Gate(Settings):
 
     @property
     def steps_needed(self) -> int:
-        """Until its window is full."""
+        """How many steps must have run before the window in `steps` is full."""
         first, last = self.steps or (0, -1)
         return last if last >= 0 else first - last - 1 if first >= 0 else -first
 
@@ -94,9 +94,9 @@ class Gate(Settings):
 
 class NightlyGate(Gate):
     max_rise: Annotated[float, Field(ge=0, le=2)] | None = None
-    """The share by which it may be above its level on good nights."""
+    """The fraction by which the value may exceed its median on good nights."""
     max_fall: Annotated[float, Field(ge=0, le=1)] | None = None
-    """The share by which it may be below that."""
+    """The fraction by which the value may fall short of that median."""
 
     @property
     def is_relative(self) -> bool:
@@ -106,7 +106,7 @@ class NightlyGate(Gate):
         return super()._has_limit() or self.is_relative
 
     def drift(self, value: float, earlier: Sequence[float]) -> str | None:
-        """Against the medians of the latest nights and of the first, which a slow drift cannot take along."""
+        """Compares with the median of the latest nights, and of the first nights too, to catch a slow drift."""
         if not self.is_relative or len(earlier) < LEAST_NIGHTS:
             return None
         levels = [statistics.median(earlier[:NIGHTS_A_LEVEL]), statistics.median(earlier[-NIGHTS_A_LEVEL:])]

@@ -10,7 +10,7 @@ class Megatron(Settings):
     tensor_parallel: Count = 1
     """Workers that split each layer's matrices."""
     sequence_parallel: bool | None = None
-    """Those also split the tokens between the matrices. Unset: on wherever there are several."""
+    """Tensor-parallel workers also split the sequence in norms and residuals. Unset: on if `tensor_parallel` > 1."""
     pipeline_parallel: Count = 1
     """Stages that split the layers. The first and last get fewer if they do not divide evenly."""
     context_parallel: Count = 1
@@ -22,7 +22,7 @@ class Megatron(Settings):
     gdn_kernel_backend: Text | None = None
     """The Gated DeltaNet kernels, by megatron-core's name for them. Unset: its default."""
     overrides: dict[str, Any] = {}
-    """Further fields of its `TransformerConfig`, checked against the installed version."""
+    """Further fields of Megatron's `TransformerConfig`, checked against the installed version."""
 
     @property
     def replica_size(self) -> int:
@@ -31,7 +31,7 @@ class Megatron(Settings):
 
     @property
     def neighbours(self) -> int:
-        """This many ranks in a row talk at every layer."""
+        """How many consecutive ranks communicate at every layer."""
         return math.lcm(self.tensor_parallel * self.context_parallel, self.expert_parallel)
 
     @property

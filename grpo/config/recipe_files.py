@@ -47,7 +47,7 @@ def built_in_recipes() -> list[str]:
 def load_recipe(
     name: str, overrides: Sequence[str] = (), *, workdir: Path | None = None, output_suffix: str = ""
 ) -> Recipe:
-    """Paths come back absolute: a file's start at that file, and an override's at `workdir`."""
+    """Makes paths absolute. In a file they are relative to that file, and in an override to `workdir`."""
     workdir = workdir or Path.cwd()
     file = find_recipe(name, workdir)
     tree = _merged({"output": str(workdir / "runs" / f"{file.stem}{output_suffix}")}, _read(file, ()))
@@ -100,7 +100,7 @@ def read_yaml(file: Path) -> Any:
 def differences(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:
     """Old and new value by dotted key. A secret that has changed is no difference."""
     before, after = (dict(leaves(redacted(recipe.model_dump()))) for recipe in (old, new))
-    # A stored recipe may hold a relative location, and no longer tells where that started.
+    # A stored recipe may hold a relative MLflow path whose base is unknown, so compare only the file names.
     stored, now = (mlflow_path(settings.get(_MLFLOW_URI, "")) for settings in (before, after))
     if stored and now and not stored.startswith("/") and Path(stored).name == Path(now).name:
         del before[_MLFLOW_URI], after[_MLFLOW_URI]

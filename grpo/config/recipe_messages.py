@@ -56,7 +56,7 @@ def explain(error: ValidationError, root: type[BaseModel] = Recipe) -> str:
 
 
 def _which(problem: ErrorDetails) -> str:
-    """Of a suite's cases."""
+    """Names the suite's case that has the problem, if any."""
     section, number, *_ = (*problem["loc"], None, None)
     return f" That is in case {number + 1}." if section == "cases" and isinstance(number, int) else ""
 

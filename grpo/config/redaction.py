@@ -9,7 +9,7 @@ from grpo.errors import BadInput
 
 Value = TypeVar("Value")
 GroupRank = tuple[str, ...]
-"""The keys that lead to a value, without positions in lists, also where those were mistaken for keys."""
+"""The path of keys to a value. List indices are left out, even if they were written as keys."""
 
 HIDDEN = "[hidden]"
 _REFERENCE = re.compile(r"\$\{env:([A-Za-z_]\w*)\}")
@@ -27,7 +27,7 @@ _LEAST_NUMERIC_KEY = 10**9
 
 
 def redacted(tree: Value, place: GroupRank = ()) -> Value:
-    """The settings at `place`, without the text of any that could be a secret. Names of variables stay."""
+    """`tree`, whose key path is `place`, with possible secrets hidden. `${env:NAME}` references are kept."""
 
     def hide(place: GroupRank, text: str) -> str:
         return _secret_parts(place).sub(lambda part: part[0] if _REFERENCE.fullmatch(part[0]) else HIDDEN, text)
@@ -104,7 +104,7 @@ def _secret_parts(place: GroupRank) -> re.Pattern[str]:
 
 
 def _is_path(text: str) -> bool:
-    """Such as HF_HOME, which messages have good reason to name."""
+    """An existing path, such as the value of HF_HOME, is no secret, and messages need to show it."""
     return text.startswith("/") and os.path.exists(text)  # noqa: PTH110 (Path's raises on a name that is too long)
 
 

@@ -1,4 +1,4 @@
-"""Reads the recipe.yaml in a run folder as the settings of that folder, wherever the folder now is."""
+"""Adjusts the paths in a run folder's recipe.yaml after the folder was moved or copied."""
 
 # ruff: noqa: PTH110, PTH120, PTH208 (the paths are a recipe's texts, and Path raises on some of those)
 
@@ -22,19 +22,19 @@ def run_around(file: Path) -> dict[str, Any] | None:
 
 
 def at_its_place(tree: dict[str, Any], file: Path) -> dict[str, Any]:
-    """A recipe that names the run around it means that folder, and never the one that it was copied from."""
+    """If the recipe lies in its own run folder, points `output` at where that folder is now."""
     record, old = run_around(file), tree.get("output", "")
     if record is None or old not in (record["recipe"]["output"], *record.get("former_folders", ())):
         return tree
     publish = tree["publish"] if isinstance(tree.get("publish"), dict) else {}
-    if record.get("format") == 1 and publish.get("dtype") == "source":  # The default then, and no choice.
+    if record.get("format") == 1 and publish.get("dtype") == "source":  # Format 1 stored this default.
         del publish["dtype"]
     return Move(old, file.parent).recipe(tree)
 
 
 @dataclass(frozen=True)
 class Move:
-    """Of a run folder. What lies around it may have been moved or copied along."""
+    """The move of a run folder from `old` to `new`. Nearby files may have been moved or copied with it."""
 
     old: str
     new: Path
@@ -56,13 +56,13 @@ class Move:
         return moved if os.path.exists(moved.partition("*")[0].rpartition("/")[0] if "*" in moved else moved) else path
 
     def output(self, path: str) -> str:
-        """It need not exist yet."""
+        """Like `input`, for a path that need not exist yet."""
         moved = self._moved(path)
         has_left = not os.path.exists(os.path.dirname(path)) and os.path.exists(os.path.dirname(moved))
         return moved if has_left or os.path.exists(moved) else path
 
     def workdir(self, path: str) -> str:
-        """Some folder nearly always lies at the new place, so it must also look like the old one."""
+        """The moved working directory must list all the old one's entries, since the path nearly always exists."""
         before, now = (
             {name for name in os.listdir(folder) if name[0] not in "._"} if os.access(folder, os.R_OK) else set()
             for folder in (path, self._moved(path))

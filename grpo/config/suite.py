@@ -67,7 +67,7 @@ class SuiteFile:
         self.path = _find(name, workdir)
         self.name = self.path.stem
         self._folders: list[Path] = []
-        """Where each case's paths start."""
+        """For each case, the folder that its paths are relative to."""
         home = workdir if self.path.parent == BUILT_IN else self.path.parent
         self.command = f"cd {shlex.quote(str(home))} && grpoflow nightly " + shlex.quote(
             self.name if self.path.parent == BUILT_IN else f"./{self.path.name}"
@@ -81,11 +81,11 @@ class SuiteFile:
     def recipe_of(self, case: Case, output: Path) -> Recipe:
         workdir = self._folders[self.suite.cases.index(case)]
         own = [f"output={output}", f"recovery.timeouts.run={case.minutes * 60}", "checkpoint.drop_after_publish=false"]
-        # A recipe may be one in real use. Its destination and its audience are not for a trial, unless the case asks.
+        # The recipe may be a production one, so do not publish or notify unless the case asks for it.
         recipe = load_recipe(case.recipe, ["publish.to=null", "notify=null", *case.overrides, *own], workdir=workdir)
         if recipe.cluster.kind != "slurm" or recipe.cluster.wait_seconds is not None:
             return recipe
-        # Slurm's queue has no limit otherwise, and the morning would have no verdict.
+        # Limit the wait in Slurm's queue, or the suite might have no result by morning.
         return recipe.model_copy(update={"cluster": recipe.cluster.model_copy(update={"wait_seconds": _QUEUE_SECONDS})})
 
     def _read(self, file: Path, depth: int) -> dict[str, Any]:

@@ -52,7 +52,7 @@ def _parquet_batches(stream: IO[bytes]) -> Iterator[pa.RecordBatch]:
 
 
 def _rows_within(size: int, rows: int) -> int:
-    """How many of these rows a batch takes."""
+    """The batch size, in rows, given that `rows` rows take `size` bytes."""
     return max(min(_BATCH_BYTES * rows // max(size, 1), _BATCH_ROWS), 1)
 
 

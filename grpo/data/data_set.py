@@ -28,7 +28,7 @@ _CANONICAL = msgspec.json.Encoder(order="sorted", enc_hook=str)
 @dataclass(frozen=True, eq=False)
 class DataSet:
     fingerprint: str
-    """Of the rows' content, so that a file that was moved or saved again is still the same data."""
+    """A hash of the rows' content, so that a file that was moved or saved again is still the same data."""
     prompt_hashes: np.ndarray
     """Equal for prompts with the same images that differ only in letter case, or in white space around them."""
     has_images: bool
@@ -37,7 +37,7 @@ class DataSet:
     _files: tuple[tuple[str, Path], ...]
     _shape: Shape
     columns: tuple[str, ...]
-    """Those that any row has."""
+    """The names of the columns that occur in any row."""
 
     def __len__(self) -> int:
         return len(self._positions)
@@ -59,7 +59,7 @@ class DataSet:
         return map(self.__getitem__, range(len(self)))
 
     def spread(self, most: int) -> list[Problem]:
-        """Rows at even distances."""
+        """At most `most` evenly spaced rows."""
         return [self[at] for at in range(0, len(self), -(-len(self) // most))]
 
     def only(self, chosen: np.ndarray) -> "DataSet":
@@ -67,7 +67,7 @@ class DataSet:
 
 
 def read_data_set(files: dict[str, Path], shape: Shape) -> DataSet:
-    """A name in `TOY_DATA` stands for no file."""
+    """A name in `TOY_DATA` is a built-in data set, and its path is ignored."""
     return _read(tuple((name, file, _content_hash(name, file)) for name, file in files.items()), shape)
 
 

@@ -1,4 +1,4 @@
-"""Reads the rows of a data file, each with the number that a person would find it under."""
+"""Reads the rows of a data file, each with its row number for error messages."""
 
 import gzip
 import re
@@ -62,7 +62,7 @@ def _refusing_errors(rows: NumberedRows, headings: Collection[str]) -> NumberedR
 
 
 def _refusing_a_total(rows: NumberedRows) -> NumberedRows:
-    """A total has its label among numbers and empty cells. A note may follow it."""
+    """Refuses a spreadsheet's totals row: one of the last three, with one label among numbers and empty cells."""
     last: deque[tuple[int, Row]] = deque(maxlen=3)
     for row in rows:
         last.append(row)
@@ -76,7 +76,7 @@ def _refusing_a_total(rows: NumberedRows) -> NumberedRows:
 
 
 def require_plain_number(problem: Problem) -> None:
-    """For an answer from a table that is compared as mathematics."""
+    """Refuses a CSV or TSV answer in a local number format, such as `4,5`, which `math` would misread."""
     is_from_a_table = format_of(problem.origin.rpartition(", row ")[0]) in ("csv", "tsv")
     if is_from_a_table and _LOCAL_NUMBER.fullmatch(answer := str(problem.answer).strip()):
         raise BadInput(

@@ -19,7 +19,7 @@ SILENCE_SECONDS = 600.0
 _PASSING_STATUSES = (408, 409, 412, 429)
 # Xet, the Hub's storage, has a client in Rust. It raises plain ConnectionErrors and RuntimeErrors.
 _XET_STATUS = re.compile(r"HTTP status \w+ error \((\d{3}) ([^)]*)\)")
-# Xet's, a download that ends short, and the shared client when another thread has lost its connection.
+# Messages from Xet, from a truncated download, and from the shared client after another thread lost its connection.
 _BROKEN_TRANSFER = re.compile(r"Network error|Request error|CAS Client Error|Consistency check failed|has been closed")
 
 HUB_ERRORS = (OSError, ValueError, RuntimeError, httpx.HTTPError)

@@ -38,7 +38,7 @@ _log = logging.getLogger(__name__)
 class _Found(NamedTuple):
     names: list[str]
     basis: Literal["listed", "guessed", "doubtful"]
-    """A guess comes from asking by name. It is doubtful if a name got a 403, which may or may not mean absence."""
+    """`guessed`: found by requesting likely names. `doubtful`: one of those got a 403, which may not mean absent."""
 
 
 class Snapshot:
@@ -91,7 +91,7 @@ class Snapshot:
         if not self.pin(patterns):
             self._unmatched.append(patterns)
             return []
-        while self._unmatched:  # Now that the commit is known, its listing can confirm those, and they are recorded.
+        while self._unmatched:  # Recheck and record the patterns that matched nothing before the commit was known.
             if listed := self.find(self._unmatched.pop()):
                 self.raise_refusal(listed)
                 raise self._not_served(listed)
@@ -103,7 +103,7 @@ class Snapshot:
                 found = self._ask(patterns, usual, recorded)
             except HUB_ERRORS as error:
                 self._goes_by_cache = True
-                # A Hub that is only busy will soon tell, so nothing less than a cache known to be whole will do.
+                # A busy Hub is worth retrying, so in that case trust the cache only if it is known to be complete.
                 is_busy = is_passing(error) and not is_unreachable(error)
                 if known := self._listed_earlier(patterns, recorded):
                     return known.names
@@ -122,7 +122,7 @@ class Snapshot:
         return found.names
 
     def raise_refusal(self, patterns: Sequence[str]) -> None:
-        """A 403 passes for absence, as some mirrors answer so. Where a file is needed, the user has to see it."""
+        """Raises the 403 of a required file. Elsewhere a 403 counts as a missing file, as some mirrors answer so."""
         for name in _matching(self._refusals, patterns):
             with self._downloading(name):
                 raise self._refusals[name]
@@ -167,7 +167,7 @@ class Snapshot:
         return Unavailable(f"{self._failure}: it lists {some_of(listed)}, and did not serve it.")
 
     def _fetch_first(self, patterns: Sequence[str]) -> Path | None:
-        """Returns the folder that the file has come to."""
+        """Downloads the first file that matches, and returns its snapshot folder."""
         literal = _literal(patterns)
         listed = [] if len(literal) == len(patterns) else _matching(self._listing(self._revision)[1], patterns)
         for name in [*literal, *listed]:
@@ -198,7 +198,7 @@ class Snapshot:
         served = [name for name, is_there in _in_parallel(self._has, candidates).items() if is_there]
         # What the commit was once seen to have, it still has.
         names = _matching([*served, *self._cached_names(), *(recorded.names if recorded else ())], patterns)
-        # A listing that names no commit was asked for at this one, and counts unless the files contradict it.
+        # A listing without a commit id is taken to be of this commit, unless the served files contradict it.
         if not (is_guessable or (commit is None and names == candidates) or _are_all_shards(names, patterns)):
             raise Unavailable(
                 f"{self._failure}: it does not list the commit {self.folder.name[:7]} that it serves, so the files "
@@ -239,7 +239,7 @@ class Snapshot:
         return True
 
     def _note_absence(self, name: str, error: BaseException) -> None:
-        """Raises an error that means anything else."""
+        """Re-raises `error` unless it means that the file is missing. Remembers a 403."""
         if not is_absent(error):
             raise error
         if status_of(error) == 403:

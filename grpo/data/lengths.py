@@ -37,13 +37,13 @@ def examine(
     measurer: "PromptMeasurer",
     check: Callable[[Problem], None],
 ) -> Examined:
-    """Follows each order until `needed` prompts fit, and has `check` look at them."""
+    """Measures prompts in each sampling order until `needed` fit the limit, and calls `check` on each."""
     lengths = np.zeros(len(data), np.int64)
     least = _ALWAYS_DECODED if data.has_images else ALWAYS_EXAMINED
     for position, order in enumerate(orders):
         fitting = 0
         for seen, index in enumerate(order):
-            # Past the least that is examined, either there are enough or there is no hope.
+            # After the minimum number of prompts, stop if enough of them fit, or if none does.
             if seen >= (0 if position else least) and fitting >= needed:
                 break
             if seen >= least and not fitting:
@@ -73,7 +73,7 @@ class PromptMeasurer:
         self._template_bytes: dict[tuple[str, ...], int] = {}
 
     def length(self, problem: Problem) -> int:
-        """Exact if it is past the limit, and else a bound.
+        """The prompt's length in tokens: exact if over the limit, and otherwise an upper bound.
 
         One prompt of each sequence of roles goes through the chat template, so a template that refuses it does so now.
         """
@@ -86,7 +86,7 @@ class PromptMeasurer:
         if unembedded := self._tokenizer.vocabulary.unembedded:
             text = self._tokenizer.render(problem)
             if any(token in text for token in unembedded):
-                self._tokenizer.encode(problem)  # It refuses them by name.
+                self._tokenizer.encode(problem)  # Raises an error that names the token.
         bound = len(repr(messages).encode()) + self._template_bytes[roles]  # A token stands for at least a byte.
         if processor:
             bound = len(self._tokenizer.render(problem).encode()) + _ADDED_TOKENS + processor.most_tokens(problem)

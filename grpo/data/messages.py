@@ -19,7 +19,7 @@ _SHAREGPT_ROLES = {
 
 
 def parsed(key: str | None, prompt: Any) -> Any:
-    """A table's cell holds them as JSON."""
+    """Decodes a list of messages that is stored as JSON text, as in a CSV cell."""
     if not (isinstance(prompt, str) and _AS_TEXT.match(prompt)):
         return prompt
     try:
@@ -96,7 +96,7 @@ def _with_calls(messages: Messages, change: Callable[[Any], Any]) -> Messages:
 
 def _as_object(arguments: Any) -> Any:
     """OpenAI's format has the arguments as JSON text, and Parquet gives each call the keys of all the others."""
-    with suppress(ValueError):  # The model may once have written just that.
+    with suppress(ValueError):  # Arguments that are not valid JSON are kept as they are.
         if isinstance(found := json.loads(arguments) if isinstance(arguments, str) else arguments, dict):
             return _without_nulls(found)
     return arguments

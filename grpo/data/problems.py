@@ -19,7 +19,7 @@ class TypedNumber(float):
 @dataclass(frozen=True)
 class Problem:
     origin: str
-    """File and row, for messages."""
+    """File and row, for error messages."""
     prompt: str | Messages
     answer: Any = None
     """The reference answer: text. With `data.strict: false`, a list or an object stays as it is."""
@@ -27,7 +27,7 @@ class Problem:
     """The row as it stands in the file."""
     system_prompt: str | None = None
     answer_is_named: bool = False
-    """By the recipe. It then also goes to the rewards that would read their usual column."""
+    """True if `data.answer_column` is set. The answer then overrides the column that a TRL or verl reward reads."""
     images: tuple[bytes, ...] = ()
     """The content of each file."""
     absent: tuple[str, ...] = ()

@@ -62,7 +62,7 @@ class Data(Settings):
 
     @property
     def readings(self) -> list[str]:
-        """The switches that are on. Format 1 had neither, so its fingerprints stay as they are."""
+        """The enabled ones of these two settings. Format 1 had neither, so its fingerprints do not change."""
         return [name for name in ("strict", "stop_at_end_of_turn") if getattr(self, name)]
 
     @property

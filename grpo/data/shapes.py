@@ -22,7 +22,7 @@ _PROMPTS = ("prompt", "question", "problem", "messages", "input", "conversations
 _ANSWERS = ("answer", "reward_model.ground_truth", "ground_truth", "solution", "output")
 IMAGES = ("image", "images")
 _OPTIONS = r"(answer_?)?(choices|options)|endings|(option|choice|answer|ending|op)_?[a01]"
-# By the prompt's column: the names of those that would hold a part of it. A `prompt` is seldom without its context.
+# For each prompt column, other columns that may hold part of the question. A `prompt` usually includes its context.
 _PARTS_OF_A_QUESTION = dict.fromkeys(
     ("question", "problem"),
     re.compile(
@@ -46,7 +46,7 @@ class Shape:
     image_column: str | Literal[False] | None = False
     """None for the usual names."""
     is_for_environment: bool = False
-    """Any column may then make a row another problem."""
+    """With an environment, rows that differ in any column are different problems."""
     is_strict: bool = True
 
     @property
@@ -55,7 +55,7 @@ class Shape:
         return {name.lower() for name in (*_PROMPTS, *_ANSWERS, *named)}
 
     def question(self, row: Row) -> str:
-        """What tells this row's prompt from others. It raises `ValueError` for a row that has none."""
+        """The text by which duplicate prompts are found. Raises `ValueError` if the row has no prompt."""
         row = _with_aliases(row)
         if self.answer_column and not _has(row, self.answer_column):
             raise ValueError(f"it has no `{self.answer_column}`, which `data.answer_column` names. {_columns(row)}")
@@ -71,7 +71,7 @@ class Shape:
         return text
 
     def images(self, row: Row) -> list[Reference]:
-        """Those that the prompt's own parts hold, or else those in the column. It raises `ValueError`."""
+        """The images in the prompt's message parts, or else in the image column. Raises `ValueError`."""
         row = _with_aliases(row)
         parts = image_parts(parsed(*_first(row, self._prompt_columns))) if self._needs_prompt else []
         if self.image_column is False:
@@ -116,7 +116,7 @@ class Shape:
         return not self.template or "prompt" in self._variables
 
     def _prompt(self, row: Row) -> tuple[str | Messages, str | None]:
-        """With the reply that a conversation in `messages` ends in."""
+        """Returns the prompt and, if the row is a whole conversation, its final assistant reply."""
         key, prompt = _first(row, self._prompt_columns)
         if key is None:
             raise ValueError(self._why_no_prompt(row))
@@ -142,7 +142,7 @@ class Shape:
             return messages, None
         if len(messages) == 1 or messages[-2]["role"] == "assistant":
             raise ValueError(f"`{key}` ends with the assistant's turn, and has no question before it.")
-        # A prompt ends where the model goes on. A whole conversation ends in the reference answer.
+        # In `prompt`, a final assistant turn is a prefill to continue. Elsewhere it is the reference answer.
         return (
             (messages, None)
             if key == "prompt" or (self.is_strict and key.lower() == "prompt")

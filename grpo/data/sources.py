@@ -29,7 +29,7 @@ Fetch = Callable[[Sequence[str]], dict[str, Path]]
 @dataclass(frozen=True)
 class Source:
     files: dict[str, Path]
-    """By the names that messages use."""
+    """Keyed by the names shown in error messages."""
     commit: str | None = None
     has_splits: bool = False
 
@@ -58,7 +58,7 @@ def locate(name: str, role: str, subset: str | None, split: str | None, revision
 
 
 def as_saved(source: Source) -> Source:
-    """In a folder from `save_to_disk`, only what its state.json names. `map` and `filter` leave their caches there."""
+    """In a `save_to_disk` folder, keeps only the files in state.json, not the caches of `map` and `filter`."""
     named: dict[Path, set[str]] = {}
     for folder in {file.parent for file in source.files.values() if file.suffix == ".arrow" and len(source.files) > 1}:
         with suppress(FileNotFoundError):
@@ -88,7 +88,7 @@ def _on_hub(name: str, role: str, subset: str | None, split: str | None, revisio
 
     def fetch(patterns: Sequence[str]) -> dict[str, Path]:
         names = snapshot.find(patterns)
-        if list(patterns) != [_README]:  # Only that may be missing.
+        if list(patterns) != [_README]:  # Only the README may be missing.
             snapshot.raise_refusal([p for p in patterns if p not in names])
         return snapshot.download(names)
 

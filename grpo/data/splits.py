@@ -22,9 +22,9 @@ class Splits:
     train: DataSet
     eval: DataSet | None
     commits: dict[str, str]
-    """Of the sources that are on the Hub."""
+    """The commit of each source that is on the Hub."""
     left_out: DataSet | None = None
-    """The training rows whose prompts are evaluated."""
+    """The rows removed from training because their prompts are in the evaluation set."""
 
     @property
     def has_images(self) -> bool:

@@ -32,7 +32,7 @@ def ends_of_turn(render: Callable[[Messages], str], added_tokens: Collection[str
     at_the_end, in_between = (text.partition(_REPLY["content"])[2].lstrip() for text in whole)
     last, followed = (_leading_tokens(text, added_tokens) for text in (at_the_end, in_between))
     if last and in_between.startswith(at_the_end):
-        return {last[-1]}  # Any before it close a part of the reply, as reasoning is closed too.
+        return {last[-1]}  # Earlier tokens only close a part of the reply, such as its reasoning.
     # gpt-oss ends an earlier turn with the same token as its reasoning.
     return {*last[:1], *([] if has_channels(whole[0]) else followed[:1])}
 

@@ -20,7 +20,7 @@ def table_rows(stream: IO[str], headings: Collection[str], usual_delimiter: str)
             top.append(line)
             number += 1
         number, delimiter = _find_header(top, headings, usual_delimiter)
-        # Spaces in the header show that those in the rows are only there for the eye.
+        # If the header has a space after its delimiters, such spaces in the rows are only formatting.
         is_spaced = any(f"{delimiter} " in line for line in top[number : number + 1])
         records = _records(itertools.chain(top[number:], lines), delimiter, is_spaced)
         header = next(records, [])
@@ -51,7 +51,7 @@ def _find_header(top: list[str], headings: Collection[str], usual: str) -> tuple
         with suppress(csv.Error):
             cells = next(_records(iter(top[above : above + 1]), delimiter), [])
         known = {cell.strip().lower() for cell in cells}.intersection(headings)
-        # The first line with a known name, but one with several cells before what may be a title.
+        # Prefer the first line with a known column name. A line with a single cell may be a title, so it ranks lower.
         return (
             bool(known),
             bool(known) and sum(map(bool, cells)) > 1,

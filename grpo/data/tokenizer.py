@@ -130,12 +130,12 @@ class Tokenizer:
         return np.asarray(self._tokenizer.encode(text, add_special_tokens=False), dtype=np.int32)
 
     def encode_observations(self, observations: Messages, *, after_stop: bool) -> np.ndarray:
-        """All that stands between two replies. `after_stop` says that the model has closed the first itself."""
+        """The tokens between two replies. With `after_stop`, leaves out the stop token that the model has sampled."""
         ids = self.vocabulary.embedded(self.encode_reply(self.chat.between_replies(observations)), "A later turn")
         return ids[1:] if after_stop and len(ids) and ids[0] in self.stop_ids else ids
 
     def as_observation(self, text: str, most_tokens: int) -> str:
-        """Cut to size. A zero-width space breaks up control tokens, with which it could pose as another turn."""
+        """Truncates the text, and breaks up control tokens with a zero-width space so that it cannot fake a turn."""
         text = self._control_tokens.sub(lambda token: f"{token[0][0]}\N{ZERO WIDTH SPACE}{token[0][1:]}", text)
         encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         if len(spans := encoded["offset_mapping"]) <= most_tokens:
@@ -160,7 +160,7 @@ class Tokenizer:
         return text
 
     def leaves_reasoning_open(self, ids: np.ndarray, start_of_reply: str = "") -> bool:
-        """Whether a reply that follows these tokens begins inside its reasoning. They end in `start_of_reply`."""
+        """Whether the reply after `ids` begins inside a reasoning block. `start_of_reply` is a prefill ending `ids`."""
         end = self._tokenizer.decode(ids[-_END_OF_A_PROMPT - len(start_of_reply.encode()) :].tolist())
         return ends_in_reasoning(start_of_reply, opens_reasoning(end.removesuffix(start_of_reply)))
 
@@ -209,7 +209,7 @@ class Tokenizer:
 
 
 def _rows(folder: Path) -> int | None:
-    """Of the model's embedding."""
+    """The number of rows in the model's embedding."""
     if not (folder / "config.json").exists():
         return None
     return int(AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config().vocab_size)

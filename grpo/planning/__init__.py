@@ -1,1 +1,1 @@
-"""What a recipe comes to on given hardware: memory, placement and the order of steps."""
+"""Plans a run for given hardware: memory, placement and the order of steps."""

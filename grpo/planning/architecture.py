@@ -11,21 +11,21 @@ class Architecture:
     layers: int
     width: int
     mlp_width: int
-    """Of all the experts that one token goes through."""
+    """In a MoE model, the summed width of the experts that one token goes through."""
     vocabulary: int
     query_heads: int
     key_heads: int
     head_size: int
     stored_as_float32: bool
     unusual_attention: str | None
-    """What in the model is not plain causal attention, if anything. Its completions then cannot share their prompt."""
+    """How the model departs from plain causal attention, if it does. Prompts then cannot be shared in packing."""
     layer_parameters: int
-    """On average."""
+    """The mean number of parameters in a layer."""
     normalises_heads: bool = False
     experts_per_token: int = 0
     expert_parameters: int = 0
     frozen_parameters: int = 0
-    """By the recipe."""
+    """Parameters that the recipe freezes."""
     adapter_parameters: int = 0
     """These come on top of `parameters`."""
     sees_images: bool = False

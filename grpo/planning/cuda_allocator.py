@@ -10,7 +10,7 @@ _UNSHAREABLE = re.compile(r"\s*(expandable_segments\s*:\s*True|backend\s*:\s*cud
 
 
 def shareable_options(env: Mapping[str, str]) -> dict[str, str]:
-    """The allocator's variables in `env`, with all their other options."""
+    """The allocator's variables in `env`, with the options that break sharing removed."""
     return {
         name: ",".join(option for option in env[name].split(",") if not _UNSHAREABLE.fullmatch(option))
         for name in _VARIABLES

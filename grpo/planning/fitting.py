@@ -8,7 +8,7 @@ from grpo.config.recipe import Trainer
 from grpo.planning.memory import Fit, Workload
 
 _MOST_TOKENS = 16384
-# Smaller passes leave a GPU idle, and computing each layer twice is then the cheaper way to save memory.
+# Smaller micro-batches underuse the GPU. Activation checkpointing is then the cheaper way to save memory.
 _FEWEST_EFFICIENT_TOKENS = 2048
 _FEWEST_TOKENS = 512
 # The allocator loses some to gaps between its blocks, and the estimate may be low.
@@ -16,18 +16,18 @@ _USABLE_SHARE = 0.92
 
 
 def unhindered_fit(settings: Trainer) -> Fit:
-    """Where there is no GPU to run short of."""
+    """The settings to use when GPU memory is no constraint."""
     tokens = settings.microbatch_tokens or _MOST_TOKENS
     return Fit(tokens, bool(settings.activation_checkpointing), bool(settings.optimizer_offload))
 
 
 def fits_within(workload: Workload, free_bytes: int) -> list[Fit]:
-    """The fastest first. Their micro-batch may be below one that the recipe sets."""
+    """The settings that fit, fastest first. Their micro-batch may be smaller than the one that the recipe sets."""
     return [fit for fit in _candidates(workload) if workload.memory(fit).peak <= _USABLE_SHARE * free_bytes]
 
 
 def fits_to_try(workload: Workload, free_bytes: int) -> list[Fit]:
-    """The estimate is for the longest sequences, so a run that it rules out is still tried, at its leanest."""
+    """If nothing fits, the leanest settings are still tried, as the estimate assumes the longest sequences."""
     fits = fits_within(workload, free_bytes) or [*_candidates(workload)][-1:]
     # A micro-batch that the recipe sets is kept. The trainer halves it if it is too large.
     given = workload.recipe.trainer.microbatch_tokens

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 _ENGINE_PASS_TOKENS = 16384  # The most that vLLM reads in one pass, by default.
 _ENGINE_BUFFERS = 2 * GB  # Its sampler, its input buffers, and the CUDA graphs that count towards its share.
-_ENGINE_SLACK = 2 * GB  # Where there is room: vLLM takes any error in these estimates out of its cache.
+_ENGINE_SLACK = 2 * GB  # Added if there is room, since any error in these estimates shrinks vLLM's KV cache.
 _ENGINE_MARGIN = 2 * GB  # Beyond vLLM's share: its CUDA graphs, and what the allocators lose to gaps.
 _MEMORY_ARGUMENTS = ("gpu_memory_utilization", "kv_cache_memory_bytes")
 _WIDER = "Raise `generator.tensor_parallel`."
@@ -39,7 +39,7 @@ def engine_bytes(plan: "Plan", spare: int, total: int, advice: str) -> float:
 
 
 def require_room_to_generate(plan: "Plan", spare: int) -> None:
-    """For the other generators. Megatron's cache holds a whole batch, and torch's grows with its rows."""
+    """For the backends other than vLLM. Megatron allocates a whole batch's KV cache; torch needs one row's."""
     recipe, split = plan.recipe, plan.recipe.trainer.megatron
     ranks, stages = (split.tensor_parallel, split.pipeline_parallel) if plan.shares_weights else (plan.engine_size, 1)
     rows = min(recipe.generator.max_batch, recipe.rollout.prompts * recipe.rollout.group)
@@ -61,14 +61,14 @@ def _pass_bytes(plan: "Plan", ranks: int) -> int:
 
 
 def _cache_of_a_row(plan: "Plan", ranks: int) -> int:
-    """Ranks split the key heads. Where there are more ranks than those, each still holds one."""
+    """KV cache bytes of one sequence on one rank. Ranks split the KV heads, but each holds at least one."""
     model = plan.architecture
     whole = plan.longest_sequence * model.cache_values_per_token * value_bytes(plan.dtype)
     return whole // min(ranks, model.key_heads)
 
 
 def _rows_of_an_engine(plan: "Plan") -> int:
-    """The most that it decodes at once, in a step or in an evaluation."""
+    """The most sequences that one engine decodes at once, in a step or in an evaluation."""
     recipe, engines = plan.recipe, plan.request.generator.slots // plan.request.generator.group
     batches = [(recipe.rollout.prompts, recipe.rollout.group)]
     if recipe.data.has_eval:
@@ -86,5 +86,5 @@ def _bucket_bytes(plan: "Plan") -> int:
 
 
 def _number(value: object) -> float:
-    """vLLM's own check refuses the rest."""
+    """0 for anything but a number. The check of `generator.vllm` reports wrong types."""
     return value if isinstance(value, int | float) else 0

@@ -1,4 +1,4 @@
-"""How much GPU memory training takes. The tests hold this estimate against torch's own allocator."""
+"""Estimates the GPU memory of training. The tests compare the estimate with torch's allocator."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ _NCCL_BUFFERS = GB  # For the communicators of each kind of parallelism.
 
 @dataclass(frozen=True)
 class Fit:
-    """The trainer's settings that trade speed for memory, as they are in force."""
+    """The resolved values of the trainer's settings that trade speed for memory."""
 
     microbatch_tokens: int
     activation_checkpointing: bool
@@ -100,11 +100,11 @@ class Workload:
         return (2 * (norm + 1) + routing * experts) * model.width + attention + mlp * model.mlp_width
 
     def _bytes_a_logit(self) -> int:
-        """Fused, only the logits and their gradient exist. Else each does in fp32 too, and so does the softmax."""
+        """Compiled, only the logits and their gradient exist. Otherwise there are fp32 copies of both and a softmax."""
         return 2 * value_bytes(self.dtype) if compiles_head(self.recipe) else 12
 
     def _gathered(self) -> int:
-        """FSDP2 has the embeddings and two layers whole, and their gradients on the way to the other ranks."""
+        """Bytes that FSDP2 holds unsharded: the embeddings and two layers, with their gradients before reduction."""
         model, trainer = self.model, self.recipe.trainer
         if trainer.backend != "fsdp" or trainer.workers == 1:
             return 0
@@ -117,12 +117,12 @@ def value_bytes(dtype: ComputeDtype) -> int:
 
 
 def compiles_layers(recipe: Recipe, model: Architecture) -> bool:
-    """On a GPU. Routing gives an expert another shape in every pass, and so do unpacked sequences."""
+    """Whether layers are compiled on a GPU. Not with MoE routing or unpacked sequences, whose shapes vary."""
     fixed_shapes = not model.has_experts and model.unusual_attention is None
     return recipe.trainer.backend == "fsdp" and recipe.trainer.compile and fixed_shapes
 
 
 def compiles_head(recipe: Recipe) -> bool:
-    """On a GPU."""
+    """Whether the output layer is compiled on a GPU."""
     truncates = bool(recipe.rollout.top_k) or recipe.rollout.top_p < 1
     return recipe.trainer.compile and not truncates and recipe.trainer.megatron.tensor_parallel == 1

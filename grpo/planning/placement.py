@@ -20,20 +20,20 @@ class Node:
     """Free GPUs, or room for workers on a CPU."""
     domain: str | None = None
     rank: str = ""
-    """Nodes that are near each other in the network sort near each other by this."""
+    """A sort key that keeps nodes together if they are close in the network."""
 
 
 class Slot(NamedTuple):
     node: Node
     gpu: int
-    """Among those that the run holds on the node."""
+    """An index into the GPUs that the run holds on the node."""
 
 
 @dataclass(frozen=True)
 class Need:
     slots: int
     group: int = 1
-    """This many ranks in a row share one copy of the model, and talk at every layer."""
+    """The size of a model-parallel group: consecutive ranks that communicate at every layer."""
 
 
 @dataclass(frozen=True)
@@ -46,12 +46,12 @@ class Request:
 
     @property
     def needs(self) -> tuple[Need, Need]:
-        """Of separate slots. A colocated generator takes the trainer's first ones."""
+        """The slots that each role needs for itself. A colocated generator uses the trainer's first slots."""
         return self.trainer, Need(0) if self.colocated else self.generator
 
     @property
     def parts(self) -> tuple[Need, Need]:
-        """What is placed in turn: the two roles or, colocated, the slots that must suit both and the rest."""
+        """The two parts to place: trainer and generator or, if colocated, the slots that suit both and the rest."""
         if not self.colocated:
             return self.needs
         slots, both = self.trainer.slots, math.lcm(self.trainer.group, self.generator.group)
@@ -86,7 +86,7 @@ def place(nodes: Sequence[Node], request: Request) -> Placement:
         )
     unit, sizes = request.segment_slots, [len(cell) for cell in cells]
     whole = [math.lcm(need.group, unit) for need in request.parts]
-    # If not all groups can be kept within a domain, then those of one role at least.
+    # If not all groups fit within NVLink domains, try to keep those of one role within them.
     for pieces in dict.fromkeys([(whole[0], whole[1]), (whole[0], unit), (unit, whole[1]), (unit, unit)]):
         if shares := _shares(sizes, [need.slots for need in request.parts], pieces):
             break
@@ -117,7 +117,7 @@ def nodes_needed(request: Request) -> int:
 
 
 def _cell_of(node: Node) -> tuple[bool, str]:
-    """A node without a domain is one of its own."""
+    """The node's NVLink domain. A node without one counts as a domain of its own."""
     return node.domain is None, node.domain or node.id
 
 

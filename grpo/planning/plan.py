@@ -1,4 +1,4 @@
-"""What a recipe comes to on given hardware. `check` prints it, and the reservation follows it."""
+"""A recipe resolved for given hardware. `check` prints this plan, and the reservation follows it."""
 
 import hashlib
 import json
@@ -50,7 +50,7 @@ class Hardware:
 class Plan:
     recipe: Recipe
     hardware: Hardware
-    """Of the machine that the plan was made on. On a cluster of other nodes, each worker puts in its own."""
+    """The machine that made the plan. On a remote cluster, each worker substitutes its own hardware."""
     architecture: Architecture
     device: Device
     dtype: ComputeDtype
@@ -64,7 +64,7 @@ class Plan:
     """The share of the GPU that vLLM takes while it is awake."""
 
     def on(self, hardware: Hardware, fit: Fit | None = None, role: ModelRole | None = None) -> "Plan":
-        """With the memory shared out for the GPU of `hardware`. Raises if that cannot hold the run.
+        """This plan with the GPU memory of `hardware` divided between the roles. Raises if the run does not fit.
 
         `fit` is given where it was chosen for another GPU, as all trainers must have the same. `role` is that of the
         worker on this GPU, which needs no room for the other unless they are colocated.
@@ -98,7 +98,10 @@ class Plan:
 
     @property
     def narrows_files(self) -> bool:
-        """Such files may hold an earlier run's training, which loading them to the nearest bfloat16 would lose."""
+        """Whether fp32 weights are loaded into bfloat16 with unbiased rounding.
+
+        Rounding to nearest would erase the small updates of an earlier run.
+        """
         is_wider = self.architecture.stored_as_float32 and self.dtype == "bfloat16"
         return is_wider and self.recipe.model.rounding != "nearest"
 
@@ -117,7 +120,7 @@ class Plan:
 
     @property
     def decodes_in_waves(self) -> bool:
-        """Only vLLM takes new groups while it decodes. Not on a CPU, where a batch's shape changes how it rounds."""
+        """True without continuous batching. That needs vLLM on a GPU: on a CPU it would make rounding vary."""
         return self.generator != "vllm" or self.device == "cpu"
 
     @property
@@ -145,7 +148,7 @@ class Plan:
 
     @property
     def fingerprint(self) -> str:
-        """Of the settings that decide what a step samples and learns. The others change only how fast."""
+        """A hash of the settings that decide what a step samples and learns. The others affect only speed."""
         recipe, method = self.recipe, asdict(self.recipe.algorithm.method)
         settings = recipe.model_dump(include={"rollout", "optimizer"})
         settings["freeze_router"] = recipe.trainer.megatron.freeze_router
@@ -231,7 +234,7 @@ def _generator(settings: Generator, device: Device, has_vllm: bool) -> Engine:
 
 
 def _refit(recipe: Recipe, generator: Engine, device: Device) -> Refit:
-    """The table of routes."""
+    """Chooses how new weights get from the trainer to the generator."""
     trainer, settings = recipe.trainer, recipe.generator
     if not settings.colocated:
         return "broadcast"

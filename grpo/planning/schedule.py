@@ -43,7 +43,7 @@ class Schedule:
         return range(first if is_evaluated and last in checkpoints else min(first, last), last + 1)
 
     def sampling_version(self, step: int, checkpoints: Collection[int]) -> int:
-        """No older than the last checkpoint, which matters when a run was extended, branched or changed there."""
+        """The policy version that samples `step`. No older than the last checkpoint, where a run may have changed."""
         return max(step - 1 - self.recipe.rollout.staleness, 0, *(at for at in checkpoints if at < step))
 
     def current_round(self, step: int, groups: Sequence[GroupSummary], *, are_scored: bool) -> list[GroupId]:

@@ -67,7 +67,7 @@ class Caller:
         return {name: value for name, value in offered.items() if name in wanted - self.reward.args.keys()}
 
     def check(self, problem: Problem) -> None:
-        """Finds now a row that would stop the run when its turn came."""
+        """Raises up front for a row on which the reward would fail mid-run."""
         usual, on_request = self._offered(problem, [_NO_REPLY], ScoringContext(0, 1, 1))
         start = f"{problem.origin}: the reward `{self.reward.label}` needs"
         if missing := self.signature.required - usual.keys() - on_request.keys():
@@ -84,10 +84,10 @@ class Caller:
                 raise BadInput(f"{problem.origin}: for the reward `{self.reward.name}`, {error}.") from None
 
     def form(self, problem: Problem) -> str:
-        """Of TRL's `prompts` and `completions`."""
+        """Whether TRL's `prompts` and `completions` are passed as text or as messages."""
         if self.reward.completions != "auto":
             return self.reward.completions
-        # TRL goes by the row alone. But a text prompt is a conversation here, so a function may ask for that.
+        # TRL decides by the row alone. Here a text prompt is also a chat, so an annotation may ask for messages.
         return "text" if isinstance(problem.prompt, str) and self.signature.annotated_form != "messages" else "messages"
 
     def _offered(
@@ -139,7 +139,7 @@ class Caller:
             "trainer_state": SimpleNamespace(
                 global_step=max(context.step - 1, 0), max_steps=context.steps, epoch=context.epoch
             ),
-            # The reward's process puts functions in the place of these.
+            # The reward's process replaces these with functions.
             "log_metric": None,
             "log_extra": None,
         }

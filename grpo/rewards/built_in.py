@@ -15,7 +15,7 @@ from grpo.rewards.reasoning import split_reply
 from grpo.rewards.results import GAVE_UP
 
 VERSION = 2
-"""Raised when one of them scores a reply differently."""
+"""Increase this whenever a built-in reward changes how it scores a reply."""
 
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 _ABOUT_REASONING = re.compile("think|channel", re.IGNORECASE)

@@ -21,7 +21,7 @@ class RewardCode:
 
     @property
     def fingerprints(self) -> list[str]:
-        """Of what decides each function's scores."""
+        """A hash, for each reward function, of everything that decides its scores."""
         pairs = zip(self.rewards, self.definitions, strict=True)
         return [digest((*definition.identity, reward.completions)) for reward, definition in pairs]
 

@@ -74,7 +74,7 @@ def _untagged(reply: str) -> Answer:
     rest = reply[boxes[-1].end :] if boxes else reply
     if closing := _GSM8K.search(rest):
         return Answer([closing[1]], "start")
-    # A box outranks a remark on "the answer" that follows it, unless that is final, or the box is taken back.
+    # A box wins over a later "the answer is", unless that says "final answer" or follows a retraction.
     retraction = _RETRACTION.search(rest)
     open_from = 0 if not boxes else retraction.start() if retraction else len(rest)
     starts = [words.end() for words in _ANNOUNCED.finditer(rest) if words["final"] or words.start() >= open_from]
@@ -96,7 +96,7 @@ def _tagged(reply: str) -> list[Span]:
 
 
 def _boxes(reply: str) -> list[Span]:
-    """The outermost ones. One that is never closed holds no answer, and takes back those before it."""
+    """The outermost boxes. An unclosed box counts as an empty answer, and cancels those before it."""
     found, opening, depth = [], None, 0
     for brace in _BRACE.finditer(reply):
         if brace["bare"]:
@@ -107,6 +107,6 @@ def _boxes(reply: str) -> list[Span]:
         depth += 1 if brace[0] == "{" or len(brace[0]) > 2 else -(brace[0] == "}")
         if opening and not depth:
             text = reply[opening.end() : brace.start()]
-            found += [Span(opening.start(), brace.end(), text)] * bool(text.strip())  # An empty one is only talked of.
+            found += [Span(opening.start(), brace.end(), text)] * bool(text.strip())  # An empty box is no answer.
             opening = None
     return [Span(opening.start(), len(reply), "")] if opening else found

@@ -16,7 +16,7 @@ _MOST_DIGITS = 30_000
 _MOST_DIGITS_TO_SOLVE = 12
 _TRIED_POINTS, _PRECISION = 3, 40
 
-# They warn that their alarms are off, which is the point.
+# math-verify warns that its timeouts are off. That is intended: the size limits here bound the work.
 for _module in ("math_verify.parser", "math_verify.grader"):
     logging.getLogger(_module).setLevel(logging.ERROR)
 
@@ -127,7 +127,7 @@ def _is_relation(equation: Any) -> bool:
 
 
 def _values(first: Any, second: Any) -> list[tuple[Any, Any]]:
-    """At a few fixed points. Upper and lower case are one symbol, as for math-verify."""
+    """Evaluates both formulas at a few fixed points. Symbols are case-insensitive, as in math-verify."""
     import sympy
     from sympy.core.function import AppliedUndef
 
@@ -145,7 +145,7 @@ def _values(first: Any, second: Any) -> list[tuple[Any, Any]]:
 
 
 def _drops_a_sign(tree: Any) -> bool:
-    """As |x| and the root of a square do."""
+    """Whether the formula discards a sign, as |x| and the root of a square do."""
     import sympy
 
     roots = (power.base for power in tree.atoms(sympy.Pow) if not power.exp.is_integer)

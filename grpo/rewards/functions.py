@@ -55,7 +55,7 @@ def load(definition: Definition) -> tuple[Callable[..., Any], Signature]:
 
 
 def _made_by(factory: Callable[..., Any], signature: Signature, definition: Definition) -> Callable[..., Any]:
-    """A class, or a function that cannot see a completion, is taken for what makes the reward."""
+    """Calls a factory: a class, or a function with no completion parameter, that returns the reward function."""
     if missing := signature.required - definition.args.keys():
         raise _cannot_see(definition.label, f" If it makes the reward function, give `{min(missing)}` in `args`.")
     try:
@@ -78,7 +78,7 @@ def _cannot_see(label: str, advice: str = "") -> BadInput:
 def _signature(function: Callable[..., Any], label: str) -> Signature:
     try:
         parameters = inspect.signature(function).parameters
-    except ValueError:  # One of Python's own.
+    except ValueError:  # A built-in without a signature.
         raise _cannot_see(label) from None
     named = [p for p in parameters.values() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
     annotation = str(parameters["completions"].annotation) if "completions" in parameters else ""

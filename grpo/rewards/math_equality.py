@@ -46,7 +46,7 @@ _UNIT = re.compile(
 )
 _IN_GROUPS_OF_THREE = re.compile(r"-?\d{1,3}(?: \d{3})+(?:\.\d+)?")
 _TYPOGRAPHY = {0x2013: "-", 0xA0: " ", 0x202F: " ", 0x2009: " "} | {0xFF10 + digit: str(digit) for digit in range(10)}
-# What is left of a float's last digits, when a program has written the reference.
+# The relative tolerance for a reference answer that a program printed as a float.
 _FLOAT_NOISE = Decimal("1e-14")
 
 
@@ -117,7 +117,7 @@ def _values(prose: str, at_the_start: bool) -> list[str]:
 
 
 def _bare(text: str) -> str:
-    """Without what only shapes how it is set."""
+    """Strips markup that affects only the typesetting."""
     text = _NO_MEANING.sub("", _WRAPPED.sub(r"\1", text)).removesuffix(".")
     text = re.sub(r"_\{(\d+)\}", r"_\1", re.sub(r"\\[dt]frac", r"\\frac", text))
     return re.sub(r"^\(([A-Za-z])\)$|^0(?=\d:)", r"\1", text)
@@ -164,12 +164,12 @@ def _value_and_unit(text: str) -> tuple[str, str]:
 
 
 def _unread_marks(text: str) -> tuple[int, bool]:
-    """The parser drops primes, and adds up numbers that have only a space between them."""
+    """What the parser would miss: it drops primes, and adds up numbers that have only a space between them."""
     return text.rpartition("=")[2].replace("\\prime", "'").count("'"), bool(re.fullmatch(r"\d+( +\d+)+", text))
 
 
 def _have_as_many(ours: str, theirs: str) -> bool:
-    """Two lists of numbers, which the parser would take for sets."""
+    """False for two lists of numbers of different lengths, which the parser would compare as sets."""
     are_lists = all(re.fullmatch(r"-?\d+(,-?\d+)+", text) for text in (ours, theirs))
     return not are_lists or ours.count(",") == theirs.count(",")
 

@@ -29,7 +29,7 @@ def numbers_in(text: str) -> list[Decimal]:
 
 
 def as_number(text: str) -> Decimal | None:
-    """If it is one number and nothing else."""
+    """The value of `text`, if it is a single number and nothing else."""
     return _value(found) if (found := NUMBER.fullmatch(text.strip())) else None
 
 

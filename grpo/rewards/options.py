@@ -17,7 +17,7 @@ _IN_TURN = re.compile(r"(?:A[).:,]? ?B\b|\(A\),? ?\(B\))")
 
 
 def as_option(text: str) -> str | None:
-    """If it is one letter and nothing else."""
+    """The letter in upper case, if `text` is a single letter and nothing else."""
     return found[1].upper() if (found := _ONE_LETTER.fullmatch(text)) else None
 
 

@@ -26,7 +26,7 @@ class Reading(NamedTuple):
 
 
 def split_reply(reply: str, begins_in_reasoning: bool = False) -> Reading:
-    """`begins_in_reasoning` says that the template has opened it in the prompt. A lone closing mark says so too."""
+    """`begins_in_reasoning`: the prompt ends inside a reasoning block. A lone closing mark implies the same."""
     if has_channels(reply):
         return _by_channel(reply)
     thoughts, start, is_open = [], 0, begins_in_reasoning
@@ -36,7 +36,7 @@ def split_reply(reply: str, begins_in_reasoning: bool = False) -> Reading:
         start += len("thought") * (mark[0] == "<|channel>" and reply.startswith("thought", start))
     if not (thoughts or is_open):
         return Reading("", reply)
-    # What stands before further reasoning is not what the reply ends on.
+    # Only the text after the last reasoning block is final. Any text before that counts as reasoning.
     reasoning = "\n".join(filter(None, map(str.strip, [*thoughts, reply[start:] * is_open])))
     return Reading(reasoning, "" if is_open else reply[start:].strip())
 

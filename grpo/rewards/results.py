@@ -12,7 +12,7 @@ from grpo.config.user_code import without_secrets
 
 
 class _GaveUp(float):
-    """A score of zero that is told from others by its identity."""
+    """A score of zero that can be recognised with `is`."""
 
 
 GAVE_UP = _GaveUp()

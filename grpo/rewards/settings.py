@@ -11,7 +11,7 @@ class Reward(Settings):
     name: Text
     """A built-in reward, `file.py:function` or `package.module:function`. A bare string in `rewards` is this name."""
     metric: Annotated[str, Field(pattern=r"^[\w-]+$")] | None = None
-    """Its scores are logged as `reward/` and this. Unset: the function's name."""
+    """The name under which its scores are logged, as `reward/NAME`. Unset: the function's name."""
     weight: float = 1.0
     """Its factor in the sum of rewards."""
     args: dict[str, Any] = {}
@@ -23,7 +23,7 @@ class Reward(Settings):
     retries: Annotated[int, Field(ge=0, le=20)] = 0
     """How often a failed call is tried again, after 0.5 s and then twice as long each time."""
     concurrency: Annotated[int, Field(ge=1, le=1024)] | None = None
-    """Calls at once. Unset: 32 of an async function, and `cluster.scorers` of the plain ones together."""
+    """Concurrent calls. Unset: 32 for an async function; plain functions share `cluster.scorers` between them."""
     max_missing: Annotated[float, Field(ge=0, le=1)] | None = None
     """The share of a batch whose calls may fail. Unset: none by an exception, and a tenth by timeouts and crashes."""
 

@@ -1,4 +1,4 @@
-"""What a chat template says about tools and turns. Only new text goes through it, never what the model has written."""
+"""Tool calls and turns by the model's chat template. What the model has sampled is never rendered again."""
 
 import json
 import re
@@ -40,12 +40,12 @@ class Chat:
         return self._render([first | {"content": "\n\n".join(parts)}, *rest], None)
 
     def calls_in(self, reply: str, begins_in_reasoning: bool = False) -> list[ToolCall]:
-        """Those that the model only thinks about do not count."""
+        """The tool calls in a reply, except those inside its reasoning."""
         spoken = split_reply(reply, begins_in_reasoning).final
         return FORMATS[self.native_format or "Hermes"](spoken, self._schemas)
 
     def between_replies(self, observations: Messages) -> str:
-        """From the template's stop token, if it ends a reply with one, to the start of the next reply."""
+        """The text between two replies: the end-of-turn token if any, the observations, and the next turn's header."""
         is_call = self.native_format and observations[0]["role"] == "tool"
         called = [ToolCall(observations[0]["name"], {"text": _SAID})] if is_call else []
         reply = assistant_message("" if is_call else _SAID, called)
@@ -57,13 +57,13 @@ class Chat:
             raise BadInput(f"The model's chat template cannot write a second turn: {error}") from None
 
     def _end_of_call(self, marked: str) -> int | None:
-        """A base model may not know the token with which its template ends a turn as a stop token."""
+        """Where a tool call ends. Also looks for the end-of-turn token, which may be no stop token of a base model."""
         plain = self._render([_OPENING, assistant_message(_SAID, []), _OPENING], None)
         closing = re.match(r"\s*([^\s>]+>)", plain.partition(_SAID)[2])
         return _first_after_reply(marked, [*self._stops, *(closing.groups() if closing else ())])
 
     def _format_of_template(self) -> str | None:
-        """By having it write a call, and seeing which reader gets that back."""
+        """Detects the template's tool-call format, by rendering a call and seeing which parser reads it back."""
         called = [_OPENING, assistant_message("", [_TRIED_CALL]), tool_message(_SAID, _SEEN)]
         try:
             opening, whole = self._render(called[:1], self._tools), self._render(called, self._tools)

@@ -22,10 +22,10 @@ class EpisodeState:
         self._calls: list[ToolCall] = []
         self.turns = self._calls_made = self._errors = 0
         self.begins_in_reasoning = False
-        """Of the reply under way, or of the last."""
+        """Whether the current reply, or else the last one, starts inside a reasoning block."""
         self.ending: Ending | None = None
         self.failure: str | None = None
-        """What became of the environment, if it is gone."""
+        """How the environment failed, if it did."""
 
     @property
     def ids(self) -> np.ndarray:
@@ -36,7 +36,7 @@ class EpisodeState:
         return min(self._room, (self._settings and self._settings.max_reply_tokens) or self._room)
 
     def after_reply(self, ids: np.ndarray, logprobs: np.ndarray) -> Question | None:
-        """None if that was the end."""
+        """Records a reply. Returns the request for the tools or the environment, or None if the episode is over."""
         self._append(ids, logprobs, is_own=True)
         self.turns += 1
         self.text, self._is_cut = self._tokenizer.decode(ids), int(ids[-1]) not in self._tokenizer.stop_ids

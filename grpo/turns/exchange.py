@@ -14,7 +14,7 @@ class ToolCall:
     name: str
     arguments: dict[str, Any]
     flaw: str | None = None
-    """Why it could not be read."""
+    """Why the call could not be parsed."""
 
 
 @dataclass(frozen=True)
@@ -43,9 +43,9 @@ Question = Reset | Step | UseTools | Close
 @dataclass(frozen=True)
 class Answer:
     observations: list[str]
-    """One for each call, or the environment's."""
+    """One result for each tool call, or the environment's single observation."""
     reward: float = 0.0
     is_done: bool = False
     errors: int = 0
     failure: str | None = None
-    """What became of the environment, if it is gone."""
+    """How the environment failed, if it did."""

@@ -71,14 +71,14 @@ class Processor:
         return ids, self.pixels(ids, images)
 
     def pixels(self, prompt_ids: np.ndarray, images: Sequence[bytes]) -> Pixels:
-        """Of a prompt that has been encoded. A trainer that shares its process with the generator finds them done."""
+        """The pixel values of an encoded prompt. Cached, for a trainer that shares its process with the generator."""
         digest = _digest(images)
         if digest not in self._latest:
             self.encode(self.token * len(images), images)
         return Pixels(digest, self._latest[digest], np.flatnonzero(prompt_ids == self._processor.image_token_id))
 
     def most_tokens(self, problem: Problem) -> int:
-        """That the problem's images take. Raises if one is broken, or of a shape that the processor refuses."""
+        """An upper bound on the problem's image tokens. Raises if an image is broken or the processor refuses it."""
         total = 0
         for number, content in enumerate(problem.images, 1):
             try:
@@ -115,7 +115,7 @@ def _shared(folder: Path, arguments: str) -> Processor:
 
 
 def processor_files(folder: Path, arguments: Mapping[str, Any]) -> dict[str, str]:
-    """Those that the recipe's settings change, so that a published model sees images as it was trained to."""
+    """The processor's config files with `arguments` applied, so a published model preprocesses as in training."""
     if not arguments:
         return {}
     settings, whole = Processor(folder, arguments).settings, folder / "processor_config.json"
@@ -126,7 +126,7 @@ def processor_files(folder: Path, arguments: Mapping[str, Any]) -> dict[str, str
 
 
 def with_images_placed(messages: Messages, images: int) -> Messages:
-    """With a mark for each image. If it has none, the images open the first user message."""
+    """Ensures one `<image>` mark for each image. Without any marks, the images open the first user message."""
     marks = sum(message["content"].count(MARK) for message in messages)
     if marks not in (0, images):
         raise ValueError(f"its prompt has {marks} place(s) for an image, and it has {images} image(s).")
@@ -138,7 +138,7 @@ def with_images_placed(messages: Messages, images: int) -> Messages:
 
 
 def in_parts(messages: Messages) -> Messages:
-    """As a processor's chat template takes them."""
+    """Splits each message's content into text and image parts, as a processor's chat template expects."""
     return [message | {"content": _parts(message["content"])} for message in messages]
 
 

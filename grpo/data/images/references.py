@@ -21,7 +21,7 @@ Reference = bytes | str
 
 
 def references_in(value: Any) -> list[Reference]:
-    """Of a cell, or of an image part of a message. Parquet fills the fields that an object lacks with nulls."""
+    """The images in a cell, or in a message's image part. Parquet fills an object's missing fields with nulls."""
     if value is None or value != value or value == "":
         return []
     if isinstance(value, str) and value.lstrip().startswith("[") and value.rstrip().endswith("]"):
