@@ -42,7 +42,10 @@ def standalone_source(function: Callable[..., Any]) -> tuple[str, str]:
     named = function.func if isinstance(function, functools.partial) else function
     name = re.sub(r"^<lambda>$", "reward", getattr(named, "__name__", "reward"))
     module = _Module()
-    module.bind(name, function)
+    try:
+        module.bind(name, function)
+    except RecursionError:
+        raise BadInput(f"`{name}` holds data that refers to itself, or is nested too deeply. {_REMEDY}") from None
     folders = [f"import sys\nsys.path.insert(0, {folder!r})" for folder in sorted(module.folders)]
     source = "\n\n".join([*folders, *module.statements]) + "\n"
     if len(source) > MOST_CHARACTERS:
@@ -79,7 +82,8 @@ class _Module:
 
     def _define(self, name: str, value: Any) -> None:
         node, function = _definition(value)
-        namespace = function.__globals__ | _closure(value)
+        bases = {base.__name__: base for base in getattr(value, "__bases__", ()) if _is_defined_here(base)}
+        namespace = function.__globals__ | bases | _closure(value)
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
             # They were worked out when it was defined, from names that may since have changed or gone.
             defaults = function.__defaults__ or (), function.__kwdefaults__ or {}
@@ -150,6 +154,9 @@ class _Module:
             alias = next((known for known, bound in self._bound.items() if bound is value), f"_used_{len(self._bound)}")
             self.bind(alias, value)
             return alias
+        if _is_plain_instance(value):
+            new = f"object.__new__({within(type(value))})"
+            return f"(lambda new, state: vars(new).update(state) or new)({new}, {within(vars(value))})"
         with suppress(Exception):  # Pickling may raise anything.
             if b"__main__" not in (pickled := pickle.dumps(value)):
                 return f"__import__('pickle').loads({pickled!r})"
@@ -159,6 +166,12 @@ class _Module:
 def _is_defined_here(value: object) -> bool:
     is_code = inspect.isclass(value) or (callable(value) and isinstance(inspect.unwrap(value), FunctionType))
     return is_code and not is_importable(value) and not recipe_entry(value)
+
+
+def _is_plain_instance(value: object) -> bool:
+    """Of a class from the script, with all its state in its `__dict__`."""
+    own = type(value).__mro__[:-1]
+    return bool(own) and all(_is_defined_here(kind) and "__slots__" not in vars(kind) for kind in own)
 
 
 def _match_decorators(

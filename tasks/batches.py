@@ -52,6 +52,8 @@ class Batches(ABC):
         reason: object
         try:
             entry = self.journal.entry(step)
+            while self.journal.damaged_commits:
+                self._log.warn(f"{self.journal.damaged_commits.pop()} Its groups are generated again.")
             if entry and entry.stamp.settings != self.settings:
                 reason = "Sampling or training settings have changed."
             elif entry and entry.stamp.environment != self._environment and not self.is_applied(step):
@@ -63,10 +65,13 @@ class Batches(ABC):
         self._folder.set_step_aside(self.journal, step, reason)
         return None
 
-    def set_aside_if_too_old(self, step: int) -> None:
-        """For an unfinished entry. Trainers start from the last checkpoint, so no engine can get older weights."""
-        if self.stamp(step).version < self.version(step):
+    def to_generate(self, step: int) -> list[GroupId]:
+        """The missing groups. An unfinished entry starts over if no engine can get the weights that began it."""
+        missing = self.missing(step)
+        if missing and self.stamp(step).version < self.version(step):  # Trainers start from the last checkpoint.
             self._folder.set_step_aside(self.journal, step, "The weights that began to sample it are gone.")
+            return self.missing(step)
+        return missing
 
     def stamp(self, step: int) -> Stamp:
         entry = self.entry(step)

@@ -2,6 +2,7 @@
 
 import uuid
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 
 from checkpoints.journal.entry import Entry
@@ -17,97 +18,105 @@ from tasks.batches import Batches
 _MOST_BYTES_ON_A_STOP = 10**9
 
 
+@dataclass(eq=False)
+class _Step:
+    """One that has a folder of commits."""
+
+    batches: Batches
+    number: int
+    call: Pending[None] | None = None
+    written: str | None = None
+    """Its compacted file, which waits until no trainer reads the step's earlier one."""
+    is_compacted: bool = False
+
+
 class Compactions:
     def __init__(self, manager: WorkerManager, all_batches: list[Batches], log: RunLog) -> None:
         self._manager, self._log = manager, log
-        self._open = {(batches, step) for batches in all_batches for step in batches.journal.steps_with_commits()}
-        """The steps that have a folder of commits."""
-        self._under_way: dict[tuple[Batches, int], Pending[None]] = {}
-        self._replacements: dict[tuple[Batches, int], str] = {}
-        """Files that are written, and wait until no trainer reads the step's earlier file."""
-        self._done: set[tuple[Batches, int]] = set()
+        self._steps: dict[tuple[Batches, int], _Step] = {}
+        for batches in all_batches:
+            for step in batches.journal.steps_with_commits():
+                self.expect(batches, step)
 
     def expect(self, batches: Batches, step: int) -> None:
-        self._open.add((batches, step))
+        self._steps.setdefault((batches, step), _Step(batches, step))
 
     def begin(self) -> None:
         """For the steps that are whole. One whose scorer is lost is begun again the next time."""
-        for batches, step in self._open - self._done - self._under_way.keys() - self._replacements.keys():
-            if not self._is_final(batches, step) or not (entry := _entry(batches, step)):
+        for step in self._steps.values():
+            if step.call or step.written or step.is_compacted or not _is_final(step) or not (entry := _entry(step)):
                 continue
-            if not batches.journal.has_ledger(step):  # Nothing was added to its file.
-                self._done.add((batches, step))
+            if not step.batches.journal.has_ledger(step.number):  # Nothing was added to its file.
+                step.is_compacted = True
             elif scorers := self._manager.scorers:
-                self._submit(batches, step, entry, scorers[step % len(scorers)])
+                self._submit(step, entry, scorers[step.number % len(scorers)])
 
     def clean_up(self) -> None:
         """Removes the commits of the compacted steps. No worker may be reading them."""
         self._manager.poll()
-        while self._replacements:
-            (batches, step), file = self._replacements.popitem()
-            self._adopt(batches, step, file)
-        for batches, step in self._done:
-            if (
-                batches.journal.path(step).exists() and batches.journal.commits(step).exists()
-            ):  # Unless it was set aside.
-                batches.journal.remove_commits(step)
-        self._open -= self._done
-        self._done = set()
+        for step in list(self._steps.values()):
+            self._adopt(step)
+            if step.is_compacted:
+                if len(step.batches.journal.paths(step.number)) == 2:  # Unless it was set aside.
+                    step.batches.journal.remove_commits(step.number)
+                del self._steps[step.batches, step.number]
 
     def finish(self) -> None:
         self.begin()
-        self._manager.wait("checkpoint", "compact", lambda: list(self._under_way.values()))
+        self._manager.wait("checkpoint", "compact", lambda: [step.call for step in self._steps.values() if step.call])
         self.clean_up()
 
     def finish_without_workers(self, *, is_stop: bool) -> None:
         """Also writes a file for each step that is generated and not yet scored, for people to look at."""
-        self._replacements.clear()
-        for batches, step in self._open - self._done:
-            journal = batches.journal
-            size = sum(file.stat().st_size for file in journal.commits(step).glob("*.parquet"))
-            if (entry := _entry(batches, step)) and not (is_stop and size > _MOST_BYTES_ON_A_STOP):
-                if journal.has_ledger(step) and (batches.is_applied(step) or not batches.has_gaps(step)):
-                    compact(journal.folder, file := _new_file(batches, step), *compaction_of(entry))
-                    journal.adopt(step, file)
-                if self._is_final(batches, step):
-                    self._done.add((batches, step))
-        self._under_way.clear()
+        for step in self._steps.values():
+            batches, number, journal = step.batches, step.number, step.batches.journal
+            step.call = step.written = None
+            size = sum(file.stat().st_size for file in journal.commits(number).glob("*.parquet"))
+            if step.is_compacted or (is_stop and size > _MOST_BYTES_ON_A_STOP) or not (entry := _entry(step)):
+                continue
+            if journal.has_ledger(number) and (batches.is_applied(number) or not batches.has_gaps(number)):
+                compact(journal.folder, file := _new_file(step), *compaction_of(entry))
+                journal.adopt(number, file)
+            step.is_compacted = _is_final(step)
         self.clean_up()
 
-    def _is_final(self, batches: Batches, step: int) -> bool:
-        return batches.is_applied(step) or batches.are_generated_and_scored(step)
-
-    def _submit(self, batches: Batches, step: int, entry: Entry, scorer: WorkerGroup[ScoringWorker]) -> None:
-        file, (groups, labels, stamp) = _new_file(batches, step), compaction_of(entry)
-        self._under_way[batches, step] = self._manager.submit(
+    def _submit(self, step: _Step, entry: Entry, scorer: WorkerGroup[ScoringWorker]) -> None:
+        file, (groups, labels, stamp) = _new_file(step), compaction_of(entry)
+        step.call = self._manager.submit(
             scorer,
-            lambda worker, _: worker.compact(batches.journal.folder, file, groups, labels, stamp),
-            partial(self._after_compaction, batches, step, file),
+            lambda worker, _: worker.compact(step.batches.journal.folder, file, groups, labels, stamp),
+            partial(self._after_compaction, step, file),
         )
 
-    def _after_compaction(self, batches: Batches, step: int, file: str, call: Pending[None]) -> None:
-        del self._under_way[batches, step]
+    def _after_compaction(self, step: _Step, file: str, call: Pending[None]) -> None:
+        step.call = None
         if call.fault:
             self._log.note_fault(call.fault)
-        elif batches.journal.path(step).exists():
-            self._replacements[batches, step] = file
-        else:
-            self._adopt(batches, step, file)
+            return
+        step.written = file
+        if not step.batches.journal.path(step.number).exists():
+            self._adopt(step)
 
-    def _adopt(self, batches: Batches, step: int, file: str) -> None:
-        if (batches.journal.folder / file).exists():  # Unless the step was set aside meanwhile.
+    def _adopt(self, step: _Step) -> None:
+        file, step.written, journal = step.written, None, step.batches.journal
+        if file and (journal.folder / file).exists():  # Unless the step was set aside meanwhile.
             with suppress(StorageFailed):  # The commits stay, and the stage that next writes reports the disk.
-                batches.journal.adopt(step, file)
-                self._done.add((batches, step))
+                journal.adopt(step.number, file)
+                step.is_compacted = True
 
 
-def _entry(batches: Batches, step: int) -> Entry | None:
+def _is_final(step: _Step) -> bool:
+    return step.batches.is_applied(step.number) or step.batches.are_generated_and_scored(step.number)
+
+
+def _entry(step: _Step) -> Entry | None:
     """None if it is damaged. A step that was trained on is returned even if the settings have changed since."""
+    batches, number = step.batches, step.number
     with suppress(Damaged):
-        return batches.journal.entry(step) if batches.is_applied(step) else batches.entry(step)
+        return batches.journal.entry(number) if batches.is_applied(number) else batches.entry(number)
     return None
 
 
-def _new_file(batches: Batches, step: int) -> str:
+def _new_file(step: _Step) -> str:
     """A temporary name. Only the flow renames it, so a scorer that was given up for dead can spoil nothing."""
-    return f"{batches.journal.commits(step).name}/compacted-{uuid.uuid4().hex[:8]}.partial"
+    return f"{step.batches.journal.commits(step.number).name}/compacted-{uuid.uuid4().hex[:8]}.partial"

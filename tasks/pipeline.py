@@ -28,10 +28,9 @@ class Pipeline:
 
     def begin_generating(self, batches: Batches, step: int) -> None:
         """Starts generating the step's missing groups, without waiting."""
-        if (batches, step) in self._generations or not batches.missing(step):
+        if (batches, step) in self._generations or not (missing := batches.to_generate(step)):
             return
-        batches.set_aside_if_too_old(step)
-        stamp, missing = batches.stamp(step), batches.missing(step)
+        stamp = batches.stamp(step)
         engines = self._recovery.engines_with(stamp.version)
         self._manager.fill("scorer")
         scoring = self._scoring(batches, step)

@@ -96,7 +96,8 @@ class Recovery:
                 raise Damaged(f"The journal has lost step {step}.")
             metrics = policy.train(step, run.folder.rollouts.folder, entry)
         except Damaged as damage:
-            rewind(run, step - 1, f"Step {step} cannot be trained again as it was.")
+            run.folder.rollouts.forget(step)
+            keep_what_can_be_replayed(run, step - 1)
             raise Damaged(f"{damage} Start the run again, and it goes on from there.") from None
         except UnsoundStep as fault:
             rewind(run, step - 1, fault)

@@ -13,7 +13,7 @@ def rewind(run: Run, step: int, reason: object) -> None:
 
 def keep_what_can_be_replayed(run: Run, checkpoint: int) -> None:
     """`checkpoint` is the step that the trainers start from."""
-    _tidy(run, run.log.record.step + 1, "It is from steps that the run went back on.")
+    _tidy(run, run.log.record.step + 1 + run.recipe.rollout.staleness, "It is from steps that the run went back on.")
     if run.log.record.step >= run.recipe.steps:
         rewind(run, run.recipe.steps, "`steps` was lowered.")
     for step in range(checkpoint + 1, run.log.record.step + 1):

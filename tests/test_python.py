@@ -127,6 +127,22 @@ def test_a_function_takes_along_its_helpers_closures_defaults_and_data():
     assert loaded(made(2))[1] == loaded(made(2))[1] != loaded(made(3))[1]
 
 
+def test_an_object_that_is_called_takes_along_its_class_and_its_state():
+    class Scaled:
+        def __init__(self, scale):
+            self.scale, self.words = scale, {"a"}
+
+    class Counter(Scaled):
+        def __call__(self, completion):
+            return self.scale * sum(word in self.words for word in completion.split())
+
+    counter = Counter(3)
+    assert loaded(counter)[0]("a b a") == 6
+    counter.words = counter
+    with pytest.raises(grpoflow.BadInput, match="refers to itself"):
+        standalone_source(counter)
+
+
 def scaled(function):
     return functools.wraps(function)(lambda *arguments: 10 * function(*arguments))
 

@@ -1,5 +1,6 @@
 """What the flow knows of one step in the journal: where each group is stored, and its summary."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -46,6 +47,15 @@ class Location(NamedTuple):
 class StoredGroup(NamedTuple):
     summary: GroupSummary
     location: Location
+
+
+def stored_in(file: str, sha256: str | None, summaries: Iterable[GroupSummary]) -> list[StoredGroup]:
+    """The groups of a file that holds exactly those, in that order, with a row for each completion."""
+    groups, row = [], 0
+    for summary in summaries:
+        groups.append(StoredGroup(summary, Location(file, sha256, row, len(summary.completions))))
+        row += len(summary.completions)
+    return groups
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 
 from checkpoints.files import record_file, sync, writing_to
 from checkpoints.journal.columns import OPTIONAL, optional_columns, to_group, to_table
-from checkpoints.journal.entry import Entry, Location, Stamp, StoredGroup
+from checkpoints.journal.entry import Entry, Location, Stamp, StoredGroup, stored_in
 from checkpoints.versions import require_known_format
 from grpo.algorithm.metrics import part_labels
 from grpo.algorithm.rollouts import Group, GroupId, Score
@@ -29,11 +29,7 @@ _STAMP_KEY = b"grpoflow"
 def write_commit(journal: Path, file: str, groups: Sequence[Group], stamp: Stamp) -> list[StoredGroup]:
     """It counts only once the flow has recorded what this returns, so it needs no scratch name."""
     _write(journal / file, groups, {name for group in groups for name in optional_columns(group)}, (), stamp)
-    sha256, starts = record_file(journal / file).sha256, accumulate((len(g.completions) for g in groups), initial=0)
-    return [
-        StoredGroup(summary_of(group), Location(file, sha256, row, len(group.completions)))
-        for group, row in zip(groups, starts, strict=False)
-    ]
+    return stored_in(file, record_file(journal / file).sha256, map(summary_of, groups))
 
 
 def compact(

@@ -8,12 +8,11 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
 from checkpoints.files import remove_folder, sync, writing_to
-from checkpoints.journal.entry import Entry, Location, Stamp, StoredGroup
+from checkpoints.journal.entry import Entry, Stamp, StoredGroup, stored_in
 from checkpoints.journal.group_files import GroupReader, read_entry
 from checkpoints.lines import JsonLines
 from checkpoints.versions import require_known_format
@@ -34,6 +33,8 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._entries: dict[int, tuple[object, Entry]] = {}
+        self.damaged_commits: list[Damaged] = []
+        """Those that reading entries has passed over."""
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:06d}.parquet"
@@ -64,6 +65,10 @@ class Journal:
         if entry := self._load(step):
             self._remember(step, entry, identity)
         return entry
+
+    def forget(self, step: int) -> None:
+        """Has the entry read from its files again, after a worker has found one of them damaged."""
+        self._entries.pop(step, None)
 
     def read(self, step: int) -> Rollouts | None:
         """With all tokens and texts."""
@@ -97,12 +102,7 @@ class Journal:
         with writing_to(self.path(step)):
             (self.folder / file).replace(self.path(step))
             sync(self.folder)
-        starts = accumulate((group.location.rows for group in entry.groups), initial=0)
-        groups = [
-            StoredGroup(summary, Location(self.path(step).name, None, row, location.rows))
-            for (summary, location), row in zip(entry.groups, starts, strict=False)
-        ]
-        self._remember(step, Entry(groups, entry.stamp))
+        self._remember(step, Entry(stored_in(self.path(step).name, None, entry.summaries), entry.stamp))
 
     def remove_commits(self, step: int) -> None:
         """After `adopt`, once no worker reads them any more."""
@@ -124,10 +124,11 @@ class Journal:
                 require_known_format(line["stamp"]["format"], ledger.path)
                 stamp = Stamp.of_stored(line["stamp"])
                 scores |= {GroupId(*id): [Score(*score) for score in own] for id, own in line.get("scores", ())}
-                with suppress(Damaged):
-                    committed += (
-                        read_entry(self.folder, line["commit"], line["sha256"]).groups if "commit" in line else []
-                    )
+                try:
+                    if "commit" in line:
+                        committed += read_entry(self.folder, line["commit"], line["sha256"]).groups
+                except Damaged as damage:
+                    self.damaged_commits.append(damage)
         except (KeyError, TypeError) as error:
             raise Damaged(f"{ledger.path} is damaged: {error!r}") from None
         compacted = read_entry(self.folder, self.path(step).name) if self.path(step).exists() else None

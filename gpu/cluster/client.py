@@ -115,7 +115,7 @@ class Cluster:
 
     def results(self, ticket: Ticket) -> dict[str, Any] | None:
         """None while they are awaited. What a worker raised is its result, and the others' may then be missing."""
-        for worker, reply in list(ticket.replies.items())[len(ticket.results) :]:
+        for worker, reply in itertools.islice(ticket.replies.items(), len(ticket.results), None):
             if reply.payload is None:
                 raise WorkerLost(worker, f"has died.\n{reply.death}")
             ticket.results[worker] = pickle.loads(reply.payload)

@@ -3,7 +3,6 @@
 An engine that is lost costs only its unfinished groups, which the others take.
 """
 
-import math
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -17,11 +16,10 @@ from gpu.generators.jobs import GenerationJob, Progress
 from gpu.refit.coordination import ModelWorkerGroup
 from gpu.workers.groups import Pending
 from gpu.workers.manager import WorkerManager
+from grpo.algorithm.batch import losses_allowed
 from grpo.algorithm.rollouts import Assignment, GroupId, Sampling
 from grpo.errors import EnvironmentFailed, PermanentError
 from grpo.planning.schedule import in_waves
-
-_LOST_SHARE = 0.1
 
 Wave = Sequence[GroupId]
 
@@ -61,7 +59,7 @@ class Generation:
             zip(groups, write_handouts(file, self._for_engines(map(assignment, groups))), strict=True)
         )
         self._job, self._is_whole_round = GenerationJob(file, stamp, sampling), len(groups) == len(round)
-        self._losses_allowed = max(math.ceil(_LOST_SHARE * len(round) * copies), copies)
+        self._losses_allowed = losses_allowed(len(round) * copies, copies)
         self._room = dict.fromkeys(engines, 1 if plan.decodes_in_waves else plan.completions_in_an_engine // copies)
         self._taken = {engine: [] for engine in engines}
         self._began = self._last_commit = time.monotonic()

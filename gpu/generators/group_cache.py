@@ -32,7 +32,7 @@ class GroupCache:
     def keep(self, rows: torch.Tensor) -> None:
         """`rows` are in order, so a prompt's rows stay together."""
         self._prompt_of = self._prompt_of[rows]
-        self._admit = torch.arange(len(rows)) - torch.searchsorted(self._prompt_of, self._prompt_of)
+        self._index_in_group = torch.arange(len(rows)) - torch.searchsorted(self._prompt_of, self._prompt_of)
         for layer in self._layers:
             layer.own = [cached[rows] for cached in layer.own]
 
@@ -70,15 +70,15 @@ class GroupCache:
         rows, heads, fold, size = by_row.shape
         if rows == len(self._lengths) * self._copies:
             return by_row.unflatten(0, (-1, self._copies)).transpose(1, 2).flatten(2, 3)
-        seated = by_row.new_zeros((len(self._lengths), heads, self._copies, fold, size))
-        seated[self._prompt_of, :, self._admit] = by_row
-        return seated.flatten(2, 3)
+        by_group = by_row.new_zeros((len(self._lengths), heads, self._copies, fold, size))
+        by_group[self._prompt_of, :, self._index_in_group] = by_row
+        return by_group.flatten(2, 3)
 
     def _by_row(self, by_prompt: torch.Tensor) -> torch.Tensor:
-        seated = by_prompt.unflatten(2, (self._copies, -1))
-        if len(self._admit) == len(self._lengths) * self._copies:
-            return seated.transpose(1, 2).flatten(0, 1)
-        return seated[self._prompt_of, :, self._admit]
+        by_group = by_prompt.unflatten(2, (self._copies, -1))
+        if len(self._index_in_group) == len(self._lengths) * self._copies:
+            return by_group.transpose(1, 2).flatten(0, 1)
+        return by_group[self._prompt_of, :, self._index_in_group]
 
 
 def _attend(

@@ -5,13 +5,13 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from grpo.algorithm.batch import losses_allowed
 from grpo.algorithm.rollouts import Score
 from grpo.config.recipe import Recipe
 from grpo.errors import RewardFailed
 from grpo.rewards.settings import Reward
 
 ASYNC_CONCURRENCY = 32
-_LOST_SHARE = 0.1
 
 
 class ScoredGroup(NamedTuple):
@@ -93,7 +93,7 @@ class BatchOutcome:
             allowed = math.floor(round(share * self._size, 6))
         else:
             is_lost = call.kind in ("timeout", "crash")
-            allowed = max(math.ceil(_LOST_SHARE * self._size), call.completions) if is_lost else 0
+            allowed = losses_allowed(self._size, call.completions) if is_lost else 0
         if count > allowed:
             too_many = (
                 f"Calls for {count} of {self._size} completions have failed, and `max_missing` allows {allowed}. "

@@ -117,8 +117,8 @@ class MegatronTrainer:
         share, updates = self.network.weights.share_on_host, self.optimizer.updates
         state = {"updates": torch.tensor(updates)} if self.ranks.rank == 0 else {}
         for kind in MOMENTS:
-            state |= share(self.optimizer.contribution(kind), f"{kind}/")
-        return Snapshot(share(self.optimizer.contribution("master")), state)
+            state |= share(self.optimizer.shards(kind), f"{kind}/")
+        return Snapshot(share(self.optimizer.shards("master")), state)
 
     def restore(self, checkpoint: Path) -> None:
         self.optimizer.load(DcpFolder(checkpoint / "weights"), "master")

@@ -1,9 +1,8 @@
-"""The run's worker processes: starts missing ones, calls them under time limits, and drops those that fail.
+"""The run's live workers: calls them under time limits, and replaces those that fail.
 
 Many calls can be under way at once. The flow has one thread, so every wait here also looks after all the others.
 """
 
-import itertools
 import re
 import time
 from collections.abc import Callable, Hashable, Sequence
@@ -12,25 +11,20 @@ from typing import TYPE_CHECKING, Any
 
 from checkpoints.run_folder import Role, WorkerRecord
 from gpu.cluster.actor import WorkerRaised
-from gpu.cluster.calls import Invocation, build, invocation
+from gpu.cluster.calls import Invocation, invocation
 from gpu.cluster.client import ClusterLost, OutOfTime, WorkerLost
 from gpu.cluster.context import RunContext
 from gpu.cluster.heartbeat import BEAT_SECONDS
-from gpu.cluster.messages import Spawn
 from gpu.cluster.reservation import Reservation, WorkerSlot
-from gpu.processes.variables import worker_environment
-from gpu.scorers.limits import share_of
 from gpu.scorers.worker import ScoringWorker
-from gpu.workers.builders import model_worker
 from gpu.workers.groups import Pending, Result, Worker, WorkerGroup
+from gpu.workers.launcher import WorkerLauncher
 from gpu.workers.time_limits import Limit, TimeLimits
 from grpo.errors import PermanentError, RetriesSpent, Unavailable
-from grpo.planning.plan import Hardware
 
 if TYPE_CHECKING:
     from gpu.workers.model_worker import ModelWorker
 
-_MOST_REWARD_PROCESSES = 16
 _DEVICE_FAULT = re.compile(
     r"uncorrectable (ECC|NVLink)|unspecified launch failure|CUDA-capable device|CUDA unknown error"
 )
@@ -41,7 +35,7 @@ class WorkerManager:
         self._run, self._plan, self.reservation = run, run.plan, Reservation(run)
         self._groups: dict[tuple[Role, int], WorkerGroup[Any]] = {}
         self._pending: list[Pending[Any]] = []
-        self._hardware: dict[tuple[str | None, str | None], Hardware] = {}
+        self._launcher = WorkerLauncher(run, self.reservation)
         self._limits = TimeLimits(run.plan.recipe.recovery.timeouts)
         self._life_checked = 0.0
 
@@ -65,21 +59,18 @@ class WorkerManager:
         roles = tuple(dict.fromkeys("trainer" if r == "generator" and self._plan.shares_weights else r for r in roles))
         try:
             cluster = self.reservation.open()
-            vacant = [(role, at) for role in roles for at in range(self._count(role)) if (role, at) not in self._groups]
-            spawns = {key: self._spawns(*key) for key in vacant}
-            started = iter(cluster.spawn([*itertools.chain(*spawns.values())]) if vacant else ())
+            vacant = [
+                (role, at)
+                for role in roles
+                for at in range(self._launcher.count(role))
+                if (role, at) not in self._groups
+            ]
+            new = self._launcher.launch(cluster, vacant) if vacant else []
         except Exception as fault:
             raise self._after_fault(fault, None)  # noqa: B904 (it is the fault itself, or has it as its cause)
-        for (role, index), own in spawns.items():
-            ranks = self._ranks(role, index)
-            records = [
-                WorkerRecord(role=role, rank=rank, host=host, pid=pid, log=f"logs/{spawn.worker}.log")
-                for rank, spawn, (host, pid) in zip(ranks, own, started, strict=False)
-            ]
-            slots = [self.reservation.slots[role][rank] for rank in ranks]
-            self._groups[role, index] = WorkerGroup(role, index, [spawn.worker for spawn in own], slots, records)
-        if vacant:
-            self._build([self._groups[key] for key in vacant])
+        if new:
+            self._groups |= {(group.role, group.index): group for group in new}
+            self._build(new)
 
     def call(self, limit: Limit, group: WorkerGroup[Worker], call: Callable[[Worker, int], Result]) -> list[Result]:
         """`call` gets a stand-in for each worker, with its rank, and calls one of its methods."""
@@ -259,54 +250,24 @@ class WorkerManager:
     def _of_role(self, role: Role) -> list[WorkerGroup[Any]]:
         return [self._groups[key] for key in sorted(self._groups) if key[0] == role]
 
-    def _count(self, role: Role) -> int:
-        return {"trainer": 1, "generator": self._plan.engines, "scorer": len(self.reservation.slots["scorer"])}[role]
-
-    def _ranks(self, role: Role, index: int) -> range:
-        size = len(self.reservation.slots[role]) // self._count(role)
-        return range(index * size, (index + 1) * size)
-
-    def _spawns(self, role: Role, index: int) -> list[Spawn]:
-        cluster, logs, ranks = self._plan.recipe.cluster, self._run.folder.logs, self._ranks(role, index)
-        attempt = next(n for n in itertools.count(1) if not (logs / f"{role}-{ranks[0]}-attempt-{n}.log").exists())
-        spawns, by_ipc = [], self._plan.refit == "CUDA IPC"
-        for rank in ranks:
-            name, slot = f"{role}-{rank}-attempt-{attempt}", self.reservation.slots[role][rank]
-            env = worker_environment(role, rank, slot.gpu, slot.cores, is_local=cluster.is_local, uses_cuda_ipc=by_ipc)
-            spawns.append(
-                Spawn(name, slot.node, logs / f"{name}.log", self._run.inputs.workdir, env | cluster.variables)
-            )
-        return spawns
-
     def _build(self, groups: list[WorkerGroup[Any]]) -> None:
         self._announce()
-        builds = [[self._contents(group, rank) for rank in range(len(group.names))] for group in groups]
+        builds = [[self._launcher.contents(group, rank) for rank in range(len(group.names))] for group in groups]
         self._results("start", [*map(self._submit, groups, builds)])
         if not self._plan.recipe.cluster.is_local:
             models: list[WorkerGroup[ModelWorker]] = [group for group in groups if group.role != "scorer"]
             for group, found in zip(models, self.call_each("start", models, lambda w, _: w.hardware()), strict=True):
-                self._hardware |= {(slot.node, slot.gpu): own for slot, own in zip(group.slots, found, strict=True)}
+                self._launcher.learn_hardware(group, found)
             self._announce()
 
     def _announce(self) -> None:
         records = [record for role in ("trainer", "generator", "scorer") for record in self._records(role)]
-        known = [self._plan.hardware] if self._plan.recipe.cluster.is_local else self._hardware.values()
-        self._run.listener.workers_started(records, "; ".join(sorted({one.summary for one in known})) or None)
+        self._run.listener.workers_started(records, self._launcher.hardware_summary)
 
     def _records(self, role: Role) -> list[WorkerRecord]:
         """An engine on the trainers' weights is listed with their processes."""
         groups = self.engines if role == "generator" else self._of_role(role)
         return [record.model_copy(update={"role": role}) for group in groups for record in group.records]
-
-    def _contents(self, group: WorkerGroup[Any], rank: int) -> Invocation:
-        name, slot = group.names[rank], group.slots[rank]
-        if group.role == "scorer":
-            total, place = self._plan.recipe.cluster.scorers, (group.index, self._count("scorer"))
-            processes = share_of(total, *place) if total else min(slot.cores, _MOST_REWARD_PROCESSES)
-            return build(ScoringWorker, name, self.reservation.rewards, processes, *place)
-        # A replacement would count as taken what the other role already holds of their GPU.
-        known = self._hardware.get((slot.node, slot.gpu))
-        return build(model_worker, self._run.inputs.model.folder, self._plan, slot.address, known, name)
 
 
 class _Raised(WorkerLost):

@@ -103,3 +103,8 @@ def _packed(sizes: Sequence[int], count: int) -> tuple[int, list[list[int]]]:
         bins[at].append(item)
         heapq.heapreplace(loads, (load + sizes[item], at))
     return max(loads)[0], [sorted(members) for members in bins]
+
+
+def losses_allowed(completions: int, at_once: int) -> int:
+    """How many of a batch may go without a reward for a crash or a timeout: a tenth, or what one such loss takes."""
+    return max(math.ceil(completions / 10), at_once)

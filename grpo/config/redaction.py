@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from grpo.errors import BadInput
 
 Value = TypeVar("Value")
-GroupRank = tuple[str, ...]
+KeyPath = tuple[str, ...]
 """The path of keys to a value. List indices are left out, even if they were written as keys."""
 
 HIDDEN = "[hidden]"
@@ -26,10 +26,10 @@ _SHORTEST_SECRET = 8
 _LEAST_NUMERIC_KEY = 10**9
 
 
-def redacted(tree: Value, place: GroupRank = ()) -> Value:
+def redacted(tree: Value, place: KeyPath = ()) -> Value:
     """`tree`, whose key path is `place`, with possible secrets hidden. `${env:NAME}` references are kept."""
 
-    def hide(place: GroupRank, text: str) -> str:
+    def hide(place: KeyPath, text: str) -> str:
         return _secret_parts(place).sub(lambda part: part[0] if _REFERENCE.fullmatch(part[0]) else HIDDEN, text)
 
     return _mapped(tree, hide, place)
@@ -42,7 +42,7 @@ def secrets_in(tree: object, *, only_keys: bool = False) -> tuple[str, ...]:
     """
     found: set[str] = set()
 
-    def collect(place: GroupRank, text: str) -> str:
+    def collect(place: KeyPath, text: str) -> str:
         pattern = _LOGIN if only_keys and not _NAME_OF_A_KEY.search(place[-1]) else _secret_parts(place)
         parts = [*pattern.findall(text), *(os.environ.get(name, "") for name in _REFERENCE.findall(text))]
         logins = [login for part in parts for login in _LOGIN_AND_QUERY.findall(part)]
@@ -76,12 +76,12 @@ def names_a_variable(text: str) -> bool:
     return bool(_REFERENCE.search(text))
 
 
-def may_hold_secrets(place: GroupRank) -> bool:
+def may_hold_secrets(place: KeyPath) -> bool:
     return place[:2] in _PASSED_ON or place == _MLFLOW_URI
 
 
 def require_usable_references(tree: object) -> None:
-    def check(place: GroupRank, text: str) -> str:
+    def check(place: KeyPath, text: str) -> str:
         key = ".".join(place)
         if may_hold_secrets(place) and HIDDEN in text:
             raise BadInput(f"`{key}` is {HIDDEN}, as in a report or run.json. The run's recipe.yaml has its value.")
@@ -95,7 +95,7 @@ def require_usable_references(tree: object) -> None:
     _mapped(tree, check)
 
 
-def _secret_parts(place: GroupRank) -> re.Pattern[str]:
+def _secret_parts(place: KeyPath) -> re.Pattern[str]:
     if place[:2] in _PASSED_ON or (place[:2] == ("generator", "vllm") and _NAME_OF_A_KEY.search(place[-1])):
         return _EVERYTHING
     if place[:2] == ("cluster", "slurm"):
@@ -108,7 +108,7 @@ def _is_path(text: str) -> bool:
     return text.startswith("/") and os.path.exists(text)  # noqa: PTH110 (Path's raises on a name that is too long)
 
 
-def _mapped(value: Value, change: Callable[[GroupRank, str], str], place: GroupRank = ()) -> Value:
+def _mapped(value: Value, change: Callable[[KeyPath, str], str], place: KeyPath = ()) -> Value:
     result: Any = value
     if isinstance(value, dict):
         result = {

@@ -9,7 +9,7 @@ from grpo.data.problems import Messages, Row
 from grpo.turns.toy import age_of
 
 _NAMES = "Mia Nick Ben Anna Tom Sara Leo Emma Max Lily Sam Kate Jack Nina Paul Rose".split()  # noqa: SIM905
-_SURNAMES = "Hill Wood King Bell Ford Gray Hall RunnerPool Long Park Reed Ross Shaw Ward West Lee".split()  # noqa: SIM905
+_SURNAMES = "Hill Wood King Bell Ford Gray Hall Lane Long Park Reed Ross Shaw Ward West Lee".split()  # noqa: SIM905
 _COLOURS = ("red", "green", "blue", "yellow", "black", "purple")
 _HELD_OUT = 100
 

@@ -9,7 +9,7 @@ import signal
 import pytest
 
 from checkpoints.journal.journal import Journal
-from grpo.errors import EnvironmentFailed, RewardFailed
+from grpo.errors import Damaged, EnvironmentFailed, RewardFailed
 from tests.flows.test_many_workers import STALE, kill
 from tests.flows.test_resume import APART, interrupt, undisturbed
 
@@ -159,3 +159,20 @@ def test_a_bounded_journal_still_replays(project, inline):
     inline.calls.clear()
     project.flow(*settings)
     assert ((project.weights(), project.learning()), inline.count("generate")) == (expected, 1)
+
+
+def test_a_commit_that_a_trainer_finds_damaged_is_the_only_one_generated_again(project, inline):
+    settings = "generator.max_batch=4", "data.eval=null"
+    expected = undisturbed(project, *settings)
+
+    def damage(_):
+        file = min(project.folder.rollouts.commits(2).glob("*.parquet"))
+        file.write_bytes(file.read_bytes().replace(b"Say", b"Sax"))
+
+    inline.before("compact", damage, call=2)
+    with pytest.raises(Damaged, match="SHA-256 is not the recorded one"):
+        project.flow(*settings)
+    inline.calls.clear()
+    project.flow(*settings)
+    assert ((project.weights(), project.learning()), inline.count("generate")) == (expected, 1 + 3 + 3)
+    assert "Its groups are generated again" in project.events("warning")[-1]["message"]

@@ -75,3 +75,13 @@ def test_a_stale_run_resumes_exactly(project, inline, method, call):
     assert all(project.folder.rollouts.path(step + 1).exists() for step in project.folder.checkpoints.steps())
     project.flow(*DEMANDING, *STALE)
     assert (project.weights(), project.learning()) == expected
+
+
+def test_a_stale_run_keeps_what_it_had_generated_ahead(project, inline):
+    settings = *STALE, "data.eval=null"
+    interrupt(project, inline, "begin_save", 1, *settings)
+    project.folder.write_record(project.folder.require_record().model_copy(update={"step": 1}))  # As if in `train`.
+    project.folder.metrics.replace(project.folder.metrics.read()[:1])
+    inline.calls.clear()
+    project.flow(*settings)
+    assert (inline.count("generate"), project.events("set aside")) == (1, [])

@@ -1,5 +1,6 @@
 import csv
 import gzip
+import hashlib
 import io
 import json
 
@@ -14,6 +15,7 @@ from grpo.data import json_rows
 from grpo.data.files import require_plain_number
 from grpo.data.settings import Data
 from grpo.data.splits import load_splits
+from grpo.data.toy import TOY_DATA
 from grpo.errors import BadInput
 from tests.support.shapes import SHAPES
 
@@ -414,3 +416,8 @@ def test_an_answer_that_a_spreadsheet_has_garbled_is_refused(load, cell):
     with pytest.raises(BadInput, match=r"row 3: .*spreadsheet's"):
         for problem in load(f"prompt;answer\nOne?;1,000\nTwo?;{cell}\n", "data.csv").train:
             require_plain_number(problem)
+
+
+def test_the_built_in_data_sets_are_as_released_so_that_runs_on_them_resume():
+    rows = json.dumps({name: make() for name, make in TOY_DATA.items()})
+    assert hashlib.sha256(rows.encode()).hexdigest()[:16] == ""

@@ -1,6 +1,5 @@
 """Megatron's gradient buffers and distributed optimizer, with the same update as the `fsdp` trainer's."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +9,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from checkpoints.rounding import compute_copy
 from checkpoints.tensor_files import TensorSource
 from gpu.models.megatron.network import Network
+from gpu.models.megatron.weights import Shards
 from gpu.trainers.adamw import new_adamw, normalise
 from gpu.workers.ranks import Ranks
 from grpo.config.recipe import Recipe
@@ -64,15 +64,8 @@ class ShardedOptimizer:
         for shard in self._shards.values():
             shard.of("step").fill_(count)
 
-    def contribution(self, kind: str) -> Callable[[str], torch.Tensor | None]:
-        def own(name: str) -> torch.Tensor | None:
-            if (shard := self._shards.get(name)) is None:
-                return None
-            values = shard.master.new_zeros(self._network.parameters[name].shape)
-            values.view(-1)[shard.span] = shard.of(kind)
-            return values
-
-        return own
+    def shards(self, kind: str) -> Shards:
+        return {name: (shard.span, shard.of(kind)) for name, shard in self._shards.items()}
 
     def load(self, source: TensorSource, kind: str, prefix: str = "") -> None:
         for name, shard in self._shards.items():

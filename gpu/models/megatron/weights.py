@@ -1,9 +1,9 @@
 """Between a rank's parameters and whole tensors under the names in the model's files, by the family's rules."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
-from itertools import islice
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,8 +16,22 @@ from gpu.workers.ranks import Ranks
 
 Tensors = Mapping[str, torch.Tensor]
 Index = tuple[torch.Tensor | slice, ...]
-# For a parameter's name: something of its shape that has this rank's values and else zeros, or None if it has none.
-Contribution = Callable[[str], torch.Tensor | None]
+# By parameter: the stretch of it, flattened, that this rank's optimizer holds, and the values there.
+Shards = Mapping[str, tuple[slice, torch.Tensor]]
+
+
+class _Piece(NamedTuple):
+    """One rank's shard of a parameter."""
+
+    rank: int
+    part: int
+    """Its tensor-parallel rank."""
+    shape: torch.Size
+    span: slice
+
+    @property
+    def length(self) -> int:
+        return int(self.span.stop - self.span.start)
 
 
 class Weights:
@@ -83,7 +97,7 @@ class Weights:
                     else:
                         piece = tensor.new_empty(self.described[stored][theirs].shape)
                     if self._ranks.size > 1 and piece.numel():
-                        dist.broadcast(_bytes(piece), rank)
+                        dist.broadcast(piece, rank)
                     tensor[theirs] = piece
                 yield from ((name, tensor) for name in (stored, *self._aliases.get(stored, ())))
 
@@ -104,35 +118,61 @@ class Weights:
     def _wanted(self, rule: Rule, only: Collection[str] | None) -> list[str]:
         return [s for s in rule.sources if only is None or any(n in only for n in (s, *self._aliases.get(s, ())))]
 
-    def share_on_host(self, own: Contribution, prefix: str = "") -> dict[str, torch.Tensor]:
-        """Copies in fp32 of the whole tensors that fall to this rank."""
-        share: dict[str, torch.Tensor] = {}
-        loads, tensors = [0] * self._ranks.size, self._scattered(own)
-        while True:
-            # A tensor for each rank, and only then the copies, so that no rank waits for another's copy.
-            kept: dict[str, torch.Tensor] = {}
-            count = 0
-            for stored, tensor in islice(tensors, self._ranks.size):
-                writer, count = loads.index(min(loads)), count + 1
-                loads[writer] += tensor.numel()
-                if self._ranks.size > 1:
-                    dist.reduce(_bytes(tensor), writer)
-                if writer == self._ranks.rank:
-                    kept |= dict.fromkeys((stored, *self._aliases.get(stored, ())), tensor)
-            if not count:
-                return share
-            share |= {prefix + name: host_copy(tensor) for name, tensor in kept.items()}
+    def share_on_host(self, own: Shards, prefix: str = "") -> dict[str, torch.Tensor]:
+        """Copies in fp32 of the whole tensors that fall to this rank. Each value crosses the network once."""
+        size, share = self._ranks.size, dict[str, torch.Tensor]()
+        pieces, loads = self._pieces(own), [0] * size
+        for start in range(0, len(self._originals), size):
+            dealt: list[list[Rule]] = [[] for _ in range(size)]
+            for rule in self._originals[start : start + size]:
+                dealt[writer := loads.index(min(loads))].append(rule)
+                loads[writer] += sum(piece.length for piece in pieces[rule.name])
+            received = self._exchange(dealt, pieces, own)
+            for rule in dealt[self._ranks.rank]:
+                for stored, tensor in self._assembled(rule, pieces[rule.name], received):
+                    share |= {prefix + name: host_copy(tensor) for name in (stored, *self._aliases.get(stored, ()))}
+        return share
 
-    def _scattered(self, own: Contribution) -> Iterator[tuple[str, torch.Tensor]]:
-        """Each stored tensor with this rank's values in place. Every value is on one rank, so a sum completes it."""
-        for rule in self._originals:
-            values = own(rule.name) if rule.name in self._parameters and self.is_original(rule.name) else None
-            for stored in rule.sources:
-                tensor = torch.zeros(self.described[stored].shape, device=self._like.device)
-                if values is not None:
-                    ours, theirs = self._places(rule.name, self._part)[stored]
-                    tensor[theirs] = values[ours]
-                yield stored, tensor
+    def _pieces(self, own: Shards) -> dict[str, list[_Piece]]:
+        held = {
+            name: _Piece(self._ranks.rank, self._part, self._parameters[name].shape, span)
+            for name, (span, _) in own.items()
+            if self.is_original(name)
+        }
+        pieces: dict[str, list[_Piece]] = {}
+        for theirs in self._ranks.each(held):
+            for name, piece in theirs.items():
+                pieces.setdefault(name, []).append(piece)
+        return pieces
+
+    def _exchange(
+        self, dealt: Sequence[Sequence[Rule]], pieces: Mapping[str, list[_Piece]], own: Shards
+    ) -> dict[tuple[str, int], torch.Tensor]:
+        """Sends each rank the shards of the rules that it was dealt. Returns them by parameter and sender."""
+        rank, size = self._ranks.rank, self._ranks.size
+        mine = [[own[r.name][1] for r in rules for piece in pieces[r.name] if piece.rank == rank] for rules in dealt]
+        due = sorted(((r.name, piece) for r in dealt[rank] for piece in pieces[r.name]), key=lambda one: one[1].rank)
+        arrived = sent = torch.cat([self._like.new_empty(0, dtype=torch.float32), *(t for ts in mine for t in ts)])
+        if size > 1:
+            from_each = [sum(piece.length for _, piece in due if piece.rank == sender) for sender in range(size)]
+            arrived = sent.new_empty(sum(from_each))
+            dist.all_to_all_single(arrived, sent, from_each, [sum(map(len, shards)) for shards in mine])
+        shards = arrived.split([piece.length for _, piece in due]) if due else ()
+        return {(name, piece.rank): shard for (name, piece), shard in zip(due, shards, strict=True)}
+
+    def _assembled(
+        self, rule: Rule, pieces: Sequence[_Piece], received: Mapping[tuple[str, int], torch.Tensor]
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        parameters = {}
+        for part in {piece.part for piece in pieces}:
+            own = sorted((piece for piece in pieces if piece.part == part), key=lambda piece: piece.span.start)
+            parameters[part] = torch.cat([received[rule.name, piece.rank] for piece in own]).view(own[0].shape)
+        for stored in rule.sources:
+            tensor = torch.empty(self.described[stored].shape, device=self._like.device)
+            for part, values in parameters.items():
+                ours, theirs = self._places(rule.name, part)[stored]
+                tensor[theirs] = values[ours]
+            yield stored, tensor
 
     def _find_places(self, name: str, part: int) -> dict[str, tuple[Index, Index]]:
         """For each source: where a tensor-parallel rank's values stand in its parameter, and where in the source."""
@@ -154,8 +194,3 @@ class Weights:
                 places[stored] = (at,), (rows[at] - start,)
             start += count
         return places
-
-
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """Summed as bytes, values keep every bit. As numbers, -0.0 would not."""
-    return tensor.view(torch.uint8)
