@@ -37,12 +37,12 @@ from grpo.planning.plan import Plan
 class _Pass:
     trees: list[Tree]
     own: list[Completion]
-    """Those that this context-parallel rank takes through the output layer. It may have none."""
+    """The completions that this context-parallel rank takes through the output layer. It may have none."""
     own_tokens: np.ndarray
     """Their places among the pass's completion tokens."""
 
 
-# From a pass and its `own` hidden states, to what the backward pass starts from and what is kept of the pass.
+# (pass index, hidden states of `own`) -> (the scalar to backpropagate, the result to keep)
 _Finish = Callable[[int, torch.Tensor], tuple[torch.Tensor, Any]]
 _IDLE = completions_in(IDLE.trees)
 
@@ -55,7 +55,7 @@ class MegatronTrainer:
         self.network = Network(model_folder, plan, split, ranks)
         self.described, self.settings = self.network.weights.described, in_force(self.network.config, split)
         self.optimizer = ShardedOptimizer(self.network, plan.recipe, ranks)
-        if plan.dtype != "float32":  # The files may be more exact than the model in memory.
+        if plan.dtype != "float32":  # The files may have more precision than the compute dtype.
             self.optimizer.load(SafetensorsFolder(model_folder), "master")
         # Always from the base model's files, whatever checkpoint the policy is restored from.
         self._reference = Network(model_folder, plan, split, ranks) if plan.recipe.algorithm.kl else None
@@ -69,7 +69,7 @@ class MegatronTrainer:
         self.speaks_for_its_copy = self._reports and self._context_rank == 0
 
     def logprobs(self, groups: Sequence[Group]) -> Logprobs:
-        """Known to the last stage only."""
+        """Empty on all but the last pipeline stage."""
         passes = self._passes([Tree(group.prompt_ids, group.completions) for group in groups])
         own = [found.sampled.cpu().numpy() for found in self._logprobs(self.network, passes)]
         if not self.network.is_last:
@@ -155,7 +155,7 @@ class MegatronTrainer:
         old: Logprobs | None,
         reference: torch.Tensor | None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The output layer's backward pass is done here, in chunks. What it returns has the loss's gradient."""
+        """Backpropagates the output layer in chunks. Returns a surrogate loss with the same gradient, and logprobs."""
         head, ids = self._heads[self.network], completion_ids(completions, self._device)
         targets = token_targets(completions, objective, old, reference, self._device)
         chunks = head.chunks(len(ids), self.microbatch_tokens)
@@ -195,7 +195,7 @@ class MegatronTrainer:
         return kept
 
     def _token_order(self, length: int) -> torch.Tensor:
-        """The tokens of each context-parallel rank in turn. Megatron gives each one piece from either end."""
+        """Token indices ordered by context-parallel rank. Megatron gives each rank one chunk from each end."""
         ranks, tokens = self._split.context_parallel, torch.arange(length, device=self._device)
         pieces = tokens.chunk(2 * ranks)
         return torch.cat([pieces[at] for rank in range(ranks) for at in (rank, -1 - rank)]) if ranks > 1 else tokens

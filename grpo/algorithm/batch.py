@@ -21,7 +21,7 @@ class GroupPart:
     id: GroupId
     completions: Sequence[int]
     rewards: list[float | None]
-    """Of the whole group."""
+    """The rewards of the whole group."""
     batch_deviation: float
 
     def of(self, group: Group) -> Group:
@@ -52,7 +52,7 @@ def training_batch(groups: Sequence[GroupSummary], recipe: Recipe) -> list[Group
 
 
 def replica_shares(batch: Sequence[GroupSummary], recipe: Recipe) -> list[Share]:
-    """Groups go to the updates in turn. An empty batch, which is a skipped step's, has no updates."""
+    """Assigns groups to updates round-robin. A skipped step has an empty batch, and no updates."""
     spread, updates = deviation([reward for group in batch for reward in group.rewards()]), recipe.algorithm.updates
     dealt = [_balanced(batch[update::updates], spread, recipe) for update in range(updates if batch else 0)]
     return [[update[replica] for update in dealt] for replica in range(recipe.trainer.replicas)]
@@ -106,5 +106,5 @@ def _packed(sizes: Sequence[int], count: int) -> tuple[int, list[list[int]]]:
 
 
 def losses_allowed(completions: int, at_once: int) -> int:
-    """How many of a batch may go without a reward for a crash or a timeout: a tenth, or what one such loss takes."""
+    """How many completions may lose their reward to crashes or timeouts: a tenth, or all that one failure hits."""
     return max(math.ceil(completions / 10), at_once)

@@ -419,5 +419,7 @@ def test_an_answer_that_a_spreadsheet_has_garbled_is_refused(load, cell):
 
 
 def test_the_built_in_data_sets_are_as_released_so_that_runs_on_them_resume():
-    rows = json.dumps({name: make() for name, make in TOY_DATA.items()}, default=bool)  # An image's bytes depend on zlib.
+    rows = json.dumps(
+        {name: make() for name, make in TOY_DATA.items()}, default=bool
+    )  # An image's bytes depend on zlib.
     assert hashlib.sha256(rows.encode()).hexdigest()[:16] == "5bc672872655736d"

@@ -17,7 +17,7 @@ from grpo.config.recipe import Recipe
 
 @dataclass(frozen=True)
 class _Shard:
-    """The stretch of a flattened parameter that this rank updates."""
+    """The slice of a flattened parameter that this rank updates."""
 
     span: slice
     master: torch.Tensor
@@ -46,7 +46,7 @@ class ShardedOptimizer:
         self._parts = [part for part in self._optimizer.chained_optimizers if not part.is_stub_optimizer]
         self._shards: dict[str, _Shard] = {}
         for part in self._parts:
-            # Which Adam it takes depends on what else is installed, and they keep their state in different ways.
+            # Megatron's choice of Adam depends on what is installed, and their states differ. So use torch's.
             groups = [group | {"decays": group["wd_mult"] > 0} for group in part.optimizer.param_groups]
             part.optimizer = new_adamw([(group["params"], group["decays"]) for group in groups], recipe.optimizer)
             for name, parameter in network.parameters.items():
@@ -75,7 +75,7 @@ class ShardedOptimizer:
 
     @torch.no_grad()
     def copy_to_model(self) -> None:
-        """Megatron's own copy would round to the nearest."""
+        """Copies the master weights with `model.rounding`. Megatron's own copy always rounds to nearest."""
         for name, shard in self._shards.items():
             own = self._network.parameters[name].detach().view(-1)[shard.span]
             if own.data_ptr() != shard.master.data_ptr():

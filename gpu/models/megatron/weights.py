@@ -1,4 +1,4 @@
-"""Between a rank's parameters and whole tensors under the names in the model's files, by the family's rules."""
+"""Converts between a rank's Megatron parameters and the unsharded tensors of the model's files."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -16,7 +16,7 @@ from gpu.workers.ranks import Ranks
 
 Tensors = Mapping[str, torch.Tensor]
 Index = tuple[torch.Tensor | slice, ...]
-# By parameter: the stretch of it, flattened, that this rank's optimizer holds, and the values there.
+# By parameter: the slice of the flattened parameter that this rank's optimizer holds, and its values.
 Shards = Mapping[str, tuple[slice, torch.Tensor]]
 
 
@@ -65,7 +65,7 @@ class Weights:
 
     @torch.no_grad()
     def read(self, source: TensorSource, name: str, target: torch.Tensor, prefix: str = "") -> None:
-        """Fills something of the parameter's shape."""
+        """Reads this rank's part of parameter `name` into `target`, which has the parameter's shape."""
         for stored, (ours, theirs) in self._places(name, self._part).items():
             if isinstance(source, SafetensorsFolder):  # It is mapped, so only this rank's pages are read.
                 whole = source.read(stored)
@@ -119,7 +119,7 @@ class Weights:
         return [s for s in rule.sources if only is None or any(n in only for n in (s, *self._aliases.get(s, ())))]
 
     def share_on_host(self, own: Shards, prefix: str = "") -> dict[str, torch.Tensor]:
-        """Copies in fp32 of the whole tensors that fall to this rank. Each value crosses the network once."""
+        """This rank's share of the unsharded tensors, in fp32 on the host. Each value crosses the network once."""
         size, share = self._ranks.size, dict[str, torch.Tensor]()
         pieces, loads = self._pieces(own), [0] * size
         for start in range(0, len(self._originals), size):
