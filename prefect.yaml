@@ -31,5 +31,4 @@ deployments:
     tags: [grpoflow]
     parameters: {suite: cpu}
     schedules: [{cron: "0 2 * * *", timezone: UTC, slug: each-night}]
-    concurrency_limit: {limit: 1, collision_strategy: CANCEL_NEW}
     work_pool: *pool

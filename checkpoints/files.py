@@ -2,19 +2,22 @@
 
 import ctypes
 import errno
+import glob
 import hashlib
 import os
 import re
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from pydantic import BaseModel
 
-from grpo.errors import Damaged, StorageFailed
+from checkpoints.lock import Lock
+from grpo.errors import Damaged, FolderLost, StorageFailed
 
 _SCRATCH_MARK = ".partial-"
 _STORAGE_CAUSES = {
@@ -26,6 +29,8 @@ _STORAGE_CAUSES = {
     errno.EPERM: "There is no permission to write",
 }
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_PROBE_BYTES = 2**20
+_HELD: list[Lock] = []
 
 
 class FileRecord(BaseModel):
@@ -36,6 +41,7 @@ class FileRecord(BaseModel):
 @contextmanager
 def writing_to(path: Path) -> Iterator[None]:
     """Turns a refusal by the file system into `StorageFailed`, however a library has wrapped it."""
+    require_held(path)
     try:
         yield
     except StorageFailed:
@@ -53,6 +59,42 @@ def writing_to(path: Path) -> Iterator[None]:
                 ) from error
             cause = cause.__cause__ or cause.__context__
         raise
+
+
+def folder_lock(folder: Path) -> Lock:
+    return Lock(folder / ".lock")
+
+
+@contextmanager
+def holding(folder: Path, if_taken: Exception) -> Iterator[None]:
+    """Locks the folder. Once it is deleted or moved, this process writes nothing more under its path."""
+    with ExitStack() as stack:
+        try:
+            with writing_to(folder):
+                folder.mkdir(parents=True, exist_ok=True)
+                _HELD.append(lock := stack.enter_context(folder_lock(folder)))
+        except BlockingIOError:
+            raise if_taken from None
+        stack.callback(_HELD.remove, lock)
+        yield
+
+
+def require_held(path: Path) -> None:
+    """Another run may by now have a folder of its own there."""
+    for lock in _HELD:
+        if path.is_relative_to(folder := lock.file.parent) and lock.is_lost():
+            raise FolderLost(
+                f"{folder}, or its file .lock, was deleted or moved while it was in use. "
+                "If it was moved, `grpoflow resume` goes on from its new place."
+            )
+
+
+def require_room(folder: Path) -> None:
+    """A full disk often shows only as a process that has died, since it could not even log why."""
+    with suppress(OSError), writing_to(folder), tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
+        while probe.tell() < _PROBE_BYTES:
+            probe.write(bytes(_PROBE_BYTES))
+        os.fsync(probe.fileno())
 
 
 def scratch_beside(path: Path) -> Path:
@@ -93,14 +135,32 @@ def write_whole(path: Path, text: str, *, private: bool = False) -> None:
 @contextmanager
 def whole_folder(path: Path) -> Iterator[Path]:
     """Yields a scratch folder that takes the place of `path` if the block ends well."""
-    scratch = scratch_beside(path)
-    with writing_to(path):
-        scratch.mkdir(parents=True)
+    with writing_to(path), scratch_folder(path) as scratch:
+        yield scratch
+        put_in_place(scratch, path)
+
+
+@contextmanager
+def scratch_folder(beside: Path, mode: int = 0o777) -> Iterator[Path]:
+    """It is removed at the end. If this process is killed, the next one that needs such a folder removes it."""
+    remove_abandoned_scratch(beside)
+    scratch = scratch_beside(beside)
+    scratch.parent.mkdir(parents=True, exist_ok=True)
+    with Lock(Path(f"{scratch}.lock")) as lock:
         try:
+            scratch.mkdir(mode)
             yield scratch
-            put_in_place(scratch, path)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
+            lock.file.unlink(missing_ok=True)
+
+
+def remove_abandoned_scratch(beside: Path) -> None:
+    for file in beside.parent.glob(f".{glob.escape(beside.name)}{_SCRATCH_MARK}*.lock"):
+        with suppress(OSError):  # It is another user's.
+            if file.with_suffix("").exists() and not Lock(file).is_taken():
+                shutil.rmtree(file.with_suffix(""))
+                file.unlink()
 
 
 def put_in_place(scratch: Path, path: Path) -> None:

@@ -2,6 +2,8 @@
 
 import json
 import os
+import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,8 @@ Line = dict[str, Any]
 
 
 class JsonLines:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, flaw_in: Callable[[Line], str | None] = lambda _: None) -> None:
+        self.path, self._flaw_in = path, flaw_in
 
     def read(self) -> list[Line]:
         return self.read_from(0)[0] if self.path.exists() else []
@@ -26,10 +28,7 @@ class JsonLines:
             for number, text in enumerate(stream, 1):
                 if text.endswith(b"\n"):
                     position += len(text)
-                    try:
-                        lines += [json.loads(text)] if text.strip() else []
-                    except ValueError:
-                        raise Damaged(f"{self.path}, line {number} is not JSON. Mend or delete that line.") from None
+                    lines += [self._parsed(text, number)] if text.strip() else []
         return lines, position
 
     def append(self, line: Line) -> None:
@@ -45,6 +44,21 @@ class JsonLines:
 
     def replace(self, lines: list[Line]) -> None:
         write_whole(self.path, "".join(map(_encoded, lines)))
+
+    def _parsed(self, text: bytes, number: int) -> Line:
+        try:
+            line: Line = json.loads(text)
+            flaw = self._flaw_in(line) if isinstance(line, dict) else "is no JSON object"
+        except (ValueError, RecursionError):
+            flaw = "is not JSON"
+        if flaw:
+            raise Damaged(f"{self.path}, line {number} {flaw}. Mend or delete that line.")
+        return with_shared_keys(line)
+
+
+def with_shared_keys(line: Line) -> Line:
+    """A long run keeps thousands of lines in memory, and their keys would take most of it."""
+    return {sys.intern(key): value for key, value in line.items()}
 
 
 def _encoded(line: Line) -> str:

@@ -26,6 +26,11 @@ def has_weights(folder: Path) -> bool:
     return any((folder / file).exists() for file in (SINGLE_FILE, INDEX))
 
 
+def has_vocabulary(folder: Path) -> bool:
+    """Without one, transformers makes up an empty tokenizer."""
+    return any(matches(name, _VOCABULARY) for name in companion_files(folder))
+
+
 def is_adapter(folder: Path) -> bool:
     return (folder / ADAPTER_CONFIG).is_file() and not has_weights(folder)
 
@@ -43,10 +48,10 @@ def companion_files(folder: Path) -> dict[str, Path]:
 def adapted_companions(base: Path, adapter: Path) -> dict[str, Path]:
     """The adapter's own files win, as its training may have added tokens. Two tokenizers' files must not mix."""
     own = {name: file for name, file in companion_files(adapter).items() if name != "config.json"}
-    has_vocabulary = any(matches(name, _VOCABULARY) for name in own)
+    has_own_vocabulary = any(matches(name, _VOCABULARY) for name in own)
     settings = json.loads(own["tokenizer_config.json"].read_bytes()) if "tokenizer_config.json" in own else {}
     has_template = "chat_template" in settings or any(matches(name, _TEMPLATES) for name in own)
-    replaced = _VOCABULARY * has_vocabulary + _TOKEN_LISTS * bool(settings) + _TEMPLATES * has_template
+    replaced = _VOCABULARY * has_own_vocabulary + _TOKEN_LISTS * bool(settings) + _TEMPLATES * has_template
     return {name: file for name, file in companion_files(base).items() if not matches(name, replaced)} | own
 
 

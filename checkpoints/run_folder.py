@@ -1,23 +1,22 @@
 """The run folder's layout, its lock, and run.json."""
 
-import fcntl
 import json
-import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
 from checkpoints.base_model import SourceModel
-from checkpoints.files import remove_scratch, set_aside, write_whole, writing_to
+from checkpoints.files import folder_lock, holding, remove_scratch, set_aside, write_whole, writing_to
 from checkpoints.journal.journal import Journal
+from checkpoints.line_shapes import flaw_in_event, flaw_in_metrics
 from checkpoints.lines import JsonLines, Line
 from checkpoints.migration import StoredRecipe, migrated
-from checkpoints.store import CheckpointStore
+from checkpoints.store import METRICS, CheckpointStore
 from checkpoints.versions import FORMAT
 from grpo.config.former_defaults import FormerDefaults
 from grpo.config.recipe import Recipe
@@ -29,9 +28,6 @@ from grpo.planning.memory import Fit
 
 Role = Literal["trainer", "generator", "scorer"]
 State = Literal["running", "completed", "paused", "failed", "cancelled"]
-
-# `grpoflow status` holds the lock for an instant, to see whether anyone else does.
-_LOCK_PATIENCE_SECONDS = 1.0
 
 
 class WorkerRecord(BaseModel):
@@ -123,12 +119,11 @@ class RunFolder:
         self.functions = path / "functions"
         self.model = path / "model"
         self.report = path / "report.html"
-        self.metrics = JsonLines(path / "metrics.jsonl")
-        self.events = JsonLines(path / "events.jsonl")
+        self.metrics = JsonLines(path / METRICS, flaw_in_metrics)
+        self.events = JsonLines(path / "events.jsonl", flaw_in_event)
         self.rollouts = Journal(path / "rollouts")
         self.evaluations = Journal(path / "evaluations")
         self.checkpoints = CheckpointStore(path / "checkpoints")
-        self._lock_file = path / ".lock"
 
     def read_record(self) -> RunRecord | None:
         """As the record of this folder, even if it was written in another."""
@@ -211,26 +206,16 @@ class RunFolder:
                 raise BadInput(f"`output`: {self.path} holds files, and is no run folder. Choose a new `output`.")
 
     def is_in_use(self) -> bool:
-        if not self._lock_file.exists():
-            return False
-        with self._lock_file.open("rb") as stream:
-            return not _try_lock(stream, fcntl.LOCK_SH)
+        return folder_lock(self.path).is_taken()
 
     def in_use_error(self) -> BadInput:
         return BadInput(f"Another process is using the run folder {self.path}. Wait for it, or choose a new `output`.")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The kernel lets go of the lock when its holder dies."""
-        with writing_to(self.path):
-            self.logs.mkdir(parents=True, exist_ok=True)
-            stream = self._lock_file.open("ab")
-        with stream:
-            deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
-            while not _try_lock(stream, fcntl.LOCK_EX):
-                if time.monotonic() > deadline:
-                    raise self.in_use_error()
-                time.sleep(0.05)
+        with holding(self.path, self.in_use_error()):
+            with writing_to(self.logs):
+                self.logs.mkdir(exist_ok=True)
             for folder in (self.path, self.rollouts.folder, self.evaluations.folder, self.checkpoints.folder):
                 remove_scratch(folder)
             yield
@@ -254,11 +239,3 @@ def home_of(recipe: str, workdir: Path) -> Path:
 
 def evaluation_rewards(metrics: list[Line]) -> dict[int, float]:
     return {line["step"]: line["eval/reward"] for line in metrics if line.get("eval/reward") is not None}
-
-
-def _try_lock(stream: IO[bytes], kind: int) -> bool:
-    try:
-        fcntl.flock(stream, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

@@ -1,13 +1,14 @@
 """The record of an open run: run.json, metrics.jsonl and events.jsonl. Only the flow's tasks write to it."""
 
-import time
 from collections.abc import Callable
 from typing import Any
 
-from checkpoints.lines import Line
+from checkpoints.lines import Line, with_shared_keys
 from checkpoints.run_folder import RankPlacement, RunFolder, RunRecord, WorkerRecord
+from grpo.clock import awake
 from grpo.config.recipe import Recipe
 from grpo.config.redaction import scrubbed
+from grpo.errors import TimeLimit
 
 
 class RunLog:
@@ -20,7 +21,7 @@ class RunLog:
         """In the stage under way. Those that fail after it often do so only because it did."""
         self.on_warning: Callable[[str], object] = print
         self._measured: Line = {}
-        self._step_began = time.monotonic()
+        self._step_began = awake()
 
     def begin_stage(self, stage: str, step: int | None) -> None:
         self.stage, self.step, self.first_failed_worker = stage, step, None
@@ -33,8 +34,12 @@ class RunLog:
     def note(self, event: str, message: str, **details: Any) -> None:
         self._folder.note(event, scrubbed(message, self._recipe.secrets), **details)
 
-    def note_fault(self, fault: Exception, event: str = "fault") -> None:
-        self.note(event, str(fault).partition("\n")[0], stage=self.stage, step=self.step)
+    def note_fault(self, fault: Exception) -> None:
+        """Once, although a worker's death fails all its calls."""
+        if not getattr(fault, "is_noted", False):
+            vars(fault)["is_noted"] = True
+            event = "time limit" if isinstance(fault, TimeLimit) else "fault"
+            self.note(event, str(fault).partition("\n")[0], stage=self.stage, step=self.step)
 
     def warn(self, message: str) -> None:
         """It shows in the Prefect UI, the terminal, `grpoflow status` and the report."""
@@ -62,20 +67,22 @@ class RunLog:
         self.measure({f"time/{stage}": self.record.step_metrics.get(f"time/{stage}", 0) + seconds})
 
     def start_timing_step(self) -> None:
-        self._step_began = time.monotonic()
+        self._step_began = awake()
 
     def finish_step(self, step: int) -> bool:
         """Writes the step's line of metrics, and returns whether it is new."""
         line, is_new = self.metrics_of(step), not self.metrics or self.metrics[-1]["step"] < step
         if is_new:
             if step:
-                elapsed = time.monotonic() - self._step_began - line.get("time/evaluate", 0)
+                elapsed = awake() - self._step_began - line.get("time/evaluate", 0)
                 # After a resume, some of the stages ran in the process before.
                 in_turn = ("score", "train", "refit", *([] if self._recipe.rollout.staleness else ["generate"]))
                 line["time/step"] = max(elapsed, sum(line.get(f"time/{stage}", 0) for stage in in_turn))
                 line["time/tokens_per_second"] = line.get("tokens", 0) / line["time/step"]
+            if self.metrics and not self._folder.metrics.path.exists():
+                self._folder.metrics.replace(self.metrics)
             self._folder.metrics.append(line)
-            self.metrics.append(line)
+            self.metrics.append(with_shared_keys(line))
         elif self._measured.keys() - line.keys():  # `steps` was lowered to it, and the last step is evaluated.
             added = {key: value for key, value in self._measured.items() if key not in line}
             self.replace_metrics([*self.metrics[:-1], line | added])
@@ -86,6 +93,11 @@ class RunLog:
     def metrics_of(self, step: int) -> Line:
         finished = next((line for line in reversed(self.metrics) if line["step"] == step), None)
         return finished or {"step": step} | self.record.step_metrics | self._measured
+
+    def fill_in(self, step: int, metrics: Line) -> None:
+        """Adds what the step's line lacks, if it has one."""
+        for at in (at for at, line in enumerate(self.metrics) if line["step"] == step and metrics.keys() - line.keys()):
+            self.replace_metrics([*self.metrics[:at], metrics | self.metrics[at], *self.metrics[at + 1 :]])
 
     def replace_metrics(self, lines: list[Line]) -> None:
         self._folder.metrics.replace(lines)

@@ -10,7 +10,7 @@ from checkpoints.base_model import SourceModel
 from checkpoints.publishing.destinations import destination
 from checkpoints.publishing.ownership import Claim
 from checkpoints.run_folder import RunFolder
-from grpo.errors import BadInput
+from grpo.errors import BadInput, StorageFailed
 from grpo.planning.memory import GB, STATE_BYTES
 from grpo.planning.plan import Plan
 
@@ -24,6 +24,9 @@ class Space:
     """With all checkpoints that may be kept, one being written, the model's copies, and a full-length journal."""
     available: int
     """What is free and what the run's checkpoints already take, less a merged base model that is yet to be written."""
+
+
+_LEAST_TEMPORARY_BYTES = 20 * 10**6
 
 
 def require_space(plan: Plan, source: SourceModel, folder: RunFolder, *, is_rehearsal: bool = False) -> Space:
@@ -79,3 +82,18 @@ def _written_in(to: str) -> Path:
 
 def _nearest_existing(folder: Path) -> Path:
     return next(path for path in (folder, *folder.parents) if path.exists())
+
+
+def require_room_for_temporary_files() -> None:
+    """Ray's logs and sockets go there, and so does the database of an embedded Prefect server."""
+    advice = "Free some, or set TMPDIR to a folder that has more."
+    try:
+        # Python's own choice would pass over a full folder for the working folder, without a word.
+        free = shutil.disk_usage(folder := os.environ.get("TMPDIR") or "/tmp").free
+    except OSError as error:
+        raise StorageFailed(f"The folder for temporary files cannot be used: {error}. Set TMPDIR.") from None
+    if free < _LEAST_TEMPORARY_BYTES:
+        raise StorageFailed(
+            f"{folder} has {free / 10**6:.0f} MB free, and a run needs {_LEAST_TEMPORARY_BYTES // 10**6} MB "
+            f"for temporary files. {advice}"
+        )

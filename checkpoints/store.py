@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from checkpoints.base_model import SourceModel
-from checkpoints.files import FileRecord, put_in_place, remove_folder, verify_files, writing_to
+from checkpoints.files import FileRecord, put_in_place, remove_folder, verify_files, whole_file, writing_to
 from checkpoints.migration import StoredRecipe, migrated
 from checkpoints.versions import FORMAT
 from grpo.algorithm.evaluations import Evaluation
@@ -20,6 +20,8 @@ from grpo.config.redaction import redacted
 from grpo.errors import Damaged
 
 MANIFEST = "manifest.json"
+METRICS = "metrics.jsonl"
+"""The lines of the earlier steps, from which the run's own file can be restored."""
 _SEAL = "manifest.sha256"
 
 
@@ -75,7 +77,7 @@ def read_manifest(folder: Path) -> Manifest:
         if not (folder / name).is_file():
             raise Damaged(f"{folder} is damaged: {name} is missing.")
     content = (folder / MANIFEST).read_bytes()
-    if (folder / _SEAL).read_bytes() != _seal(content):
+    if _seal(content) not in (folder / _SEAL).read_bytes().splitlines(keepends=True):
         raise Damaged(f"{folder} is damaged: {MANIFEST} does not match {_SEAL}.")
     manifest = Manifest.model_validate(migrated(json.loads(content), folder))
     if manifest.format == 1:
@@ -113,6 +115,14 @@ class CheckpointStore:
             (scratch / MANIFEST).write_bytes(content)
             (scratch / _SEAL).write_bytes(_seal(content))
             put_in_place(scratch, self.path(manifest.step))
+
+    def amend(self, manifest: Manifest) -> None:
+        """Replaces a checkpoint's manifest. Its seal names both meanwhile, so that a kill leaves it whole."""
+        folder, content = self.path(manifest.step), manifest.model_dump_json(indent=1).encode()
+        if (earlier := (folder / MANIFEST).read_bytes()) != content:
+            for name, written in (_SEAL, _seal(earlier) + _seal(content)), (MANIFEST, content), (_SEAL, _seal(content)):
+                with whole_file(folder / name) as scratch:
+                    scratch.write_bytes(written)
 
     def protect_secrets(self) -> None:
         """A manifest of format 1 holds the whole recipe, and cannot be changed."""

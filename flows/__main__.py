@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from flows.cli import main
+from flows.cli import program
 
 
 def _pass_on_path() -> None:
@@ -18,4 +18,4 @@ def _pass_on_path() -> None:
 
 if __name__ == "__main__":
     _pass_on_path()
-    sys.exit(main())
+    program()

@@ -12,9 +12,14 @@ from types import FrameType
 from typing import Any
 
 from checkpoints.versions import own_version
-from flows.terminal import say
+from flows.exiting import exit_with
+from flows.terminal import open_missing_streams, say
 from gpu.processes.variables import NO_TELEMETRY
 from grpo.errors import BadInput, Paused, PermanentError, Unavailable
+
+
+def program() -> None:
+    exit_with(main())
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -32,11 +37,14 @@ def run_command(name: str, arguments: dict[str, Any]) -> int:
 def outcome_of(command: Callable[[], int]) -> tuple[int, str]:
     """Sets this process up, and runs the command. Returns its exit status, with a message if it has failed."""
     os.environ.update(NO_TELEMETRY)
+    open_missing_streams()
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model can write what the terminal's encoding cannot.
         sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, _interrupt)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under `nohup`.
+        signal.signal(signal.SIGHUP, _hang_up)
     try:
         return command(), ""
     except (PermanentError, Unavailable) as fault:
@@ -45,12 +53,14 @@ def outcome_of(command: Callable[[], int]) -> tuple[int, str]:
         return os.EX_TEMPFAIL, str(pause)
     except KeyboardInterrupt:
         return 1, "Interrupted. The same command goes on from here."
-    except BrokenPipeError:  # As after `| head`.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    return 0, ""
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:
+    raise KeyboardInterrupt
+
+
+def _hang_up(number: int, frame: FrameType | None) -> None:
+    signal.signal(number, signal.SIG_IGN)  # It comes from the kernel and again from the shell.
     raise KeyboardInterrupt
 
 

@@ -4,9 +4,11 @@ import os
 import shutil
 import signal
 import sqlite3
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from concurrent.futures import wait
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, TypeVar
@@ -22,6 +24,8 @@ from prefect.settings import (
 )
 
 from checkpoints.files import whole_file
+from checkpoints.space import require_room_for_temporary_files
+from flows.exiting import HAS_BACKLOG
 from flows.password import FILE_NAME, new_password
 from flows.prefect_server import PrefectServer, without_proxy
 from gpu.processes.variables import child_environment
@@ -42,6 +46,7 @@ class PrefectSession:
     """Entering only starts the server, so that other work can go on while it comes up."""
 
     def __enter__(self) -> Self:
+        require_room_for_temporary_files()
         settings = get_current_settings()
         self._server: PrefectServer | None = None
         if settings.api.url:
@@ -49,7 +54,7 @@ class PrefectSession:
         # Every run gets a database of its own, as a copy of an empty one: creating the tables takes seconds.
         self._empty_database = Path(settings.home) / f"grpoflow-empty-{prefect.__version__}.db"
         self._scratch = Path(tempfile.mkdtemp(prefix="grpoflow-prefect-"))
-        with suppress(FileNotFoundError):
+        with suppress(FileNotFoundError, PermissionError):
             shutil.copyfile(self._empty_database, self._scratch / "prefect.db")
         env = {name: value for name, value in child_environment().items() if not name.startswith("PREFECT_")}
         env |= _EMBEDDED | {"PREFECT_HOME": str(self._scratch)}
@@ -84,21 +89,25 @@ class PrefectSession:
 
     @contextmanager
     def _connected(self) -> Iterator[None]:
-        if self._server is None:
-            _require_configured_server()
-            yield
-            return
-        self._server.wait_until_ready()
-        if not self._empty_database.exists():
-            self._keep_empty_database()
-        os.environ.update(without_proxy(os.environ))
-        # Prefect stores the exception of every failed task, and would leave those in the user's home.
-        ours: dict[Any, Any] = {PREFECT_API_URL: self._server.api_url, PREFECT_API_AUTH_STRING: self._password}
-        with temporary_settings(ours | {PREFECT_LOCAL_STORAGE_PATH: self._scratch}):
+        with ExitStack() as stack:
+            if self._server:
+                stack.enter_context(self._own_settings())
+            else:
+                _require_configured_server()
             try:
                 yield
             finally:
                 _drain()
+
+    def _own_settings(self) -> AbstractContextManager[object]:
+        assert self._server
+        self._server.wait_until_ready()
+        if not os.access(self._empty_database, os.F_OK):
+            self._keep_empty_database()
+        os.environ.update(without_proxy(os.environ))
+        # Prefect stores the exception of every failed task, and would leave those in the user's home.
+        ours: dict[Any, Any] = {PREFECT_API_URL: self._server.api_url, PREFECT_API_AUTH_STRING: self._password}
+        return temporary_settings(ours | {PREFECT_LOCAL_STORAGE_PATH: self._scratch})
 
     def _keep_empty_database(self) -> None:
         with (
@@ -130,5 +139,7 @@ def _drain() -> None:
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker
 
-    APILogWorker.drain_all(timeout=10)
-    EventsWorker.drain_all(timeout=10)
+    drains: list[Any] = [worker.drain_all(timeout=0) for worker in (APILogWorker, EventsWorker)]
+    is_signal = isinstance(sys.exception(), KeyboardInterrupt | TerminationSignal)
+    if wait([future for _, unfinished in drains for future in unfinished], 2 if is_signal else 15).not_done:
+        HAS_BACKLOG.set()

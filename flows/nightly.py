@@ -1,23 +1,28 @@
 """The nightly flow: every case of a suite as a child flow, and one verdict."""
 
+import copy
+import inspect
 from contextlib import chdir
+from functools import partial
 from pathlib import Path
 
-from prefect import flow, get_run_logger
+import httpx
+from prefect import get_run_logger
 from prefect.runtime import flow_run
 
 from checkpoints.nightly.history import History, Night, Result
 from checkpoints.nightly.summary import headline, in_words, write_summaries
 from flows.deployment_context import working_folder
+from flows.durable import DurableFlow
 from flows.training import grpo
 from grpo.config.suite import SuiteFile
-from grpo.errors import BadInput, NightFailed, Paused, some_of
+from grpo.errors import BadInput, NightFailed, Paused, RunCancelled, some_of
 from tasks.display import tolerantly
 from tasks.nightly import run_case, show_night
 from tasks.notification import load_block, notify
 
 
-@flow(name="nightly", persist_result=False)
+@partial(DurableFlow, name="nightly")
 def nightly(suite: str, again: bool = False, case: str | None = None) -> str:
     """Runs a suite's cases and judges them. A retry runs only those that did not pass.
 
@@ -31,6 +36,9 @@ def nightly(suite: str, again: bool = False, case: str | None = None) -> str:
     history, names = History(Path(file.suite.output)), [each.name for each in file.suite.cases]
     if case and case not in names:
         raise BadInput(f"The suite has no case {case}. It has {some_of(names, 20)}.")
+    # Not by a concurrency limit: that is a lease in the server's memory, and Prefect ends a flow that loses it.
+    if history.is_in_use():
+        raise RunCancelled(f"Another night of this suite is still running in {history.path}.")
     block = None if case else load_block(file.suite.notify)
     try:
         # A child flow is no deployment's run, and takes the current folder for its own.
@@ -66,5 +74,11 @@ def _result(file: SuiteFile, history: History, night: Night, case: str) -> Resul
 
 
 def _train(case: str, recipe: Path) -> None:
-    if paused := grpo.with_options(flow_run_name=case)(str(recipe)).paused:
-        raise Paused(paused)
+    child = copy.copy(grpo)  # `with_options` would make it an ordinary flow.
+    child.flow_run_name = case
+    try:
+        summary = child(str(recipe))
+    except httpx.HTTPError:  # The server cannot record a child flow just now. The case's tasks then belong to this one.
+        summary = inspect.unwrap(grpo.fn)(str(recipe))
+    if summary.paused:
+        raise Paused(summary.paused)

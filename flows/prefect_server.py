@@ -1,4 +1,4 @@
-"""A Prefect server on loopback that ends with this process."""
+"""A Prefect server on loopback that is kept running, and ends with this process."""
 
 import socket
 import tempfile
@@ -9,11 +9,12 @@ from pathlib import Path
 
 import httpx
 
+from flows.server_watchdog import START_SECONDS
 from gpu.processes.supervisor import Supervised
 from gpu.processes.variables import python_module
+from grpo.clock import awake
 from grpo.errors import BadInput, PermanentError
 
-_START_SECONDS = 300
 # Recorded one at a time, a long run's task events fall behind and jam SQLite.
 _BATCHED_RECORDING = {
     "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "200",
@@ -45,9 +46,8 @@ class PrefectServer:
             self.api_url = f"{self.url}/api"
             own = {"PREFECT_UI_API_URL": "/api", "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": self.url}
             own["PREFECT_SERVER_API_AUTH_STRING"] = password  # Every account on the machine can reach loopback.
-            application = ["--factory", "prefect.server.api.server:create_app", "--log-level", "warning"]
             self.process = Supervised(
-                [*python_module("uvicorn"), *application, "--fd", str(listener.fileno())],
+                [*python_module("flows.server_watchdog"), str(listener.fileno())],
                 env=_BATCHED_RECORDING | dict(env) | own,
                 log=log,
                 scratch=scratch or Path(tempfile.mkdtemp(prefix="grpoflow-prefect-")),
@@ -56,8 +56,8 @@ class PrefectServer:
             )
 
     def wait_until_ready(self) -> None:
-        deadline = time.monotonic() + _START_SECONDS
-        while self.process.is_running() and time.monotonic() < deadline:
+        deadline = awake() + START_SECONDS
+        while self.process.is_running() and awake() < deadline:
             with suppress(httpx.TransportError):
                 if httpx.get(f"{self.api_url}/health", trust_env=False, timeout=2).is_success:
                     return
@@ -67,5 +67,7 @@ class PrefectServer:
 
 def without_proxy(env: Mapping[str, str]) -> dict[str, str]:
     """The variables that keep requests to the server away from a proxy."""
-    hosts = ",".join(filter(None, (env.get("no_proxy") or env.get("NO_PROXY"), "127.0.0.1")))
+    given = env.get("no_proxy") or env.get("NO_PROXY") or ""
+    # A star stands for all hosts only when it is alone.
+    hosts = "*" if given.strip() == "*" else ",".join(dict.fromkeys(filter(None, (*given.split(","), "127.0.0.1"))))
     return {"no_proxy": hosts, "NO_PROXY": hosts}

@@ -73,7 +73,7 @@ class _Watcher:
         if not trained:
             self._bar.update(self._task, description="first step")
             return
-        left = statistics.median(line["time/step"] for line in trained) * (self._steps - self._step())
+        left = statistics.median(line.get("time/step", 0) for line in trained) * (self._steps - self._step())
         text = f"reward {training_reward_in_words(trained[-1])}  " + (f"{duration(left)} left" if left else "finishing")
         self._bar.update(self._task, completed=self._step(), description=text)
         if self._bar.disable:
@@ -87,7 +87,8 @@ class _Tail:
     def __init__(self, file: JsonLines) -> None:
         self._file, self._inode, self._position = file, 0, 0
         self.recent: deque[Line] = deque(maxlen=_RECENT_STEPS)
-        self.new_lines()
+        with suppress(PermanentError):  # The run itself will report it.
+            self.new_lines()
 
     def new_lines(self) -> list[Line]:
         if not self._file.path.exists():

@@ -1,19 +1,22 @@
 """The publication flow. It runs on a CPU, and reserves nothing."""
 
+from functools import partial
 from pathlib import Path
 
-from prefect import flow
+from prefect.artifacts import create_markdown_artifact
 
 from checkpoints.run_folder import Publication
 from flows.deployment_context import working_folder
+from flows.durable import DurableFlow
 from grpo.config.recipe import PublishDtype, Recovery
 from grpo.errors import BadInput
-from tasks.artifacts import link_to
+from tasks.artifacts import links_to
+from tasks.display import tolerantly
 from tasks.publication import publish_folder
 from tasks.stage import retryable
 
 
-@flow(name="publish", persist_result=False)
+@partial(DurableFlow, name="publish")
 def publish(
     path: str,
     to: str | None = None,
@@ -46,5 +49,6 @@ def publish(
     publication: Publication = retryable(publish_folder, Recovery())(
         workdir / Path(path).expanduser(), place or None, choice, given
     )
-    link_to(publication)
+    link = links_to([publication])
+    tolerantly("An artifact", lambda: create_markdown_artifact(link.data, description=link.description))
     return publication

@@ -12,6 +12,7 @@ from typing import Any
 from checkpoints.files import write_whole
 from checkpoints.run_folder import RunFolder
 from flows.cli import outcome_of, run_command
+from flows.exiting import exit_with
 from grpo.config.recipe_files import as_override, load_recipe
 
 _FUNCTIONS = "{functions}"
@@ -59,3 +60,4 @@ def _with_functions_in(folder: Path, request: dict[str, Any]) -> list[str]:
 
 if __name__ == "__main__":
     main(Path(sys.argv[1]))
+    exit_with(0)

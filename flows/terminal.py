@@ -1,5 +1,6 @@
 """Output for people. What users and models wrote is shown, and never obeyed by the terminal."""
 
+import errno
 import os
 import re
 import sys
@@ -7,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
+
+from gpu.processes.streams import forgiving_stream
 
 if TYPE_CHECKING:
     from grpo.algorithm.rollouts import Score
@@ -19,7 +22,23 @@ def printable(text: str) -> str:
 
 
 def say(*lines: str, file: TextIO | None = None) -> None:
-    print(printable("\n".join(lines)), file=file, flush=True)
+    """When the reader has gone, as after `| head` or with a closed terminal, the command goes on without it."""
+    try:
+        print(printable("\n".join(lines)), file=file, flush=True)
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.EIO):
+            raise
+        with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+            os.dup2(nowhere.fileno(), (file or sys.stdout).fileno())
+
+
+def open_missing_streams() -> None:
+    """After `>&-`, the next file that is opened would take their place, and get all that is printed."""
+    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+            os.set_inheritable(descriptor, True)
+            setattr(sys, name, open(descriptor, "w" if descriptor else "r", closefd=False))  # noqa: SIM115
 
 
 def table(rows: list[tuple[str, str]]) -> list[str]:
@@ -44,13 +63,13 @@ def scores(score: "Score") -> str:
 def noise_sent_to(log: Path) -> Iterator[TextIO]:
     """Sends all that this process prints to `log`, and yields what was the standard output."""
     saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
-    with log.open("ab") as target, os.fdopen(os.dup(1), "w", errors="backslashreplace") as terminal:
+    with log.open("ab") as target, forgiving_stream(saved[1]) as terminal:
         for descriptor in saved:
             os.dup2(target.fileno(), descriptor)
         try:
             yield terminal
         finally:
-            for stream in (sys.stdout, sys.stderr):
+            for stream in (terminal, sys.stdout, sys.stderr):
                 with suppress(OSError):  # The log's disk may be full.
                     stream.flush()
             for descriptor, original in saved.items():

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from prefect import Flow
-
 from checkpoints.run_folder import evaluation_rewards, home_of
 from flows.deployment_context import output_suffix, working_folder
+from flows.durable import DurableFlow
 from grpo.config.recipe_files import load_recipe, redacted_override
 from tasks.display import Display
 from tasks.opening import open_run
@@ -28,14 +27,14 @@ class RunSummary:
     """Why, if the run stopped short of its end for a time limit."""
 
 
-class _DiscreetFlow(Flow[..., RunSummary]):
+class _DiscreetFlow(DurableFlow):
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
         """What Prefect stores and shows. The flow itself gets the overrides as they were given."""
         shown = [*map(redacted_override, parameters.get("overrides", ()))]
         return super().serialize_parameters(parameters | {"overrides": shown})
 
 
-@partial(_DiscreetFlow, name="grpo", persist_result=False)
+@partial(_DiscreetFlow, name="grpo")
 def grpo(recipe: str, overrides: Sequence[str] = ()) -> RunSummary:
     """Post-trains a language model with GRPO. Running or retrying it again resumes.
 

@@ -32,6 +32,14 @@ class StorageFailed(PermanentError):
     """The disk is full, the quota is spent, or the folder cannot be written."""
 
 
+class FolderLost(StorageFailed):
+    """The folder that this process has locked was deleted or moved."""
+
+
+class RunCancelled(PermanentError):
+    """The user has cancelled the run in Prefect's UI."""
+
+
 class Damaged(PermanentError):
     """A checkpoint, journal entry or model folder is not whole."""
 

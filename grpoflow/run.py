@@ -43,8 +43,12 @@ class Run:
 
         file = self.path / "metrics.jsonl"
         *whole, _being_written = (file.read_bytes() if file.exists() else b"").split(b"\n")
-        lines = [json.loads(line) for line in whole if line.strip()]
-        return pa.table({key: [line.get(key) for line in lines] for key in {k: None for line in lines for k in line}})
+        try:
+            lines = [json.loads(line) for line in whole if line.strip()]
+            keys = {key: None for line in lines for key in line}
+            return pa.table({key: [line.get(key) for line in lines] for key in keys})
+        except (ValueError, TypeError, AttributeError) as error:
+            raise BadInput(f"{file} has a line that is not as grpoflow wrote it: {error}") from None
 
     def samples(self, step: int | None = None, *, evaluation: bool = False) -> "pa.Table":
         """A row for each completion of that step's rollouts, or of its evaluation. By default, of the latest."""

@@ -8,21 +8,23 @@ from typing import Self
 from prefect import get_run_logger
 
 from checkpoints.report.page import write_report
-from tasks.artifacts import Artifacts, link_to
+from tasks.artifacts import artifacts_of, links_to
 from tasks.run import Run
+from tasks.server_link import ServerLink
 from tasks.trackers.following import Followers
 
 _REFRESH_SECONDS = 15
 _LARGEST_SHARE = 0.02
+_LAST_ARTIFACTS_SECONDS = 15
 
 
 class Display:
     def __init__(self, run: Run) -> None:
-        self._run, self._artifacts, self._due = run, Artifacts(run), 0.0
+        self._run, self._due = run, 0.0
 
     def __enter__(self) -> Self:
         get_run_logger().info("The run folder is %s", self._run.folder.path)
-        self._followers = Followers(self._run)
+        self._followers, self._server = Followers(self._run), ServerLink(self._run)
         self.refresh()
         self._due = 0.0  # So that the first step shows at once.
         return self
@@ -31,28 +33,34 @@ class Display:
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         tolerantly("A tracker", lambda: self._followers.finish(error))
-        if error is None or isinstance(error, Exception):
-            tolerantly("An artifact", self._artifacts.draw)
-        if error is None:
-            for publication in self._run.log.record.publications:
-                link_to(publication)
+        is_interrupt = error is not None and not isinstance(error, Exception)
+        if not is_interrupt:
+            self._draw()
+        if error is None and (publications := self._run.log.record.publications):
+            self._server.show([links_to(publications)])
+        self._server.close(0 if is_interrupt else _LAST_ARTIFACTS_SECONDS)
+        tolerantly("The list of events", self._server.report_outages)
 
     def refresh(self) -> None:
         began = time.monotonic()
         if began < self._due:
             return
         tolerantly("A tracker", self._followers.report_trouble)
-        tolerantly("An artifact", self._artifacts.draw)
+        self._server.report_outages()
+        self._draw()
         update_report(self._run)
-        # Less often when the server is slow or down, so that this never takes more than a small share of the time.
+        # Less often in a long run, so that this never takes more than a small share of the time.
         self._due = began + max(_REFRESH_SECONDS, (time.monotonic() - began) / _LARGEST_SHARE)
+
+    def _draw(self) -> None:
+        tolerantly("An artifact", lambda: self._server.show([*artifacts_of(self._run)]))
 
 
 def update_report(run: Run) -> None:
     tolerantly("The report", lambda: write_report(run.folder, run.log.record, run.log.metrics))
 
 
-def tolerantly(what: str, update: Callable[[], None]) -> None:
+def tolerantly(what: str, update: Callable[[], object]) -> None:
     try:
         update()
     except Exception as error:  # A picture is no reason to stop training.

@@ -1,7 +1,6 @@
 """Runs one case of a night and judges it, and shows the night in the Prefect UI."""
 
 import base64
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -17,6 +16,7 @@ from checkpoints.nightly.history import History, Night, Result
 from checkpoints.nightly.summary import details, verdict_of
 from checkpoints.pinned_model import PINNED
 from checkpoints.report.charts import chart
+from grpo.clock import awake
 from grpo.config.recipe_files import dump_recipe
 from grpo.config.suite import SuiteFile
 from grpo.errors import Paused
@@ -33,7 +33,7 @@ def run_case(file: SuiteFile, history: History, night: Night, name: str, train: 
     case, attempt = next(case for case in file.suite.cases if case.name == name), night.next_attempt(name)
     run, earlier = night.run(name, attempt), history.before(night, name, partial(get_run_logger().warning, "%s"))
     good = [result for result in earlier if result.verdict == "passed"]
-    recipe, recipe_file, began = None, night.path / name / f"recipe-{attempt}.yaml", time.monotonic()
+    recipe, recipe_file, began = None, night.path / name / f"recipe-{attempt}.yaml", awake()
     previous, pause = night.result(name), None
     try:
         run.logs.mkdir(parents=True)
@@ -48,7 +48,7 @@ def run_case(file: SuiteFile, history: History, night: Night, name: str, train: 
         case=name,
         attempt=attempt,
         recoveries=sum(event["event"] == "fault" for event in run.events.read()),
-        seconds=time.monotonic() - began,
+        seconds=awake() - began,
         facts=facts_of(run, recipe, file.path),
         reproduce=f"{file.command} --case {name}",
         earlier_verdicts=[*previous.earlier_verdicts, previous.verdict] if previous else [],

@@ -9,7 +9,9 @@ from prefect.blocks.core import Block
 
 from grpo.errors import BadInput
 
-_MOST_CHARACTERS = 3500
+# Discord drops a message of over 2,000, and the subject is sent a second time as its title.
+_MOST_CHARACTERS = 1700
+_LONGEST_SUBJECT = 250
 
 
 def load_block(name: str | None) -> Any:
@@ -29,6 +31,6 @@ def notify(block: Any, subject: str, body: str) -> None:
     try:
         if block:
             with block.raise_on_failure():
-                block.notify(f"{subject}\n{body}"[:_MOST_CHARACTERS], subject)
+                block.notify(f"{subject}\n{body}"[:_MOST_CHARACTERS], subject[:_LONGEST_SUBJECT])
     except Exception as error:  # It must not hide what it was to report.
         get_run_logger().warning("The notification was not sent: %s", type(error).__name__)

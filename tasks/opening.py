@@ -9,10 +9,11 @@ from prefect import get_run_logger
 
 from checkpoints.inputs import Inputs, input_warnings
 from checkpoints.run_folder import RunFolder, RunRecord
+from checkpoints.space import require_room_for_temporary_files
 from gpu.preflight.preflight import preflight, survey
 from grpo.config.recipe import Recipe
 from grpo.config.redaction import scrubbed
-from grpo.errors import Paused, PermanentError, RetriesSpent, StorageFailed
+from grpo.errors import Paused, PermanentError, RetriesSpent, RunCancelled, StorageFailed
 from tasks.display import update_report
 from tasks.notification import load_block, notify
 from tasks.resume import reconcile
@@ -38,6 +39,9 @@ def open_run(recipe: Recipe, workdir: Path) -> Iterator[Run]:
         except Exception as error:
             cause = "\n".join([f"{_place(run)} failed: {error}", *getattr(error, "__notes__", ())])
             cause = scrubbed(cause, recipe.secrets)
+            if isinstance(error, RunCancelled):
+                _record_stop(run, state="cancelled", cause=f"{_place(run)} was interrupted.")
+                raise
             _record_stop(run, state="failed", cause=cause, failed_worker=run.log.first_failed_worker)
             notify(block, f"The run in {folder.path} has stopped", cause)
             raise (type(error) if isinstance(error, PermanentError) else RetriesSpent)(cause) from error
@@ -51,6 +55,7 @@ def open_run(recipe: Recipe, workdir: Path) -> Iterator[Run]:
 
 
 def check(recipe: Recipe, workdir: Path) -> tuple[Inputs, RunRecord | None]:
+    require_room_for_temporary_files()
     return preflight(recipe, workdir)
 
 

@@ -3,7 +3,6 @@
 Generation and scoring go on while the flow waits for anything, and outlast a task, so that its retry joins them.
 """
 
-import time
 from functools import partial
 
 from checkpoints.journal.entry import Stamp, StoredGroup
@@ -11,6 +10,7 @@ from gpu.cluster.context import RunContext
 from gpu.generators.dispatch import Generation
 from gpu.scorers.dispatch import Scorers, Scoring
 from gpu.workers.manager import WorkerManager
+from grpo.clock import awake
 from tasks.batches import Batches
 from tasks.compaction import Compactions
 from tasks.recovery import Recovery
@@ -49,9 +49,9 @@ class Pipeline:
         """Waits until all that is generated is scored."""
         if not batches.unscored(step):
             return
-        began, scoring = time.monotonic(), self._scoring(batches, step)
+        began, scoring = awake(), self._scoring(batches, step)
         self._scorers.finish(scoring)
-        batches.journal.add_scores(step, scoring.scores, self._run.inputs.rewards.fingerprint, time.monotonic() - began)
+        batches.journal.add_scores(step, scoring.scores, self._run.inputs.rewards.fingerprint, awake() - began)
         del self._scorings[batches, step]
         for warning in scoring.outcome.warnings:
             self._run.log.warn(warning)

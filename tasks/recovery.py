@@ -4,11 +4,10 @@ Usually they are there already. After a death it means: start new processes, loa
 the journal's steps since, refit. That is the only recovery there is, and it also serves resume and Retry.
 """
 
-import time
-
 from gpu.refit.coordination import ModelWorkerGroup
 from gpu.workers.manager import WorkerManager
 from gpu.workers.policy import PolicyWorkers
+from grpo.clock import awake
 from grpo.errors import Damaged, MicrobatchTooLarge, UnsoundStep
 from tasks.rewinding import keep_what_can_be_replayed, rewind
 from tasks.run import Run
@@ -28,6 +27,7 @@ class Recovery:
             keep_what_can_be_replayed(self._run, version)
         prune_checkpoints(self._run)
         self._policy.start_engines()
+        self._run.require_the_same_model()
 
     def engines_with(self, version: int) -> list[ModelWorkerGroup]:
         """The live engines that hold that version. If there are none, new ones are started and refitted."""
@@ -44,17 +44,18 @@ class Recovery:
             self._bring_trainers_to(version)
             self._policy.start_engines()  # If they share the trainers' processes, which may be new.
             self._policy.refit()
+        self._run.require_the_same_model()
 
     def train(self, step: int) -> dict[str, float]:
         """Returns the step's metrics, with the seconds of it that belong to other stages."""
-        began = time.monotonic()
+        began = awake()
         self._policy.put_engines_to_sleep()
-        spent = {"time/refit": time.monotonic() - began}
+        spent = {"time/refit": awake() - began}
         self._bring_trainers_to(step - 1)
         return self._apply(step) | spent
 
     def begin_save(self, step: int) -> None:
-        """Returns once the state is in host memory. `Saves.commit` makes it a checkpoint."""
+        """Returns once the state is in host memory."""
         if not self._saves.covers(step):
             self._bring_trainers_to(step)
         if not self._saves.covers(step):  # It may be by now, through the replay.
@@ -64,11 +65,13 @@ class Recovery:
         """From the newest whole checkpoint, unless they are running. Returns the version that they hold."""
         run, policy, store = self._run, self._policy, self._run.folder.checkpoints
         if self._manager.trainers is None:
+            self._saves.finish(wait=False)  # If a full disk has ended them, new ones would fare no better.
             self._manager.fill("trainer")
         if (version := policy.trainers.version) is None:
             policy.choose_fit(run.log.record.microbatch_limits.get(run.log.record.hardware or ""))
             version = store.whole(max, run.folder.set_aside, policy.verify_checkpoint) or 0
             settings = policy.start_trainers(store.path(version) if version else None, version)
+            run.require_the_same_model()
             run.log.update(trainer_settings=settings, fit=policy.plan.fit)
         return version
 
@@ -80,16 +83,17 @@ class Recovery:
         held = self._start_trainers()
         self._policy.put_engines_to_sleep()
         for step in range(held + 1, version + 1):
-            self._apply(step)
+            replayed = self._apply(step)
+            run.log.fill_in(step, {name: value for name, value in replayed.items() if not name.startswith("time/")})
             if run.schedule.checkpoints_at(step) and not run.rollouts.are_needed_ahead(step):
                 self.begin_save(step)
 
     def _apply(self, step: int) -> dict[str, float]:
         run, policy = self._run, self._policy
-        began, spent = time.monotonic(), {}
+        began, spent = awake(), {}
         if policy.plan.saves_in_place and self._saves.is_under_way:
-            self._saves.commit(wait=True)
-            spent["time/checkpoint"] = time.monotonic() - began
+            self._saves.finish(wait=True)
+            spent["time/checkpoint"] = awake() - began
         try:
             entry = run.rollouts.entry(step) if run.schedule.trains_at(step) else None
             if run.schedule.trains_at(step) and not run.rollouts.can_be_replayed(step):

@@ -21,7 +21,7 @@ def reserve(run: Run, workers: Workers) -> None:
 @stage
 def hand_over(run: Run, workers: Workers, *, step: int) -> None:
     workers.recovery.begin_save(step)
-    workers.saves.commit(wait=True)
+    workers.saves.finish(wait=True)
     workers.release()
     run.folder.note("time limit", f"Saved step {step} and left the allocation before its time limit.", step=step)
 
@@ -49,9 +49,10 @@ def reserved_workers(run: Run) -> Iterator[Workers]:
         yield workers
     except Exception as error:
         try:  # The fault may be another worker's, and the checkpoint under way worth having.
-            workers.saves.commit(wait=True)
+            workers.saves.finish(wait=workers.saves.is_under_way)
         except Exception as also:
-            error.add_note(f"The checkpoint under way was lost too: {also}")
+            if str(also) != str(error):
+                error.add_note(f"The checkpoint under way was lost too: {also}")
         raise
     finally:
         if sys.exception() is None:

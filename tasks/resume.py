@@ -19,6 +19,7 @@ from grpo.algorithm.evaluations import conditions
 from grpo.config.recipe_files import dump_recipe
 from grpo.config.redaction import redacted
 from grpo.errors import some_of
+from tasks.rebuilding import catch_up_with, rebuild_metrics
 from tasks.rewinding import keep_what_can_be_replayed
 from tasks.run import Run
 from tasks.saves import prune_checkpoints
@@ -28,6 +29,8 @@ def reconcile(run: Run) -> None:
     """Brings the folder in line with the recipe. The caller holds its lock, and has called `refuse_conflicts`."""
     inputs, folder, earlier = run.inputs, run.folder, run.log.record
     changed = changes_since(inputs, earlier)
+    if earlier.state == "completed":
+        rebuild_metrics(run)
     if earlier.state == "completed" and not changed:
         protect_secrets(folder, run.log.record, run.recipe)
         return
@@ -58,7 +61,11 @@ def reconcile(run: Run) -> None:
     if spared:
         listed = some_of((path.name for path in map(folder.checkpoints.path, spared)), 10)
         run.log.warn(f"The earlier settings kept these checkpoints, which stay until you delete them: {listed}.")
-    keep_what_can_be_replayed(run, _newest_checkpoint(run))
+    checkpoint = _newest_checkpoint(run)
+    if run.log.record.step or not inputs.recipe.branch_from:  # Otherwise it is about to branch.
+        catch_up_with(run, checkpoint)
+    rebuild_metrics(run)
+    keep_what_can_be_replayed(run, checkpoint)
     adopt_score_log(folder.path, [folder.rollouts, folder.evaluations])
     if inputs.recipe.branch_from and not run.log.record.step:
         _branch(run)

@@ -11,7 +11,7 @@ from prefect.client.schemas.objects import State, TaskRun
 from gpu.cluster.slurm import enclosing_job
 from grpo.config.recipe import Recovery
 from grpo.config.redaction import scrubbed
-from grpo.errors import PermanentError, TimeLimit
+from grpo.errors import PermanentError, StorageFailed, TimeLimit
 from tasks.run import Run
 
 Arguments = ParamSpec("Arguments")
@@ -42,13 +42,15 @@ def stage(function: Callable[Concatenate[Run, Arguments], Result]) -> Callable[C
     @functools.wraps(function)
     def attempt(run: Run, *args: Any, **kwargs: Any) -> Result:
         run.clock.require_time()
+        run.require_to_go_on()
         try:
             return function(run, *args, **kwargs)
         except Exception as fault:
             _hide_secrets(fault, run.recipe.secrets)
-            if isinstance(fault, PermanentError):
-                raise
-            run.log.note_fault(fault, "time limit" if isinstance(fault, TimeLimit) else "fault")
+            if not isinstance(fault, StorageFailed):
+                run.require_sound_surroundings()
+            if not isinstance(fault, PermanentError):
+                run.log.note_fault(fault)
             raise
 
     @functools.wraps(function)

@@ -1,11 +1,10 @@
 """The stages of a step. Each looks in the run folder before it computes, so it is safe to repeat."""
 
-import time
-
 from prefect import get_run_logger
 
 from grpo.algorithm.evaluations import conditions, evaluation_metrics
 from grpo.algorithm.metrics import rollout_metrics, stall_warning
+from grpo.clock import awake
 from tasks.run import Run
 from tasks.stage import stage
 from tasks.workers import Workers
@@ -29,9 +28,9 @@ def train(run: Run, workers: Workers, *, step: int) -> None:
         return
     _generate_ahead(run, workers, step)
     workers.compactions.begin()
-    began = time.monotonic()
+    began = awake()
     trained = workers.recovery.train(step)
-    seconds = time.monotonic() - began - trained["time/refit"] - trained.get("time/checkpoint", 0)
+    seconds = awake() - began - trained["time/refit"] - trained.get("time/checkpoint", 0)
     metrics: dict[str, object] = {**trained, "time/train": seconds}
     if entry := run.rollouts.entry(step):
         metrics |= rollout_metrics(entry.summaries)
@@ -43,24 +42,24 @@ def train(run: Run, workers: Workers, *, step: int) -> None:
 
 @stage
 def checkpoint(run: Run, workers: Workers, *, step: int) -> None:
-    began = time.monotonic()
+    began = awake()
     workers.recovery.begin_save(step)
-    run.log.add_seconds("checkpoint", time.monotonic() - began)
+    run.log.add_seconds("checkpoint", awake() - began)
 
 
 @stage
 def refit(run: Run, workers: Workers, *, step: int) -> None:
     if run.schedule.refits_at(step):
-        began = time.monotonic()
+        began = awake()
         if run.plan.shares_weights:
             get_run_logger().info("The generator uses the trainer's own weights, so there is nothing to move.")
         workers.recovery.refit(step)
-        run.log.add_seconds("refit", time.monotonic() - began)
+        run.log.add_seconds("refit", awake() - began)
 
 
 @stage
 def evaluate(run: Run, workers: Workers, *, step: int) -> None:
-    began = time.monotonic()
+    began = awake()
     workers.pipeline.generate(run.evaluations, step)
     workers.pipeline.score(run.evaluations, step)
     workers.compactions.begin()
@@ -68,20 +67,21 @@ def evaluate(run: Run, workers: Workers, *, step: int) -> None:
     assert entry
     series = run.log.record.evaluation_series.index(conditions(run.recipe, run.inputs.fingerprints))
     run.log.measure(evaluation_metrics(entry.summaries, series, run.inputs.data.trained_on))
-    run.log.measure({"time/evaluate": time.monotonic() - began})
+    run.log.measure({"time/evaluate": awake() - began})
 
 
 @stage
 def commit(run: Run, workers: Workers, *, step: int) -> None:
-    """Writes the step's metrics, and commits the checkpoint under way if it is written. The last step waits for it."""
+    """Writes the step's metrics. The last step also waits for its checkpoint."""
     if run.log.finish_step(step) and (warning := stall_warning(run.log.metrics)):
         run.log.warn(warning)
+    workers.saves.add_results(step)
     run.require_gates_to_hold()
     workers.compactions.clean_up()
     if is_last := step == run.recipe.steps:
         workers.recovery.begin_save(step)  # In case its trainer has died since.
         workers.compactions.finish()
-    workers.saves.commit(wait=is_last)
+    workers.saves.finish(wait=is_last)
 
 
 def _generate_ahead(run: Run, workers: Workers, step: int) -> None:

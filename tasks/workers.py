@@ -11,7 +11,8 @@ from tasks.saves import Saves
 
 class Workers:
     def __init__(self, run: Run) -> None:
-        context = RunContext(run.inputs, run.plan, run.folder, run.clock, run.log)
+        run.watch_the_model()
+        context = RunContext(run.inputs, run.plan, run.folder, run.clock, run.log, run.require_to_go_on)
         self.manager = manager = WorkerManager(context)
         self.saves = Saves(run, manager)
         self.recovery = Recovery(run, manager, self.saves)
@@ -22,6 +23,6 @@ class Workers:
 
     def release(self, *, is_stop: bool = False) -> None:
         self.manager.release()
-        self.saves.clear_lost()
+        self.saves.abandon()
         self.pipeline.forget()
         self.compactions.finish_without_workers(is_stop=is_stop)

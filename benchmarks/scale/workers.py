@@ -76,14 +76,11 @@ class StandIn:
     def begin_save(self, scratch: Path, step):
         scratch.mkdir(parents=True, exist_ok=True)
 
-    def finished_save(self, wait):
-        return {f"weights/__{self._rank}_0.distcp": FileRecord(bytes=0, sha256="0" * 64)}, 0.0
+    def finished_save(self):
+        return {f"weights/__{self._rank}_0.distcp": FileRecord(bytes=0, sha256="0" * 64)}
 
-    def begin_joining(self, scratch, draft):
-        self._draft = draft
-
-    def finished_joining(self, wait):
-        return self._draft, 0.0
+    def join_save(self, scratch, draft):
+        return draft
 
     def _nothing(self, *_):
         pass

@@ -1,16 +1,15 @@
 """A suite's folder: a folder a night, and in it a folder and a result for each case."""
 
-import fcntl
 import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
 
-from checkpoints.files import write_whole, writing_to
+from checkpoints.files import folder_lock, holding, write_whole
 from checkpoints.lines import Line
 from checkpoints.run_folder import RunFolder
 from checkpoints.versions import FORMAT, require_known_format
@@ -104,14 +103,8 @@ class History:
                 found.append(Night(self.path / result.night).run(result.case, result.attempt).metrics.read())
         return found
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        with writing_to(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
-            stream = (self.path / ".lock").open("ab")
-        with stream:
-            try:
-                fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise BadInput(f"Another night of this suite is still running in {self.path}.") from None
-            yield
+    def is_in_use(self) -> bool:
+        return folder_lock(self.path).is_taken()
+
+    def locked(self) -> AbstractContextManager[None]:
+        return holding(self.path, BadInput(f"Another night of this suite is still running in {self.path}."))

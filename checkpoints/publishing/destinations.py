@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
-from checkpoints.files import record_file, whole_folder
+from checkpoints.files import record_file, remove_abandoned_scratch, whole_folder
 from checkpoints.publishing.ownership import Claim
 from checkpoints.publishing.receipt import RECEIPT, read_receipt
 from checkpoints.run_folder import Publication
@@ -64,6 +64,7 @@ class Folder:
 
     def lack_of_space(self, size: int) -> str | None:
         """An earlier model there frees nothing, as it stays until the new one is whole."""
+        remove_abandoned_scratch(self._path)
         lack = lack_of_space(self._path.parent, size)
         return lack and f"{lack} Free some, or choose another destination than {self._path}."
 

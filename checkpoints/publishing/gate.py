@@ -2,11 +2,15 @@
 
 from pathlib import Path
 
+from transformers import AutoTokenizer
+
 from checkpoints import adapters, model_files
 from checkpoints.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_adapter_config
 from checkpoints.safetensors_index import SINGLE_FILE, stored_tensors
 from checkpoints.tensor_files import SafetensorsFolder
 from checkpoints.tensor_names import TensorNames, empty_model
+from grpo.data.images.families import family_of
+from grpo.data.images.processor import Processor
 from grpo.errors import Damaged
 
 _VALUES_AT_ONCE = 2**22
@@ -27,7 +31,22 @@ def require_loadable(folder: Path, called: str | None = None) -> int:
     for name in weights.described:
         if not all(piece.isfinite().all() for piece in weights.read(name).flatten().split(_VALUES_AT_ONCE)):
             raise Damaged(f"{called} is broken: {name} holds a NaN or an infinity.")
+    if not is_adapter:
+        require_tokenizer(folder, called)
     return len(weights.described)
+
+
+def require_tokenizer(folder: Path, called: str) -> None:
+    """With the processor, for a model that takes images."""
+    if not model_files.has_vocabulary(folder):
+        raise Damaged(f"{called} has no tokenizer: tokenizer.json is missing.")
+    try:
+        AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if family_of(folder):
+            Processor(folder, {})
+    except Exception as error:  # transformers has no one class for files that it cannot use.
+        cause = str(error).strip().partition("\n")[0]
+        raise Damaged(f"{called} has a tokenizer or processor that would not load: {cause}") from None
 
 
 def _require_both_factors(folder: Path, weights: SafetensorsFolder, called: str) -> None:

@@ -11,7 +11,7 @@ import httpx
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import LocalEntryNotFoundError, LocalTokenNotFoundError, OfflineModeIsEnabled
 
-from checkpoints.files import writing_to
+from checkpoints.files import remove_abandoned_scratch, scratch_folder, writing_to
 from checkpoints.model_files import COMPANIONS
 from checkpoints.publishing.destinations import lack_of_space
 from checkpoints.publishing.ownership import Claim
@@ -68,13 +68,13 @@ class HubRepository:
                 raise error.__cause__ or error from None
 
     def lack_of_space(self, size: int) -> str | None:
+        remove_abandoned_scratch(_staging_place())
         lack = lack_of_space(Path(tempfile.gettempdir()), size)
         return lack and f"The upload to {self._to} is put together in TMPDIR. {lack} Free some, or set TMPDIR."
 
     def deliver(self, export: Callable[[Path], None], step: int | None) -> Publication:
         self.require_ready()
-        with tempfile.TemporaryDirectory(prefix="grpoflow-upload-") as name:
-            folder = Path(name)
+        with scratch_folder(_staging_place(), 0o700) as folder:
             with writing_to(folder):
                 export(folder)
             self.require_ready()  # An export can take long enough for another run to get there first.
@@ -115,6 +115,10 @@ class HubRepository:
                 raise
             advice = " The token is not valid, or may not write there." if answer.startswith(("401", "403")) else ""
             raise BadInput(f"{self._to}: the Hub answered {answer}.{advice}") from None
+
+
+def _staging_place() -> Path:
+    return Path(tempfile.gettempdir(), "grpoflow-upload")
 
 
 def _is_superseded(path: str) -> bool:

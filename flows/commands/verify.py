@@ -1,6 +1,7 @@
 from pathlib import Path
 
 from checkpoints.files import verify_files
+from checkpoints.model_files import has_vocabulary, is_adapter
 from checkpoints.publishing.receipt import read_receipt
 from checkpoints.run_folder import RunFolder
 from checkpoints.store import is_checkpoint, verify_checkpoint
@@ -29,8 +30,9 @@ def main(path: Path) -> None:
 def _verified(folder: Path) -> str:
     if is_checkpoint(folder):
         manifest = verify_checkpoint(folder)
+        if not has_vocabulary(folder / "base"):
+            raise Damaged(f"{folder} has no tokenizer: base/tokenizer.json is missing.")
         return f"the checkpoint of step {manifest.step}, whose {len(manifest.files)} files match their hashes"
-    from checkpoints.model_files import is_adapter
     from checkpoints.publishing.gate import require_loadable
 
     if receipt := read_receipt(folder):

@@ -10,6 +10,7 @@ from typing import Any
 from gpu.cluster.calls import BUILD
 from gpu.cluster.messages import Spawn
 from gpu.cluster.topology import node_name
+from gpu.processes.streams import forgiving_stream
 from gpu.processes.variables import enter_environment
 from grpo.errors import MicrobatchTooLarge, PermanentError
 
@@ -24,7 +25,7 @@ class WorkerActor:
         with spawn.log.open("ab") as log:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
-        _print_to_descriptors()
+        sys.stdout, sys.stderr = map(forgiving_stream, (1, 2))  # Ray has pointed them at files of its own.
         faulthandler.enable()
         enter_environment(spawn.env)
         os.chdir(spawn.workdir if spawn.workdir.is_dir() else spawn.log.parent)
@@ -48,11 +49,3 @@ class WorkerActor:
             traceback.print_exc()
             result = WorkerRaised(f"{type(error).__name__}: {error}\n{traceback.format_exc()}")
         return pickle.dumps(result)
-
-
-def _print_to_descriptors() -> None:
-    """Ray has pointed Python's streams at files of its own."""
-    sys.stdout, sys.stderr = (
-        open(descriptor, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
-        for descriptor in (1, 2)
-    )

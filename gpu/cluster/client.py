@@ -7,7 +7,6 @@ import secrets
 import site
 import socket
 import struct
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
@@ -16,10 +15,12 @@ from typing import Any
 
 from gpu.cluster.calls import Invocation
 from gpu.cluster.heartbeat import BEAT_SECONDS, DRIVER, HeartbeatWatch, heartbeat_file
-from gpu.cluster.messages import Call, Inspect, NodeReport, Reply, Request, Reserve, Setup, Shutdown, Spawn, Stop
+from gpu.cluster.messages import Call, Inspect, Lane, NodeReport, Reply, Request, Reserve, Setup, Shutdown, Spawn, Stop
 from gpu.cluster.ray_start import new_scratch
 from gpu.processes.supervisor import Supervised
 from gpu.processes.variables import child_environment, python_module
+from grpo.clock import awake
+from grpo.errors import BadInput
 
 _START_SECONDS = 90.0
 _NODES_SECONDS = 300.0
@@ -53,7 +54,7 @@ class Ticket:
     """Calls that are under way."""
 
     workers: list[str]
-    began: float = field(default_factory=time.monotonic)
+    began: float = field(default_factory=awake)
     replies: dict[str, Reply] = field(default_factory=dict)
     """In the order in which they came."""
     seconds: float = 0.0
@@ -105,12 +106,12 @@ class Cluster:
         self._watches |= {spawn.worker: HeartbeatWatch(heartbeat_file(self.scratch, spawn.worker)) for spawn in spawns}
         return places
 
-    def submit(self, calls: Mapping[str, Invocation], *, is_urgent: bool = False) -> Ticket:
+    def submit(self, calls: Mapping[str, Invocation], *, lane: Lane | None = None) -> Ticket:
         """Calls a method on each worker at once."""
         receivers: dict[bytes, list[str]] = {}
         for name, call in calls.items():
             receivers.setdefault(pickle.dumps(tuple(call)), []).append(name)
-        messages = {(*names,): Call((*names,), payload, is_urgent) for payload, names in receivers.items()}
+        messages = {(*names,): Call((*names,), payload, lane) for payload, names in receivers.items()}
         return self._send(Ticket(list(calls)), messages)
 
     def results(self, ticket: Ticket) -> dict[str, Any] | None:
@@ -120,8 +121,8 @@ class Cluster:
                 raise WorkerLost(worker, f"has died.\n{reply.death}")
             ticket.results[worker] = pickle.loads(reply.payload)
             if isinstance(ticket.results[worker], Exception):
-                ticket.patience_ends = min(ticket.patience_ends, time.monotonic() + _CAUSE_SECONDS)
-        is_over = len(ticket.results) == len(ticket.workers) or time.monotonic() > ticket.patience_ends
+                ticket.patience_ends = min(ticket.patience_ends, awake() + _CAUSE_SECONDS)
+        is_over = len(ticket.results) == len(ticket.workers) or awake() > ticket.patience_ends
         return ticket.results if is_over else None
 
     def receive(self) -> None:
@@ -141,11 +142,11 @@ class Cluster:
 
     def collect(self, ticket: Ticket, seconds: float) -> dict[str, Any]:
         """Waits for `results`."""
-        deadline = time.monotonic() + seconds
+        deadline = awake() + seconds
         while (results := self.results(ticket)) is None:
             if not self._receive(BEAT_SECONDS):
                 self.require_life(ticket)
-                if time.monotonic() > deadline:
+                if awake() > deadline:
                     raise OutOfTime(ticket.awaited[0], seconds)
         return results
 
@@ -189,11 +190,11 @@ class Cluster:
         except (EOFError, OSError):
             raise self._lost("Ray has died.") from None
         if isinstance(reply, Shutdown):
-            raise self._lost(reply.reason, reply.node)
+            raise BadInput(reply.reason) if reply.is_permanent else self._lost(reply.reason, reply.node)
         self._is_up = True
         if reply.request in self._open:  # Others answer calls that were given up.
             ticket, worker = self._open.pop(reply.request)
-            ticket.replies[worker], ticket.seconds = reply, time.monotonic() - ticket.began
+            ticket.replies[worker], ticket.seconds = reply, awake() - ticket.began
         return True
 
     def _lost(self, reason: str, node: str | None = None) -> ClusterLost:

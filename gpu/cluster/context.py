@@ -1,5 +1,6 @@
 """What the reservation and the workers' manager know of a run, and how they tell the flow what has happened."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -31,3 +32,5 @@ class RunContext:
     folder: RunFolder
     clock: RunClock
     listener: Listener
+    require_to_go_on: Callable[[], None] = lambda: None
+    """Raises if the run has to stop at once. It is called throughout every wait."""

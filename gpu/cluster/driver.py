@@ -16,14 +16,14 @@ from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
 import ray
 
 from gpu.cluster import ray_nodes
 from gpu.cluster.actor import WorkerActor
 from gpu.cluster.heartbeat import BEAT_SECONDS, DRIVER, beat, heartbeat_file
-from gpu.cluster.messages import Call, Inspect, Reply, Reserve, Setup, Shutdown, Spawn, Stop
+from gpu.cluster.messages import Call, Inspect, Lane, Reply, Reserve, Setup, Shutdown, Spawn, Stop
 from gpu.cluster.ray_start import OBJECT_STORE_BYTES, start_head
 from gpu.cluster.srun import Srun
 from gpu.processes.supervisor import kill_tree
@@ -58,12 +58,17 @@ class _Driver:
                 ray.init(address=head, _node_ip_address=setup.address, **quiet)
         except Exception as error:
             traceback.print_exc()
+            if "Version mismatch" in str(error):
+                advice = "Install the cluster's versions of Ray and Python beside grpoflow."
+                self._give_up(f"{' '.join(str(error).split())}. {advice}", is_permanent=True)
             self._give_up(f"Ray cannot be reached or started: {str(error).partition(chr(10))[0]}")
         threading.Thread(target=self._watch, daemon=True).start()
 
     def serve(self) -> None:
         # The heartbeat has a thread of its own, so that a worker answers while it is busy in a call.
-        actors = ray.remote(num_cpus=0, concurrency_groups={"heartbeat": 1, "urgent": 1})(WorkerActor)
+        actors = ray.remote(num_cpus=0, concurrency_groups=dict.fromkeys(("heartbeat", *get_args(Lane)), 1))(
+            WorkerActor
+        )
         while True:
             request, message = self._connection.recv()
             match message:
@@ -79,7 +84,7 @@ class _Driver:
                 case Call():
                     for number, worker in enumerate(message.workers, request):
                         call = self._actors[worker][0].call
-                        call = call.options(concurrency_group="urgent") if message.is_urgent else call
+                        call = call.options(concurrency_group=message.lane) if message.lane else call
                         self._answer(number, call.remote(message.payload))
                 case Stop():
                     actor, node = self._actors.pop(message.worker)
@@ -120,8 +125,8 @@ class _Driver:
             if isinstance(reply, Shutdown):
                 return
 
-    def _give_up(self, reason: str, node: str | None = None) -> NoReturn:
-        self._send(Shutdown(reason, node))
+    def _give_up(self, reason: str, node: str | None = None, *, is_permanent: bool = False) -> NoReturn:
+        self._send(Shutdown(reason, node, is_permanent))
         self._sender.join(self._setup.silence_seconds)
         os._exit(1)
 

@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+Lane = Literal["urgent", "saving"]
+"""A second and a third thread of a worker. Their calls do not wait for its ordinary ones."""
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -28,6 +31,8 @@ class Inspect:
 
     resource: str
     paths: list[str]
+    logs: str
+    """The run's folder of logs. A process that still writes to a worker's log there is left over, and is killed."""
 
 
 @dataclass(frozen=True)
@@ -66,8 +71,7 @@ class Call:
     """All get the same call. Their replies are numbered upwards from the request's number."""
     payload: bytes
     """Pickled, so that the driver needs none of the classes in it."""
-    is_urgent: bool = False
-    """It runs at once, on a thread of its own, and not after the worker's earlier calls."""
+    lane: Lane | None = None
 
 
 @dataclass(frozen=True)
@@ -89,6 +93,7 @@ class Shutdown:
 
     reason: str
     node: str | None = None
+    is_permanent: bool = False
 
 
 Request = Inspect | Reserve | Spawn | Call | Stop

@@ -1,9 +1,13 @@
 """What the driver does with the nodes of a cluster: examines them, reserves them, and kills processes on them."""
 
 import os
+import re
 import sys
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
 from ray._private.state import available_resources_per_node
 from ray.util.placement_group import placement_group, remove_placement_group
@@ -33,7 +37,7 @@ def inspect(message: Inspect) -> list[NodeReport]:
     free = available_resources_per_node()
     nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get(message.resource)]
     task = ray.remote(num_cpus=0, max_retries=0)(_look_around)
-    answers = [task.options(**on(node["NodeID"])).remote(message.paths) for node in nodes]
+    answers = [task.options(**on(node["NodeID"])).remote(message.paths, message.logs) for node in nodes]
     ray.wait(answers, num_returns=len(answers), timeout=_ANSWER_SECONDS) if answers else None
     reports = []
     for node, answer in zip(nodes, answers, strict=True):
@@ -82,7 +86,17 @@ def kill(node: str, pid: int) -> None:
     ray.get(ray.remote(num_cpus=0, max_retries=0)(supervisor.kill_tree).options(**on(node)).remote(pid))
 
 
-def _look_around(paths: list[str]) -> dict[str, Any]:
+def _end_earlier_workers(logs: str) -> None:
+    """Ray asks the workers of a lost driver to end. A frozen one does not, and keeps its GPU's memory."""
+    own = re.compile(re.escape(os.path.realpath(logs)) + r"/\w+-\d+-attempt-\d+\.log")
+    for pid in psutil.pids():
+        with suppress(OSError, psutil.Error):
+            if own.fullmatch(str(Path(f"/proc/{pid}/fd/1").readlink())):
+                supervisor.kill_tree(pid)
+
+
+def _look_around(paths: list[str], logs: str) -> dict[str, Any]:
+    _end_earlier_workers(logs)
     unseen = [path for path in paths if not os.access(path, os.R_OK)]
     return {**topology.read_topology(), "cores": len(os.sched_getaffinity(0)), "unseen": unseen}
 

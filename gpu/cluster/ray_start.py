@@ -17,6 +17,7 @@ from gpu.cluster.srun import NODE_FAILURE
 from gpu.cluster.topology import node_labels, node_name
 from gpu.processes.supervisor import Supervised
 from gpu.processes.variables import python_module
+from grpo.clock import awake
 
 # Only small messages pass through it, and Ray's default is a third of the machine's memory.
 OBJECT_STORE_BYTES = 2**30
@@ -123,13 +124,13 @@ def _join(head: str, resources: list[str], ports: list[int] | None) -> None:
 
 def _wait_for_head(host: str, port: int) -> OSError | None:
     """Returns the error if the head refuses the connection, or stays out of reach for a minute."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = awake() + _PATIENCE_SECONDS
     while True:
         try:
             socket.create_connection((host, port), 10).close()
             return None
         except OSError as error:
-            if isinstance(error, ConnectionRefusedError) or time.monotonic() > deadline:
+            if isinstance(error, ConnectionRefusedError) or awake() > deadline:
                 return error
         time.sleep(1)
 

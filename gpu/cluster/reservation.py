@@ -19,6 +19,7 @@ from gpu.cluster.shipping import ship_packages, ship_user_code
 from gpu.cluster.topology import node_name
 from gpu.processes.allocator import ONE_HEAP
 from gpu.scorers.limits import most_scorers
+from grpo.clock import awake
 from grpo.errors import BadInput, NeverScheduled, PermanentError, TimeLimit, Unavailable, some_of
 from grpo.planning.placement import Node, Placement, Shortage, nodes_needed, place
 
@@ -187,15 +188,14 @@ class Reservation:
         resource = "GPU" if self._plan.device == "cuda" else "CPU"
         patience = _JOIN_SECONDS if self._allocation else self._settings.wait_seconds
         patience = _RAY_WAIT_SECONDS if patience is None else patience
-        began, has_said = time.monotonic(), False
+        began, has_said = awake(), False
         # A new name, so that a folder of the same path on a node's own disk cannot pass for the shared one.
         proof = self._code / f"proof-{uuid.uuid4().hex}"
         write_whole(proof, "")
+        inspection = Inspect(resource, self._needed(proof), str(self._run.folder.logs))
         try:
             while True:
-                self._reports = {
-                    report.id: report for report in cluster.inspect(Inspect(resource, self._needed(proof)))
-                }
+                self._reports = {report.id: report for report in cluster.inspect(inspection)}
                 try:
                     placement = self._best_placement()
                 except Shortage as shortage:
@@ -206,13 +206,13 @@ class Reservation:
                     if gpus := cluster.reserve(Reserve(resource, dict(counts))):
                         return placement, gpus
                     missing = "Another job took the nodes first."
-                if time.monotonic() - began >= patience or self._all_have_joined():
+                if awake() - began >= patience or self._all_have_joined():
                     kind = ClusterLost if self._suspects(None) else NeverScheduled
-                    raise kind(f"{missing} The run has waited {time.monotonic() - began:.0f} s for that.")
+                    raise kind(f"{missing} The run has waited {awake() - began:.0f} s for that.")
                 if not has_said and not self._allocation:
                     self._run.listener.note("waiting", f"{missing} Waiting up to {patience:g} s.")
                 has_said = True
-                time.sleep(min(0.5 + (time.monotonic() - began) / 10, 15))
+                time.sleep(min(0.5 + (awake() - began) / 10, 15))
         finally:
             proof.unlink()
 

@@ -4,14 +4,16 @@ import math
 import resource
 import signal
 import subprocess
-import time
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import send_handle
 
 from gpu.generators.protocol import SampleId
+from gpu.processes.reaper import stop_reaper
 from gpu.processes.variables import episode_environment, python_module
+from grpo.clock import awake
 from grpo.errors import BadInput, EnvironmentFailed
 from grpo.turns.calls import Schemas
 from grpo.turns.code import EnvironmentCode
@@ -21,13 +23,26 @@ from grpo.turns.session import asked_of, overran
 # A call is first interrupted in its own process, which keeps the episode's state. This is for one that takes no notice.
 _GRACE_SECONDS = 3.0
 _IMPORT_SECONDS = 600.0
+_OUTSIDE_KILLS = (-signal.SIGKILL, -signal.SIGTERM)
 
 
 @dataclass(frozen=True)
 class _Asked:
-    question: Question
+    turn: int
+    """The question's place in its episode."""
     since: float
     deadline: float
+
+
+@dataclass
+class _History:
+    """What it takes to bring a new process to the state of one that was killed."""
+
+    questions: list[tuple[Question, int]] = field(default_factory=list)
+    """Each with its seed."""
+    answers: list[int] = field(default_factory=list)
+    """Their hashes."""
+    was_killed: bool = False
 
 
 class EpisodeProcesses:
@@ -46,19 +61,14 @@ class EpisodeProcesses:
             )
         self._lines: dict[SampleId, tuple[int, Connection]] = {}
         self._asked: dict[SampleId, _Asked] = {}
+        self._histories: dict[SampleId, _History] = {}
         self._control.send((list(code.tools), code.environment, seconds))
         self.schemas = self._schemas()
 
     def ask(self, sample_id: SampleId, question: Question, seed: int) -> None:
-        if sample_id not in self._lines:
-            line, theirs = Pipe()
-            with theirs:
-                self._control.send(None)
-                send_handle(self._control, theirs.fileno(), self._fork_server.pid)
-            self._lines[sample_id] = self._control.recv(), line
-        self._lines[sample_id][1].send((question, seed))
-        now, calls = time.monotonic(), len(question.calls) if isinstance(question, UseTools) else 1
-        self._asked[sample_id] = _Asked(question, now, now + calls * self._seconds + _GRACE_SECONDS)
+        questions = self._histories.setdefault(sample_id, _History()).questions
+        questions.append((question, seed))
+        self._send(sample_id, len(questions) - 1)
 
     def answers(self, patience: float, at_least_one: bool) -> dict[SampleId, Answer | EnvironmentFailed]:
         """Waits for the calls that are younger than `patience`."""
@@ -68,61 +78,98 @@ class EpisodeProcesses:
             youngest = max(asked.since for asked in self._asked.values())
             until = math.inf if at_least_one and not found else youngest + patience
             deadline = min(asked.deadline for asked in self._asked.values())
-            ready = wait(lines, max(min(until, deadline) - time.monotonic(), 0))
-            now = time.monotonic()
+            ready = wait(lines, max(min(until, deadline) - awake(), 0))
+            now = awake()
             for line, sample_id in lines.items():
-                if line in ready or self._asked[sample_id].deadline <= now:
-                    found[sample_id] = self._answer(sample_id, has_come=line in ready)
+                is_due = line in ready or self._asked[sample_id].deadline <= now
+                if is_due and (answer := self._answer(sample_id, has_come=line in ready)):
+                    found[sample_id] = answer
             if until <= now:
                 break
         return found
 
-    def end(self, sample_id: SampleId) -> int | None:
-        """Returns the exit status of its process, if it had one."""
-        if sample_id not in self._lines:
-            return None
-        pid, line = self._lines.pop(sample_id)
-        self._control.send(pid)
-        line.close()
-        return int(self._control.recv())
+    def end(self, sample_id: SampleId) -> None:
+        self._histories.pop(sample_id, None)
+        self._end_process(sample_id)
 
     def close(self) -> None:
-        """The fork server ends the episodes' processes, also when this one is killed."""
+        if self._fork_server.returncode is None:
+            stop_reaper(self._fork_server.pid)
+        self._fork_server.wait()
         self._control.close()
-        try:
-            self._fork_server.wait(_GRACE_SECONDS)
-        except subprocess.TimeoutExpired:
-            self._fork_server.kill()
-            self._fork_server.wait()
+
+    def _send(self, sample_id: SampleId, turn: int) -> None:
+        if sample_id not in self._lines:
+            line, theirs = Pipe()
+            with theirs:
+                self._control.send(None)
+                send_handle(self._control, theirs.fileno(), self._fork_server.pid)
+            self._lines[sample_id] = self._control.recv(), line
+        question, seed = self._histories[sample_id].questions[turn]
+        with suppress(ConnectionError):  # It was killed between two turns, which `answers` will find.
+            self._lines[sample_id][1].send((question, seed))
+        now, calls = awake(), len(question.calls) if isinstance(question, UseTools) else 1
+        self._asked[sample_id] = _Asked(turn, now, now + calls * self._seconds + _GRACE_SECONDS)
+
+    def _end_process(self, sample_id: SampleId) -> int:
+        """Returns its exit status."""
+        if sample_id not in self._lines:
+            return 0
+        pid, line = self._lines.pop(sample_id)
+        with line:
+            self._control.send(pid)
+            return int(self._control.recv())
 
     def _schemas(self) -> Schemas:
         try:
-            if not self._control.poll(_IMPORT_SECONDS):
-                raise BadInput(f"Importing the tools and the environment takes over {_IMPORT_SECONDS:g} s.")
+            deadline = awake() + _IMPORT_SECONDS
+            while not self._control.poll(1):
+                if awake() > deadline:
+                    raise BadInput(f"Importing the tools and the environment takes over {_IMPORT_SECONDS:g} s.")
             loaded: Schemas | BadInput = self._control.recv()
             if isinstance(loaded, BadInput):
                 raise loaded
             return loaded
         except (EOFError, ConnectionError):
             status = self._fork_server.wait()
-            _require_no_outside_kill(status)
+            if status in _OUTSIDE_KILLS:  # It is worth another try.
+                raise ChildProcessError(f"Importing the tools and the environment {_crash(status)}.") from None
             raise BadInput(f"Importing the tools and the environment {_crash(status)}.") from None
         except BadInput:
             self.close()
             raise
 
-    def _answer(self, sample_id: SampleId, *, has_come: bool) -> Answer | EnvironmentFailed:
-        question = self._asked.pop(sample_id).question
+    def _answer(self, sample_id: SampleId, *, has_come: bool) -> Answer | EnvironmentFailed | None:
+        """None if the episode has been asked an earlier question again."""
+        turn, history = self._asked.pop(sample_id).turn, self._histories[sample_id]
         try:
-            if has_come:
-                answer: Answer | EnvironmentFailed = self._lines[sample_id][1].recv()
-                return answer
+            answer: Answer | EnvironmentFailed | None = self._lines[sample_id][1].recv() if has_come else None
         except (EOFError, ConnectionError):
-            pass
-        status = self.end(sample_id) or 0
-        if has_come and not isinstance(question, Close):
-            _require_no_outside_kill(status)
-        what = _crash(status) if has_come else overran(self._seconds)
+            answer = None
+        if answer is None:
+            return self._after_death(sample_id, has_overrun=not has_come)
+        if turn == len(history.questions) - 1:
+            history.answers.append(hash(repr(answer)))
+            return answer
+        if hash(repr(answer)) != history.answers[turn]:
+            self.end(sample_id)
+            return Answer([], failure="its process was killed from outside, and a new one gave other answers")
+        self._send(sample_id, turn + 1)
+        return None
+
+    def _after_death(self, sample_id: SampleId, *, has_overrun: bool) -> Answer | None:
+        """A kill from outside is no part of the episode, so a new process goes through it again. But only once."""
+        status, history = self._end_process(sample_id), self._histories[sample_id]
+        question, is_killed = history.questions[-1][0], not has_overrun and status in _OUTSIDE_KILLS
+        if is_killed and not (history.was_killed or isinstance(question, Close)):
+            history.was_killed = True
+            self._send(sample_id, 0)
+            return None
+        self.end(sample_id)
+        if is_killed:
+            how = f"was killed twice by {signal.Signals(-status).name}, as happens when memory runs out"
+            return Answer([], failure=f"{asked_of(question)} {how}")
+        what = overran(self._seconds) if has_overrun else _crash(status)
         if isinstance(question, UseTools) and not self._has_environment:
             return Answer([f"Error: the tool {what}."] * len(question.calls), errors=len(question.calls))
         return Answer([], failure=f"{asked_of(question)} {what}")
@@ -130,11 +177,3 @@ class EpisodeProcesses:
 
 def _crash(status: int) -> str:
     return f"ended its process with {f'status {status}' if status >= 0 else signal.Signals(-status).name}"
-
-
-def _require_no_outside_kill(status: int) -> None:
-    """That is no part of the episode, and must not change the run's result. The stage is tried again."""
-    if status in (-signal.SIGKILL, -signal.SIGTERM):
-        raise ChildProcessError(
-            f"A process of the tools or the environment was killed by {signal.Signals(-status).name}."
-        )

@@ -3,7 +3,6 @@
 An engine that is lost costs only its unfinished groups, which the others take.
 """
 
-import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
@@ -18,6 +17,7 @@ from gpu.workers.groups import Pending
 from gpu.workers.manager import WorkerManager
 from grpo.algorithm.batch import losses_allowed
 from grpo.algorithm.rollouts import Assignment, GroupId, Sampling
+from grpo.clock import awake
 from grpo.errors import EnvironmentFailed, PermanentError
 from grpo.planning.schedule import in_waves
 
@@ -62,7 +62,7 @@ class Generation:
         self._losses_allowed = losses_allowed(len(round) * copies, copies)
         self._room = dict.fromkeys(engines, 1 if plan.decodes_in_waves else plan.completions_in_an_engine // copies)
         self._taken = {engine: [] for engine in engines}
-        self._began = self._last_commit = time.monotonic()
+        self._began = self._last_commit = awake()
         self._dispatch()
 
     def finish(self) -> None:
@@ -121,7 +121,7 @@ class Generation:
         if not self.fault:
             self._dispatch()  # First, so that the engine does not wait for the ledger.
         if committed:
-            began, self._last_commit = self._last_commit, time.monotonic()
+            began, self._last_commit = self._last_commit, awake()
             try:
                 self._on_commit(committed, self._last_commit - began)
             except Exception as fault:  # It belongs to this stage, and not to the one whose wait is under way.

@@ -65,8 +65,30 @@ class Supervised:
             shutil.rmtree(self._scratch, ignore_errors=True)
 
 
-def die_with_parent() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+def die_with_parent(number: int = signal.SIGKILL) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
+
+
+def adopt_orphans() -> None:
+    """Descendants whose parents die then become this process's children, and cannot slip away."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def reap() -> dict[int, int]:
+    """Collects the children that have ended, which would keep their pids. Returns their wait statuses."""
+    ended: dict[int, int] = {}
+    with suppress(ChildProcessError):
+        while (found := os.waitpid(-1, os.WNOHANG))[0]:
+            ended[found[0]] = found[1]
+    return ended
+
+
+def end_descendants() -> None:
+    """After `adopt_orphans`. With no child left, which is the usual case, it takes one system call."""
+    with suppress(ChildProcessError):
+        while True:
+            if not os.waitpid(-1, os.WNOHANG)[0]:
+                _kill(psutil.Process().children(recursive=True))
 
 
 def kill_tree(pid: int) -> None:
@@ -110,21 +132,16 @@ def _ask_to_end(grace_seconds: float) -> None:
 
 def _supervise(grace_seconds: float, command: list[str]) -> None:
     scratch = Path.cwd()
-    # Orphans then become this process's children, and cannot slip away.
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    adopt_orphans()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     server = subprocess.Popen(command, stdin=subprocess.DEVNULL, close_fds=False)
     try:
-        while server.poll() is None and not select.select([sys.stdin], [], [], 0.2)[0]:
+        while server.pid not in reap() and not select.select([sys.stdin], [], [], 0.2)[0]:
             pass
     finally:
         if grace_seconds:
             _ask_to_end(grace_seconds)
-        while descendants := psutil.Process().children(recursive=True):
-            _kill(descendants)
-            with suppress(ChildProcessError):
-                while os.waitpid(-1, os.WNOHANG)[0]:
-                    pass
+        end_descendants()
         shutil.rmtree(scratch, ignore_errors=True)
 
 

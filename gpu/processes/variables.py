@@ -29,6 +29,7 @@ _LOOPBACK = {
 def child_environment(*, on_loopback: bool = True) -> dict[str, str]:
     # Under `uv run`, Ray would upload the working folder and build a new environment from it.
     env = os.environ | NO_TELEMETRY | {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "PYTHONUNBUFFERED": "1"}
+    env.setdefault("RAY_worker_niceness", "0")  # Ray's 15 would starve the workers beside any other work.
     return env | _LOOPBACK if on_loopback else env
 
 

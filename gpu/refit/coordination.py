@@ -88,9 +88,7 @@ class Refits:
 
     def _abort(self, under_way: list[Pending[Any]]) -> None:
         waiting = [pending for pending in under_way if not pending.is_over]
-        aborts = [
-            self._manager.submit(p.group, lambda worker, _: worker.abort_refit(), is_urgent=True) for p in waiting
-        ]
+        aborts = [self._manager.submit(p.group, lambda worker, _: worker.abort_refit(), lane="urgent") for p in waiting]
         self._manager.wait("refit", "abort", lambda: [p for p in (*waiting, *aborts) if not p.is_over])
 
 

@@ -1,6 +1,5 @@
 """Hands each group to a scorer as soon as it is committed, and collects the scores of a batch."""
 
-import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,6 +14,7 @@ from gpu.scorers.worker import GroupToScore, ScoringJob, ScoringWorker
 from gpu.workers.groups import Pending, WorkerGroup
 from gpu.workers.manager import WorkerManager
 from grpo.algorithm.rollouts import GroupId, Score
+from grpo.clock import awake
 from grpo.data.data_set import DataSet
 from grpo.errors import PermanentError, RewardFailed
 from grpo.rewards.arguments import ScoringContext
@@ -41,7 +41,7 @@ class Scoring:
         self._positions = dict(zip(problems, write_handouts(self.job.problems, rows), strict=True))
         self._names = {group: f"{folder.parent.name} {group} {at}" for group, at in problems.items()}
         self.outcome = BatchOutcome(rewards, len(problems) * completions)
-        self.began = time.monotonic()
+        self.began = awake()
         self.waiting: list[GroupToScore] = []
         self.fault: Exception | None = None
 
@@ -96,7 +96,7 @@ class Scorers:
         return [name for name, (owner, _) in self._taken.get(scorer, {}).items() if owner is batch]
 
     def _send(self, scorer: _Scorer, job: ScoringJob, groups: list[GroupToScore]) -> None:
-        self._manager.submit(scorer, lambda worker, _: worker.score(job, groups), self._after_call, is_urgent=True)
+        self._manager.submit(scorer, lambda worker, _: worker.score(job, groups), self._after_call, lane="urgent")
         self._poll(scorer)
 
     def _poll(self, scorer: _Scorer) -> None:
@@ -133,7 +133,7 @@ class Scorers:
         batch.fault = failure
         for scorer in list(self._taken):
             if names := self._names(scorer, batch):
-                self._manager.submit(scorer, partial(_abort_scoring, names), self._after_call, is_urgent=True)
+                self._manager.submit(scorer, partial(_abort_scoring, names), self._after_call, lane="urgent")
 
 
 def _abort_scoring(names: list[str], worker: ScoringWorker, rank: int) -> None:

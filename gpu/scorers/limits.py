@@ -81,7 +81,7 @@ class BatchOutcome:
             what = "answers were too large or too broken to compare, and have scored 0"
             found.append(f"For the reward `{label}`, {count} of {self._size} {what}.")
         if lost := self._lost_episodes:
-            found.append(f"{len(lost)} of {self._size} episodes go without a reward, as {lost[0]}.")
+            found.append(f"{len(lost)} of {self._size} episodes go without a reward. {lost[0]}.")
         return found
 
     def _add_failure(self, call: FailedCall) -> None:

@@ -1,22 +1,20 @@
 """Keeps the reward processes busy, and replaces those that overrun a call's time limit or die."""
 
 import itertools
-import os
 import signal
 import socket
 import struct
 import subprocess
-import time
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from gpu.processes.supervisor import kill_tree
+from gpu.processes.reaper import stop_reaper
 from gpu.processes.variables import python_module
 from gpu.scorers.runner import Request, timed_out
+from grpo.clock import awake
 from grpo.config.user_code import Definition
 from grpo.errors import BadInput
 from grpo.rewards.functions import Signature
@@ -48,7 +46,7 @@ class Runner:
         ours, theirs = socket.socketpair()
         with theirs:
             command = [*python_module("gpu.scorers.runner"), str(theirs.fileno())]
-            # In a group of its own, so that what a reward has started can be ended with it.
+            # In a group of its own, so that Ctrl-C does not reach it.
             self._process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], process_group=0
             )
@@ -58,14 +56,14 @@ class Runner:
         self.signatures: dict[str, Signature] | None = None
         self.running: dict[int, tuple[Call, float]] = {}
         """Each call under way, and when its time is up."""
-        self.load_deadline = time.monotonic() + _LOAD_SECONDS
+        self.load_deadline = awake() + _LOAD_SECONDS
         self._numbers = itertools.count()
         self._send(list(definitions))
 
     def begin(self, call: Call, grace: float) -> None:
         number = next(self._numbers)
         self._send(Request(number, call.label, call.arguments, call.scores, call.seconds))
-        self.running[number] = call, time.monotonic() + call.seconds + grace
+        self.running[number] = call, awake() + call.seconds + grace
 
     def replies(self) -> tuple[list[tuple[Call, Outcome]], bool]:
         """What has come, and whether the process is still there."""
@@ -85,18 +83,16 @@ class Runner:
 
     def end(self) -> str:
         """Says how it ended."""
-        kill_tree(self._process.pid)
-        with suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self.connection.close()
+        stop_reaper(self._process.pid)
         status = self._process.wait()
+        self.connection.close()
         return f"by the signal {signal.Signals(-status).name}" if status < 0 else f"with exit status {status}"
 
     def _send(self, message: object) -> None:
         try:
             self.connection.send(message)
         except OSError:  # It is dead or frozen, and `replies` will find it gone.
-            os.kill(self._process.pid, signal.SIGKILL)
+            stop_reaper(self._process.pid)
 
 
 @dataclass(eq=False)
@@ -131,7 +127,7 @@ class RunnerPool:
         return not runner.running or not (call.is_suspect or any(c.is_suspect for c, _ in runner.running.values()))
 
     def _collect(self, runner: Runner) -> list[tuple[Call, Outcome]]:
-        now = time.monotonic()
+        now = awake()
         finished, is_alive = runner.replies()
         deadlines = [due for _, due in runner.running.values()] if runner.signatures else [runner.load_deadline]
         if is_alive and now < min(deadlines, default=now + 1):

@@ -15,8 +15,9 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from gpu.processes.supervisor import die_with_parent
-from grpo.config.user_code import Definition
+from gpu.processes.reaper import fork_under_reaper
+from grpo.clock import new_event_loop
+from grpo.config.user_code import Definition, ending_forks, hide_main_module
 from grpo.errors import BadInput
 from grpo.rewards.functions import load
 from grpo.rewards.results import Failure, Logged, failure_of, outcome_of
@@ -36,7 +37,8 @@ def timed_out(seconds: float) -> Failure:
 
 
 def main(descriptor: int) -> None:
-    die_with_parent()
+    fork_under_reaper()
+    hide_main_module()
     faulthandler.enable()
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)
@@ -60,12 +62,11 @@ def _serve_in_turn(connection: Connection, functions: dict[str, Callable[..., An
         request: Request = connection.recv()
         logged = _prepare(request)
         try:
-            returned = functions[request.label](**request.arguments)
-            if inspect.isawaitable(returned):  # An async function behind a plain decorator.
-                import asyncio
-
-                loop = loop or asyncio.new_event_loop()
-                returned = loop.run_until_complete(returned)
+            with ending_forks():
+                returned = functions[request.label](**request.arguments)
+                if inspect.isawaitable(returned):  # An async function behind a plain decorator.
+                    loop = loop or new_event_loop()
+                    returned = loop.run_until_complete(returned)
             outcome = outcome_of(returned, request.scores, logged)
         except BaseException as error:
             outcome = failure_of(error)
@@ -80,7 +81,8 @@ def _serve_together(connection: Connection, functions: dict[str, Callable[..., A
         limit = asyncio.timeout(request.seconds)
         try:
             async with limit:
-                returned = await functions[request.label](**request.arguments)
+                with ending_forks():
+                    returned = await functions[request.label](**request.arguments)
             connection.send((request.number, outcome_of(returned, request.scores, logged)))
         except BaseException as error:
             connection.send((request.number, timed_out(request.seconds) if limit.expired() else failure_of(error)))
@@ -92,7 +94,7 @@ def _serve_together(connection: Connection, functions: dict[str, Callable[..., A
         finally:
             os._exit(0)
 
-    loop = asyncio.new_event_loop()
+    loop = new_event_loop()
     asyncio.set_event_loop(loop)
     threading.Thread(target=receive, daemon=True).start()
     loop.run_forever()

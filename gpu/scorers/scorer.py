@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import time
 from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from checkpoints.journal.score_log import ScoreLog
 from gpu.scorers.limits import ASYNC_CONCURRENCY, BatchOutcome, FailedCall, ScoredGroup, share_of
 from gpu.scorers.pool import Call, Runner, RunnerPool, advance
 from grpo.algorithm.rollouts import Score
+from grpo.clock import awake
 from grpo.data.problems import Problem
 from grpo.errors import BadInput, RewardFailed
 from grpo.rewards.arguments import Caller, Reply, ScoringContext
@@ -106,7 +106,7 @@ class Scorer:
     def advance(self) -> list[ScoredGroup | FailedCall]:
         """Returns the groups that are finished, and the calls that have failed. With neither, it waits a moment."""
         reports: list[ScoredGroup | FailedCall] = []
-        for call in [call for call, due in self._retries.items() if due <= time.monotonic()]:
+        for call in [call for call, due in self._retries.items() if due <= awake()]:
             del self._retries[call]
             self._pools[call.label].waiting.appendleft(call)
         for call, outcome in advance(list(dict.fromkeys(self._pools.values()))) if self._owners else ():
@@ -122,7 +122,7 @@ class Scorer:
                 description = _describe(group.given.problem, job, outcome)
                 reports.append(FailedCall(group.given.name, call.label, len(job.replies), outcome.kind, description))
             del group.calls[call], self._owners[call]
-        overdue = time.monotonic() - _LAST_CALLS_SECONDS
+        overdue = awake() - _LAST_CALLS_SECONDS
         for group in [group for group in self._groups if not group.calls or (group.aborted_at or math.inf) < overdue]:
             self._groups.remove(group)
             for call in group.calls:
@@ -133,7 +133,7 @@ class Scorer:
     def abort(self, names: Collection[str]) -> None:
         """No further call is begun for those groups. `advance` reports each, without scores, when its calls end."""
         for group in (group for group in self._groups if group.given.name in names):
-            group.aborted_at = time.monotonic()
+            group.aborted_at = awake()
         running = {call for pool in self._pools.values() for r in pool.runners for call, _ in r.running.values()}
         dropped = {call for call, group in self._owners.items() if group.aborted_at and call not in running}
         for call in dropped:
@@ -181,7 +181,7 @@ class Scorer:
         if failure.kind == "wrong type" or job.tries >= max(retries, failure.kind in ("timeout", "crash")):
             return False
         backoff = min(_FIRST_BACKOFF_SECONDS * 2**job.tries, _LONGEST_BACKOFF_SECONDS) if retries else 0
-        job.tries, self._retries[call] = job.tries + 1, time.monotonic() + backoff
+        job.tries, self._retries[call] = job.tries + 1, awake() + backoff
         return True
 
     def _report(self, group: _OpenGroup) -> ScoredGroup:
@@ -196,7 +196,11 @@ class Scorer:
             group.given.name,
             [self._total(reply, own) for reply, own in results.items()],
             [job.caller.reward.label for job in built_in for one in job.results or () if "gave_up" in one.details],
-            [reply.episode.failure for reply in results if reply.episode and reply.episode.failure],
+            [
+                f"On {group.given.problem.origin}, {r.episode.failure}"
+                for r in results
+                if r.episode and r.episode.failure
+            ],
         )
 
     def _total(self, reply: Reply, results: list[RewardResult | None]) -> Score:

@@ -4,7 +4,6 @@ Many calls can be under way at once. The flow has one thread, so every wait here
 """
 
 import re
-import time
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -15,11 +14,13 @@ from gpu.cluster.calls import Invocation, invocation
 from gpu.cluster.client import ClusterLost, OutOfTime, WorkerLost
 from gpu.cluster.context import RunContext
 from gpu.cluster.heartbeat import BEAT_SECONDS
+from gpu.cluster.messages import Lane
 from gpu.cluster.reservation import Reservation, WorkerSlot
 from gpu.scorers.worker import ScoringWorker
 from gpu.workers.groups import Pending, Result, Worker, WorkerGroup
 from gpu.workers.launcher import WorkerLauncher
 from gpu.workers.time_limits import Limit, TimeLimits
+from grpo.clock import awake
 from grpo.errors import PermanentError, RetriesSpent, Unavailable
 
 if TYPE_CHECKING:
@@ -84,8 +85,7 @@ class WorkerManager:
 
     def call_first(self, limit: Limit, group: WorkerGroup[Worker], call: Callable[[Worker], Result]) -> Result:
         """Only the group's first rank."""
-        pending = self._submit(group, [invocation(lambda worker, _: call(worker), 0)])
-        result: Result = self._results(limit, [pending])[0][0]
+        result: Result = self._results(limit, [self.submit_first(group, call)])[0][0]
         return result
 
     def submit(
@@ -94,10 +94,20 @@ class WorkerManager:
         call: Callable[[Worker, int], Result],
         then: Callable[[Pending[Result]], None] | None = None,
         *,
-        is_urgent: bool = False,
+        lane: Lane | None = None,
     ) -> Pending[Result]:
         """Returns at once, and never raises: a fault is the call's outcome."""
-        return self._submit(group, [invocation(call, rank) for rank in range(len(group.names))], then, is_urgent)
+        return self._submit(group, [invocation(call, rank) for rank in range(len(group.names))], then, lane)
+
+    def submit_first(
+        self,
+        group: WorkerGroup[Worker],
+        call: Callable[[Worker], Result],
+        then: Callable[[Pending[Result]], None] | None = None,
+        *,
+        lane: Lane | None = None,
+    ) -> Pending[Result]:
+        return self._submit(group, [invocation(lambda worker, _: call(worker), 0)], then, lane)
 
     def finish(self, limit: Limit, calls: Sequence[Pending[Any]]) -> None:
         """Waits for all those calls, or until one has a fault, which it raises."""
@@ -109,16 +119,17 @@ class WorkerManager:
 
     def wait(self, limit: Limit, kind: Hashable, awaited: Callable[[], Sequence[Pending[Any]]]) -> None:
         """Until no call is `awaited`, or the time limit for that `kind` of work is over."""
-        began, seconds = time.monotonic(), min(self._limits.seconds(limit, kind), self._run.clock.seconds_left())
+        began, seconds = awake(), min(self._limits.seconds(limit, kind), self._run.clock.seconds_left())
         self.poll()
         while late := awaited():
-            if time.monotonic() > began + seconds:
+            self._run.require_to_go_on()
+            if awake() > began + seconds:
                 raise self._overrun(late, limit, kind, seconds)
             self.poll(waits=True)
 
     def succeeded(self, kind: Hashable, began: float) -> None:
         """Sets later time limits by this work. Work that failed, or was only a part, would make them too short."""
-        self._limits.finished(kind, time.monotonic() - began)
+        self._limits.finished(kind, awake() - began)
 
     def poll(self, *, waits: bool = False) -> None:
         """Collects the finished calls, and runs their callbacks. With `waits`, it first waits briefly for a reply."""
@@ -127,8 +138,8 @@ class WorkerManager:
                 cluster.receive()
             except ClusterLost as fault:
                 self._after_fault(fault, None)
-        checks_life = time.monotonic() > self._life_checked + BEAT_SECONDS
-        self._life_checked = time.monotonic() if checks_life else self._life_checked
+        checks_life = awake() > self._life_checked + BEAT_SECONDS
+        self._life_checked = awake() if checks_life else self._life_checked
         for pending in list(self._pending):
             if pending.fault or self._has_ended(pending, checks_life):
                 self._pending.remove(pending)
@@ -162,14 +173,14 @@ class WorkerManager:
         group: WorkerGroup[Any],
         calls: Sequence[Invocation],
         then: Callable[[Pending[Any]], None] | None = None,
-        is_urgent: bool = False,
+        lane: Lane | None = None,
     ) -> Pending[Any]:
         self._pending.append(pending := Pending[Any](group, calls[0].method, then))
         if not (self.has(group) and (cluster := self.reservation.cluster)):
             pending.fault = WorkerLost(group.names[0], "is gone.")
             return pending
         try:
-            pending.ticket = cluster.submit(dict(zip(group.names, calls, strict=False)), is_urgent=is_urgent)
+            pending.ticket = cluster.submit(dict(zip(group.names, calls, strict=False)), lane=lane)
         except Exception as fault:
             pending.fault = self._after_fault(fault, group)
         return pending
@@ -181,7 +192,7 @@ class WorkerManager:
     def _require_success(
         self, limit: Limit, calls: Sequence[Pending[Any]], awaited: Callable[[], Sequence[Pending[Any]]]
     ) -> None:
-        began, kind = time.monotonic(), calls[0].method if calls else ""
+        began, kind = awake(), calls[0].method if calls else ""
         self.wait(limit, kind, awaited)
         if faults := [call.fault for call in calls if call.fault]:
             raise faults[0]

@@ -1,16 +1,15 @@
 """A process that holds one rank of the trainer, of the generator, or of both. It knows which version each has."""
 
 import os
-import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from checkpoints.files import FileRecord
 from checkpoints.journal.entry import Location
 from checkpoints.saving import join_shares, write_share
 from checkpoints.store import Manifest, Witness, verify_share
@@ -148,23 +147,14 @@ class ModelWorker:
 
     def begin_save(self, scratch: Path, step: int) -> None:
         _require_version("trainer", self._trained, step)
-        self._in_background(partial(write_share, self._trainer.snapshot(), scratch, self._trainer.ranks.rank))
+        self._save = self._saver.submit(write_share, self._trainer.snapshot(), scratch, self._trainer.ranks.rank)
 
-    def begin_joining(self, scratch: Path, draft: Manifest) -> None:
-        self._in_background(partial(join_shares, scratch, draft))
+    def finished_save(self) -> dict[str, FileRecord]:
+        """Waits for this rank's files. It is called in the lane for saving, like `join_save`."""
+        return self._save.result()
 
-    def finished_save(self, wait: bool) -> tuple[Any, float] | None:
-        """The result of the work in the background, and its seconds. Raises what that raised."""
-        return self._save.result() if wait or self._save.done() else None
-
-    finished_joining = finished_save
-
-    def _in_background(self, work: Callable[[], Any]) -> None:
-        def timed() -> tuple[Any, float]:
-            began = time.monotonic()
-            return work(), time.monotonic() - began
-
-        self._save: Future[tuple[Any, float]] = self._saver.submit(timed)
+    def join_save(self, scratch: Path, draft: Manifest) -> Manifest:
+        return self._saver.submit(join_shares, scratch, draft).result()
 
     def prepare_sending(self, version: int, sends: bool, rendezvous_folder: Path | None) -> Bucket | None:
         """A rank that does not send still helps to gather the tensors."""

@@ -23,8 +23,8 @@ class PolicyWorkers:
 
     @property
     def trainers(self) -> ModelWorkerGroup:
-        if (trainers := self._manager.trainers) is None:  # Lost with the cluster, by another call's fault.
-            raise ConnectionError("The trainers were lost with the cluster.")
+        if (trainers := self._manager.trainers) is None:  # By another call's fault.
+            raise ConnectionError("The trainers were lost.")
         return trainers
 
     def engines_with(self, version: int) -> list[ModelWorkerGroup]:

@@ -56,9 +56,10 @@ def secrets_in(tree: object, *, only_keys: bool = False) -> tuple[str, ...]:
 
 
 def scrubbed(text: str, secrets: Iterable[str]) -> str:
+    """Fit to be shown and stored: without the secrets, and without lone surrogates, which UTF-8 cannot hold."""
     for secret in secrets:
         text = text.replace(secret, HIDDEN)
-    return text
+    return text.encode(errors="backslashreplace").decode()
 
 
 def resolved(value: Value) -> Value:

@@ -4,11 +4,14 @@ import functools
 import hashlib
 import importlib
 import importlib.util
+import os
 import re
 import sys
 import traceback
 import types
-from collections.abc import Callable
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -91,6 +94,25 @@ def without_keys(text: str) -> str:
     return scrubbed(text, _LOADED[0].keys if _LOADED else ())
 
 
+@contextmanager
+def ending_forks() -> Iterator[None]:
+    """Around a call of the user's code. A child that it has forked ends here, as it would at the end of a script."""
+    own, status = os.getpid(), 0
+    try:
+        yield
+    except BaseException as error:
+        code = error.code if isinstance(error, SystemExit) else 1
+        status = code or 0 if isinstance(code, int | None) else 1
+        if os.getpid() != own and not isinstance(error, SystemExit):
+            traceback.print_exc()
+        raise
+    finally:
+        if os.getpid() != own:
+            with suppress(OSError):
+                sys.stdout.flush()
+            os._exit(status)
+
+
 def digest(described: object) -> str:
     return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
 
@@ -104,7 +126,8 @@ def find(definition: Definition) -> Callable[..., Any]:
     try:
         is_visible = definition.folder and Path(definition.folder).is_dir()
         _make_importable(definition.folder if is_visible else definition.copy_of_folder)
-        module = _run_file(place, definition.code) if place.endswith(".py") else importlib.import_module(place)
+        with ending_forks():
+            module = _run_file(place, definition.code) if place.endswith(".py") else importlib.import_module(place)
         function = getattr(module, definition.function, None)
     except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == place]
@@ -120,12 +143,21 @@ def find(definition: Definition) -> Callable[..., Any]:
 
 @functools.cache
 def _run_file(file: str, code: bytes) -> types.ModuleType:
-    # Not under the file's own name, which may well be `math` or `tasks`.
-    name = f"user_code_{len(sys.modules)}"
-    module = sys.modules[name] = types.ModuleType(name)
-    module.__file__ = file
-    exec(compile(code, file, "exec"), module.__dict__)
-    return module
+    """Imports the code as it was read, from an archive in memory. `multiprocessing` passes that on to its children."""
+    name = f"user_code_{digest((Path(file).name, code))}"  # Its own name may well be `math` or `tasks`.
+    descriptor = os.memfd_create(name)
+    with zipfile.ZipFile(path := f"/proc/{os.getpid()}/fd/{descriptor}", "w") as archive:
+        archive.writestr(f"{name}.py", f"__file__ = {file!r}\nexec(compile({code!r}, __file__, 'exec'))")
+    sys.path.append(path)
+    sys.modules.pop(name, None)
+    return importlib.import_module(name)
+
+
+def hide_main_module() -> None:
+    """Or `multiprocessing` would import it in each child, where the user's own `gpu/` or `grpo.py` comes first."""
+    main = sys.modules["__main__"]
+    main.__spec__ = None
+    del main.__file__
 
 
 def _make_importable(folder: str | None) -> None:

@@ -1,10 +1,10 @@
 """How much of `recovery.timeouts.run` is left."""
 
 import math
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from grpo.clock import awake
 from grpo.errors import TimeSpent
 from grpo.units import duration
 
@@ -12,10 +12,10 @@ from grpo.units import duration
 class RunClock:
     def __init__(self, limit: float | None) -> None:
         self._limit = limit or math.inf
-        self._end = time.monotonic() + self._limit
+        self._end = awake() + self._limit
 
     def seconds_left(self) -> float:
-        return self._end - time.monotonic()
+        return self._end - awake()
 
     def require_time(self) -> None:
         if self.seconds_left() <= 0:
@@ -27,4 +27,4 @@ class RunClock:
         try:
             yield
         finally:
-            self._end = time.monotonic() + left
+            self._end = awake() + left

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, SupportsFloat
 
+from grpo.config.redaction import scrubbed
 from grpo.config.user_code import without_secrets
 
 
@@ -55,7 +56,7 @@ def outcome_of(returned: Any, count: int | None, logged: Logged) -> Outcome:
         if score is not None and (number is None or not math.isfinite(number)):
             what = f"returned {reprlib.repr(value)}, which is neither a finite number, None, nor a dict with `score`"
             return Failure("wrong type" if number is None else "error", what)
-        details = {str(key): _number(item) for key, item in {**means, **reported}.items() if key != "score"}
+        details = {scrubbed(str(k), ()): _number(item) for k, item in {**means, **reported}.items() if k != "score"}
         results.append(
             RewardResult(number, {key: n for key, n in details.items() if n is not None and math.isfinite(n)})
         )

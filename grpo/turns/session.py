@@ -8,9 +8,11 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any
 
-from grpo.config.user_code import Definition, find, without_keys, without_secrets
+from grpo.clock import awake, new_event_loop
+from grpo.config.user_code import Definition, ending_forks, find, without_keys, without_secrets
 from grpo.data.problems import Row
 from grpo.errors import BadInput, EnvironmentFailed, some_of
 from grpo.turns.exchange import CUT, MAX_OBSERVATION_CHARACTERS, Answer, Question, Reset, Step, ToolCall, UseTools
@@ -92,16 +94,17 @@ class Session:
             return result
         import asyncio
 
-        self._loop = self._loop or asyncio.new_event_loop()
+        self._loop = self._loop or new_event_loop()
         return self._loop.run_until_complete(asyncio.wait_for(result, None))
 
     @contextmanager
     def _limited(self) -> Iterator[None]:
         """Code that outlasts this is killed with its process."""
-        signal.signal(signal.SIGALRM, _time_is_up)
+        signal.signal(signal.SIGALRM, partial(_on_alarm, awake() + self._seconds))
         signal.setitimer(signal.ITIMER_REAL, self._seconds)
         try:
-            yield
+            with ending_forks():
+                yield
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
 
@@ -114,8 +117,10 @@ def overran(seconds: float) -> str:
     return f"did not return within {seconds:g} s"
 
 
-def _time_is_up(*_: object) -> NoReturn:
-    raise _TimeIsUp
+def _on_alarm(deadline: float, *_: object) -> None:
+    if (left := deadline - awake()) <= 0:
+        raise _TimeIsUp
+    signal.setitimer(signal.ITIMER_REAL, left)  # The process was suspended meanwhile.
 
 
 def _environment_class(definition: Definition) -> Callable[..., Any]:

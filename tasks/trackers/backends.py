@@ -6,7 +6,7 @@ import time
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from checkpoints.run_folder import RunFolder
 from grpo.config.recipe import Recipe
@@ -15,7 +15,9 @@ from grpo.config.redaction import resolved
 
 _SHARED_SETTINGS = {"model", "data", "steps", "seed", "rollout", "algorithm", "optimizer", "trainer", "evaluate"}
 _LONGEST_PARAMETER = 500
+_MLFLOW_STATUS = {"completed": "FINISHED", "paused": "SCHEDULED", "cancelled": "KILLED", "failed": "FAILED"}
 
+Ending = Literal["completed", "paused", "cancelled", "failed"]
 Steps = dict[int, dict[str, float]]
 
 
@@ -27,7 +29,7 @@ class Tracker(Protocol):
 
     def send(self, steps: Steps) -> None: ...
 
-    def close(self, succeeded: bool) -> None:
+    def close(self, ending: Ending) -> None:
         """Returns once all has arrived."""
 
 
@@ -49,7 +51,7 @@ class TensorBoard:
                 self._writer.add_scalar(name, value, step)
         self._writer.flush()
 
-    def close(self, succeeded: bool) -> None:
+    def close(self, ending: Ending) -> None:
         self._writer.close()
 
 
@@ -79,8 +81,8 @@ class WeightsAndBiases:
         for step, values in steps.items():
             self._run.log({"step": step, **values})
 
-    def close(self, succeeded: bool) -> None:
-        self._run.finish(exit_code=0 if succeeded else 1)
+    def close(self, ending: Ending) -> None:
+        self._run.finish(exit_code=0 if ending in ("completed", "paused") else 1)
 
 
 class Mlflow:
@@ -97,7 +99,7 @@ class Mlflow:
         assert settings
         uri = resolved(settings.uri)
         self._client = client = MlflowClient(uri)
-        if run_id is None:
+        if run_id is None or self._is_deleted(run_id):
             known = client.get_experiment_by_name(settings.experiment)
             # A database would keep the experiment's artifacts in whichever folder the first run was started in.
             database = mlflow_path(uri) if uri.startswith("sqlite") else None
@@ -121,8 +123,18 @@ class Mlflow:
         ]
         self._client.log_batch(self.run_id, metrics=metrics)
 
-    def close(self, succeeded: bool) -> None:
-        self._client.set_terminated(self.run_id, "FINISHED" if succeeded else "FAILED")
+    def close(self, ending: Ending) -> None:
+        self._client.set_terminated(self.run_id, _MLFLOW_STATUS[ending])
+
+    def _is_deleted(self, run_id: str) -> bool:
+        from mlflow.exceptions import MlflowException
+
+        try:
+            return bool(self._client.get_run(run_id).info.lifecycle_stage == "deleted")
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return True
 
 
 def _settings(recipe: Recipe) -> dict[str, Any]:

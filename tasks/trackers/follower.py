@@ -9,6 +9,7 @@ import time
 import traceback
 import zlib
 from pathlib import Path
+from typing import get_args
 
 from pydantic import BaseModel
 
@@ -16,9 +17,9 @@ from checkpoints.files import write_whole
 from checkpoints.run_folder import RunFolder
 from grpo.config.recipe import Recipe
 from grpo.config.redaction import scrubbed
-from tasks.trackers.backends import TRACKERS, Tracker
+from tasks.trackers.backends import TRACKERS, Ending, Tracker
 
-RECIPE, SUCCEEDED, FAILED, TROUBLE = "recipe.json", "succeeded", "failed", "trouble"
+RECIPE, TROUBLE = "recipe.json", "trouble"
 _POLL_SECONDS, _RETRY_SECONDS = 3, 30
 
 
@@ -47,30 +48,40 @@ class Follower:
 
     def catch_up(self) -> None:
         lines = self._folder.metrics.read()
+        if self._tracker and self._sent and not self._folder.metrics.path.exists():  # The run writes it again.
+            return
         sums = [zlib.crc32(repr(line).encode()) for line in lines]
         same = next((at for at, pair in enumerate(zip(sums, self._sent, strict=False)) if pair[0] != pair[1]), None)
         same = min(len(sums), len(self._sent)) if same is None else same
         if self._tracker and same < len(self._sent):  # The run has gone back.
-            self.close(succeeded=True)
+            self.close("completed")
         if self._tracker is None:
             first_step = lines[same - 1]["step"] + 1 if same else 0
             self._tracker = TRACKERS[self._name](self._folder, self._recipe, self._bookmark.run_id, first_step)
+            if self._tracker.run_id != self._bookmark.run_id:  # The earlier one was deleted there.
+                same = 0
             self._bookmark.run_id, self._bookmark.arrived = self._tracker.run_id, sums[:same]
+            self._sent = sums[:same]
             write_whole(self._file, self._bookmark.model_dump_json())
         steps = {
             line["step"]: {key: float(value) for key, value in line.items() if key != "step" and value is not None}
             for line in lines[same:]
         }
-        if steps:
-            self._tracker.send(steps)
+        try:
+            if steps:
+                self._tracker.send(steps)
+        except Exception:
+            if self._tracker.sends_at_once:  # It holds nothing back, so the next try can begin afresh.
+                self._tracker = None
+            raise
         self._sent = sums
         if steps and self._tracker.sends_at_once:
             self._keep_place()
 
-    def close(self, succeeded: bool) -> None:
+    def close(self, ending: Ending) -> None:
         assert self._tracker
         tracker, self._tracker = self._tracker, None
-        tracker.close(succeeded)
+        tracker.close(ending)
         self._keep_place()
 
     def _keep_place(self) -> None:
@@ -83,8 +94,8 @@ def main(name: str, folder: RunFolder, done: Path, workdir: Path) -> None:
     recipe = Recipe.model_validate_json((mailbox / RECIPE).read_bytes())
     os.chdir(workdir)  # Where a script would run, and `wandb offline` leaves its setting.
 
-    def ending() -> str | None:
-        return next((name for name in (SUCCEEDED, FAILED) if (mailbox / name).exists()), None)
+    def ending() -> Ending | None:
+        return next((name for name in get_args(Ending) if (mailbox / name).exists()), None)
 
     follower = Follower(name, folder, recipe)
     while True:
@@ -92,7 +103,7 @@ def main(name: str, folder: RunFolder, done: Path, workdir: Path) -> None:
         try:
             follower.catch_up()
             if end:
-                follower.close(end == SUCCEEDED)
+                follower.close(end)
                 done.touch()
         except Exception as error:
             print(scrubbed(traceback.format_exc(), recipe.secrets), file=sys.stderr)

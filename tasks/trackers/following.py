@@ -5,11 +5,14 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from checkpoints.files import write_whole
+from checkpoints.files import require_held, write_whole
 from gpu.processes.supervisor import Supervised
 from gpu.processes.variables import child_environment, python_module
+from grpo.clock import awake
+from grpo.errors import Paused, RunCancelled
 from tasks.run import Run
-from tasks.trackers.follower import FAILED, RECIPE, SUCCEEDED, TROUBLE
+from tasks.trackers.backends import Ending
+from tasks.trackers.follower import RECIPE, TROUBLE
 
 FINISH_SECONDS = 60
 _INTERRUPTED_SECONDS = 5
@@ -40,12 +43,13 @@ class Followers:
 
     def finish(self, error: BaseException | None) -> None:
         is_interrupt = error is not None and not isinstance(error, Exception)
-        deadline = time.monotonic() + (_INTERRUPTED_SECONDS if is_interrupt else FINISH_SECONDS)
+        deadline = awake() + (_INTERRUPTED_SECONDS if is_interrupt else FINISH_SECONDS)
         try:
+            require_held(self._run.folder.path)  # They write there too.
             for _, scratch in self._processes.values():
                 with suppress(OSError):
-                    (scratch / (FAILED if error else SUCCEEDED)).touch()
-            while any(process.is_running() for process, _ in self._processes.values()) and time.monotonic() < deadline:
+                    (scratch / _ending(error)).touch()
+            while any(process.is_running() for process, _ in self._processes.values()) and awake() < deadline:
                 time.sleep(0.05)
         finally:
             for process, _ in self._processes.values():
@@ -61,3 +65,11 @@ class Followers:
 
     def _log(self, name: str) -> Path:
         return self._run.folder.logs / f"{name}.log"
+
+
+def _ending(error: BaseException | None) -> Ending:
+    if error is None:
+        return "completed"
+    if isinstance(error, Paused):
+        return "paused"
+    return "failed" if isinstance(error, Exception) and not isinstance(error, RunCancelled) else "cancelled"

@@ -18,8 +18,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.ray, pytest.mark.timeout(0 if "CHAOS
 SEED = int(os.environ.get("CHAOS_SEED", 0))
 SILENCE = 6
 STEPS_A_FAULT = 3
+RECOVERY_SECONDS = 10
 RAY = {"raylet": "raylet/raylet", "gcs": "gcs_server", "driver": "gpu.cluster.driver"}
 KINDS = [(how, who) for how in ("kill", "freeze") for who in ("trainer", "generator", "scorer", *RAY, "flow")]
+KINDS += [("kill", "server"), ("freeze", "server"), ("freeze", "machine")]
 FAULTS = int(os.environ.get("CHAOS_FAULTS", len(KINDS)))
 # Slow enough for a fault to land inside a step, and not only between two.
 PACED_REWARD = (
@@ -27,10 +29,23 @@ PACED_REWARD = (
 )
 
 
+class Machine(list):
+    """All of a run's processes."""
+
+    def send_signal(self, number):
+        for process in self:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+
 def victim(project, flow, who):
     if who == "flow":
         return psutil.Process(flow.pid)
+    if who == "machine":
+        return Machine(project.processes())
     with suppress(psutil.Error, StopIteration):
+        if who == "server":  # The one that all tests share.
+            return next(p for p in psutil.Process().children(recursive=True) if "uvicorn" in p.cmdline())
         if who in RAY:
             return next(
                 p for p in project.processes() if any(word.endswith(RAY[who]) for word in (p.info["cmdline"] or [])[:4])
@@ -66,15 +81,21 @@ def test_a_tormented_run_ends_bit_for_bit_as_an_undisturbed_one(served, forked, 
         strikes_recovery = number and rng.random() < 0.25
         due = due if strikes_recovery else max(served.step() + 1, STEPS_A_FAULT * number)
         wait_for(lambda: served.step() >= due or flow.poll() is not None, 400)  # noqa: B023
-        time.sleep(rng.uniform(0, 4 if strikes_recovery else 0.25))
+        # It comes no later than the recovery's end, or the run would use up its steps meanwhile.
+        step, end = served.step(), time.monotonic() + rng.uniform(0, RECOVERY_SECONDS if strikes_recovery else 0.25)
+        wait_for(lambda: time.monotonic() > end or (strikes_recovery and served.step() > step))  # noqa: B023
         target = wait_for(lambda: flow.poll() is not None or victim(served, flow, who))  # noqa: B023
         assert flow.poll() is None, f"the run ended after {done}:\n{served.output}"
         with suppress(psutil.NoSuchProcess):
             target.send_signal(signal.SIGKILL if how == "kill" else signal.SIGSTOP)
         done[how, who] += 1
-        if (how, who) == ("freeze", "flow"):
+        if how == "freeze" and who in ("flow", "machine"):
             time.sleep(SILENCE + 2)
-            target.resume()
+            target.send_signal(signal.SIGCONT)
+        elif (how, who) == ("freeze", "server"):
+            step = served.step()
+            wait_for(lambda: served.step() > step + 1 or flow.poll() is not None, 400)  # noqa: B023
+            Machine([target]).send_signal(signal.SIGCONT)
         elif who == "flow":
             flow.wait()
             served.require_no_processes(seconds=20)
@@ -85,6 +106,7 @@ def test_a_tormented_run_ends_bit_for_bit_as_an_undisturbed_one(served, forked, 
     assert served.learning() == served.learning("undisturbed")
     assert [line["step"] for line in served.learning()] == list(range(steps + 1))
     assert served.events("fault")
+    served.require_no_processes()
     assert not served.events("set aside")
     assert len(done) == min(FAULTS, len(KINDS))
     print(f"{steps} steps, {len(served.events('fault'))} retries, {time.monotonic() - began:.0f} s, {dict(done)}")

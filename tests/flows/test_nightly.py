@@ -20,6 +20,7 @@ from grpo.errors import BadInput, GateFailed, NeverScheduled, NightFailed
 from tests.support.deployed import up
 from tests.support.inline_cluster import probe_inline
 from tests.support.models import byte_tokenizer
+from tests.support.postgres import running_postgres
 from tests.support.project import REWARD, wait_for
 
 pytestmark = pytest.mark.slow
@@ -36,6 +37,12 @@ def write_suite(project, *cases, **settings):
 def latest(project):
     night = History(project.path / "nights").nights()[-1]
     return night, {path.parent.name: night.result(path.parent.name) for path in night.path.glob("*/result.json")}
+
+
+@pytest.fixture
+def postgres():
+    with running_postgres() as url:
+        yield url
 
 
 @pytest.fixture
@@ -131,7 +138,8 @@ def test_a_collapsing_run_stops_and_notifies(project, inline, inbox):
 @pytest.mark.ray
 @pytest.mark.long
 @pytest.mark.timeout(1800)
-def test_the_scheduler_starts_a_suite_with_four_verdicts_and_retry_runs_only_three(project):
+def test_on_postgresql_the_scheduler_starts_a_suite_with_four_verdicts_and_retry_runs_only_three(project, postgres):
+    project.env["PREFECT_SERVER_DATABASE_CONNECTION_URL"] = postgres
     learning = ["steps=12", "optimizer.lr=5e-3", "rollout.prompts=4", "checkpoint.every=12", "evaluate.every=12"]
     gates = [{"metric": "reward/mean", "of": "mean", "steps": [-3, -1], "min": 0.45}]
     own_reward = [*SHORT, "rewards=[own.py:letters]"]
@@ -172,6 +180,11 @@ def test_the_scheduler_starts_a_suite_with_four_verdicts_and_retry_runs_only_thr
         )
         deployed.retry(run)
         assert deployed.ended(run["id"], 600)["type"] == "COMPLETED"
+        trained = deployed.run("grpo/train", recipe="recipe.yaml", overrides=SHORT)
+        assert deployed.ended(trained)["type"] == "COMPLETED"
+        assert deployed.ended(deployed.run("publish/checkpoint", path="run", to="out"))["type"] == "COMPLETED"
+        assert "train step 1" in [task["name"] for task in deployed.of_run("task_runs", trained)]
+    assert not (project.path / ".prefect" / "prefect.db").exists()
     again, results = latest(project)
     assert again.name == night.name
     assert {name: result.attempt for name, result in results.items()} == dict.fromkeys(kinds, 2) | {"healthy": 1}

@@ -29,7 +29,9 @@ from tests.support.project import wait_for
 
 TOOLS = (
     "tools=["
-    + ", ".join(f"tests.support.environments:{name}" for name in ["add", "later", "echo", "said", "misbehave"])
+    + ", ".join(
+        f"tests.support.environments:{name}" for name in ["add", "later", "echo", "said", "own_pid", "misbehave"]
+    )
     + "]"
 )
 GAME = "environment=tests.support.environments:Counting"
@@ -154,9 +156,48 @@ def test_a_killed_worker_takes_its_episodes_along_with_what_they_started(tiny, t
     wait_for(lambda: all(map(has_ended, below)), 10)
 
 
-def test_a_kill_from_outside_is_no_observation_but_a_passing_fault(play):
-    with pytest.raises(ChildProcessError, match="killed by SIGKILL"):
-        play([[call("misbehave", how="kill")]], TOOLS)
+def test_an_episode_that_is_killed_once_is_played_again_and_ends_the_same(play, tmp_path):
+    killed = call("misbehave", how="kill once", pid_file=str(tmp_path / "killed"))
+    (completion,) = play([[call("echo", text="kept"), killed, call("said"), "So."]], TOOLS)
+    assert (seen(completion), completion.episode.failure) == (["kept", "survived", '["kept"]'], None)
+
+
+@pytest.mark.parametrize(
+    ("first", "how", "failure"),
+    [("said", "kill", "killed twice by SIGKILL"), ("own_pid", "kill once", "other answers")],
+)
+def test_one_that_is_killed_every_time_or_cannot_be_repeated_fails_alone(play, tmp_path, first, how, failure):
+    killed = call("misbehave", how=how, pid_file=str(tmp_path / "killed"))
+    lost, other = play([[call(first), killed], [call("add", a=1), "So."]], TOOLS)
+    assert (failure in lost.episode.failure, other.episode.failure, seen(other)) == (True, None, ["2"])
+
+
+STARTS_PROCESSES = """
+import os, subprocess
+
+def helper(*prefix):
+    return int(subprocess.check_output([*prefix, "sh", "-c", "sleep 600 >/dev/null & echo $!"]))
+
+AT_IMPORT = helper("setsid")
+
+def start(crash: bool) -> list:
+    pids = [AT_IMPORT, helper(), helper("setsid"), subprocess.Popen(["true"]).pid]
+    open(os.path.dirname(__file__) + "/pids", "a").write(" ".join(map(str, pids)) + "\\n")
+    return os.abort() if crash else pids
+"""
+
+
+def test_no_process_outlives_its_episode_or_the_pool_not_even_as_a_zombie(tmp_path):
+    (tmp_path / "tools.py").write_text(STARTS_PROCESSES)
+    tool = CodeReader(tmp_path).read("tool", "start", f"{tmp_path}/tools.py:start", {})
+    with closing(processes.EpisodeProcesses(EnvironmentCode((tool,)), 60)) as episodes:
+        for crash in (False, True):
+            episodes.ask((0, 0), UseTools([ToolCall("start", {"crash": crash})]), 0)
+            episodes.answers(60, at_least_one=True)
+            episodes.end((0, 0))
+            at_import, *own = map(int, (tmp_path / "pids").read_text().splitlines()[crash].split())
+            assert [*map(psutil.pid_exists, [at_import, *own])] == [True, False, False, False]
+    assert not psutil.pid_exists(at_import)
 
 
 def test_a_slow_tool_holds_up_only_its_own_episode(play):

@@ -330,3 +330,42 @@ def test_finished_calls_are_not_paid_for_again_unless_their_code_has_changed(sco
 def test_a_right_answer_scores_one_however_the_reward_is_run(scorer):
     code = "from grpo.rewards.built_in import math\nasync def mine(completion, answer): return math(completion, answer)"
     assert totals(scorer(code, Reward(name="math", concurrency=2)), r"\boxed{\frac{8}{2}}") == [2]
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver", "fork"])
+def test_a_reward_hands_its_own_functions_to_other_processes_as_a_script_does(scorer, tmp_path, method):
+    (tmp_path / "gpu.py").write_text("raise SystemExit('the wrong module')")
+    (tmp_path / "helper.py").write_text("FACTOR = 2")
+    code = f"""
+import multiprocessing, pickle, helper
+def length(text): return helper.FACTOR * len(text) * (HERE / "helper.py").exists()
+def mine(completion):
+    (HERE / "math.py").write_text("raise SystemExit('it was edited since')")
+    with multiprocessing.get_context("{method}").Pool(1) as pool:
+        return pool.apply_async(pickle.loads(pickle.dumps(length)), [completion]).get(30)
+"""
+    assert totals(scorer(code), "abc") == [6]
+
+
+@pytest.mark.parametrize("ending", ["raise SystemExit(3)", "return 9", "1 / 0"])
+@pytest.mark.parametrize("define", ["def", "async def"])
+def test_a_forked_child_of_a_reward_ends_as_in_a_script(scorer, define, ending):
+    code = f"""
+{define} mine(completion):
+    if not (child := os.fork()):
+        {ending}
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+"""
+    assert totals(scorer(code), "a", "b") == [{"r": 0, "1": 1}[ending[0]] + 3 * ("3" in ending)] * 2
+
+
+def test_what_a_reward_starts_ends_with_the_scorer(scorer):
+    code = """
+import subprocess
+HELPER = int(subprocess.check_output(["setsid", "sh", "-c", "sleep 600 >/dev/null & echo $!"]))
+def mine(completion): return HELPER
+"""
+    (helper,) = map(int, totals(made := scorer(code), "a"))
+    assert psutil.pid_exists(helper)
+    made.close()
+    assert not psutil.pid_exists(helper)

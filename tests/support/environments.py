@@ -41,9 +41,19 @@ def said() -> list:
     return _said
 
 
+def own_pid() -> int:
+    return os.getpid()
+
+
 def misbehave(
-    how: Literal["raise", "exit", "crash", "hang", "ignore", "kill", "surrogate", "lazy"], pid_file: str = ""
+    how: Literal["raise", "exit", "crash", "hang", "ignore", "kill", "kill once", "surrogate", "lazy"],
+    pid_file: str = "",
 ) -> str:
+    if how == "kill once":
+        if Path(pid_file).exists():
+            return "survived"
+        Path(pid_file).touch()
+        how = "kill"
     if how == "raise":
         raise KeyError("no such thing")
     if how == "lazy":

@@ -12,12 +12,13 @@ import sys
 import threading
 from contextlib import suppress
 from multiprocessing import forkserver
+from typing import get_args
 from unittest import mock
 
 from gpu.cluster import client, reservation
 from gpu.cluster.actor import WorkerActor
 from gpu.cluster.heartbeat import DRIVER, beat, heartbeat_file
-from gpu.cluster.messages import Call, Reply, Spawn
+from gpu.cluster.messages import Call, Lane, Reply, Spawn
 from gpu.processes.supervisor import kill_tree
 from tests.support.inline_cluster import probe_inline
 
@@ -36,23 +37,26 @@ def _work(connection, spawn):
     host = WorkerActor()
     request, message = spawn
     connection.send(Reply(request, host.set_up(pickle.dumps(message))))
-    in_turn, sending = queue.SimpleQueue(), threading.Lock()
+    lanes, sending = {lane: queue.SimpleQueue() for lane in (None, *get_args(Lane))}, threading.Lock()
 
-    def answer(request, message):
-        reply = Reply(request, host.call(message.payload))
-        with sending:
-            connection.send(reply)
+    def serve(lane):
+        while True:
+            request, message = lanes[lane].get()
+            reply = Reply(request, host.call(message.payload))
+            with sending:
+                connection.send(reply)
 
     def receive():
         with suppress(EOFError):
             while True:
                 request, message = connection.recv()
-                answer(request, message) if message.is_urgent else in_turn.put((request, message))
+                lanes[message.lane].put((request, message))
         os._exit(0)
 
     threading.Thread(target=receive, daemon=True).start()
-    while True:
-        answer(*in_turn.get())
+    for lane in get_args(Lane):
+        threading.Thread(target=serve, args=[lane], daemon=True).start()
+    serve(None)
 
 
 class _Driver:

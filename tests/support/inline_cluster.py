@@ -69,13 +69,13 @@ def install(monkeypatch):
                 self._hosts[spawn.worker] = WorkerActor()
             return [("this-host", os.getpid())] * len(spawns)
 
-        def submit(self, calls, *, is_urgent=False):
+        def submit(self, calls, *, lane=None):
             ticket = Ticket(list(calls))
             for name, (method, arguments) in calls.items():
                 inline._called(name, method)
-                is_prompt = method in ("finished_save", "finished_joining") and inline.saves_are_prompt
-                call = partial(self._call, ticket, name, pickle.dumps((method, (True,) if is_prompt else arguments)))
-                if method in ("send_weights", "receive_weights"):  # The two ends wait for each other.
+                call = partial(self._call, ticket, name, pickle.dumps((method, arguments)))
+                is_late = lane == "saving" and not inline.saves_are_prompt
+                if is_late or method in ("send_weights", "receive_weights"):  # The two ends wait for each other.
                     threading.Thread(target=call, daemon=True).start()
                 else:
                     call()
