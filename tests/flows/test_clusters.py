@@ -12,6 +12,7 @@ import sysconfig
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from gpu.cluster.slurm import _REFRESH_SECONDS
@@ -102,12 +103,23 @@ def test_on_four_labelled_nodes_actors_land_as_planned_and_a_node_can_be_lost(he
         assert [nodes.node_of(worker.pid) for worker in workers] == ["n3", "n4", "n3", "n3"]
         assert (held.path / "holding-3").read_text() == f"{python.parents[1]} 7"
 
+        psutil.Process(workers[0].pid).suspend()  # Without its driver, Ray only asks it to end.
         nodes.lose("n4")
+        next(one for one in held.processes() if "gpu.cluster.driver" in one.info["cmdline"][:4]).kill()
         hold_at(held, None)
         assert flow.wait() == 0, held.output
         assert seats(held) == [("trainer", "n9", "a"), ("trainer", "n10", "a"), ("generator", "n9", "a")]
         assert (held.weights(), held.learning()) == held.expected
         wait_for(lambda: not nodes.actors(), 20)
+
+        other_ray = held.path / "other-ray"
+        other_ray.mkdir()
+        (other_ray / "sitecustomize.py").write_text(
+            "import sys\nif 'gpu.cluster.driver' in sys.orig_argv[:4]:\n    import ray\n    ray.__version__ = '2.0.0'"
+        )
+        prefix = [*inside, "env", f"PYTHONPATH={other_ray}:{held.env['PYTHONPATH']}"]
+        shown = held.command("run", "recipe.yaml", *settings, "output=mismatched", status=2, prefix=prefix)
+        assert re.search(r"Version mismatch.*Ray: 2\.\d\d.*Ray: 2\.0\.0", shown) and "had a fault" not in shown
 
         settings += ["trainer.workers=4", "output=more"]
         shown = held.command("run", "recipe.yaml", *settings, "cluster.wait_seconds=1", status=1, prefix=inside)

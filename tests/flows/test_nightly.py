@@ -17,6 +17,7 @@ from flows.cli import main
 from flows.nightly import nightly
 from gpu.cluster.reservation import Reservation
 from grpo.errors import BadInput, GateFailed, NeverScheduled, NightFailed
+from tasks.notification import load_block, notify
 from tests.support.deployed import up
 from tests.support.inline_cluster import probe_inline
 from tests.support.models import byte_tokenizer
@@ -133,6 +134,11 @@ def test_a_collapsing_run_stops_and_notifies(project, inline, inbox):
     with pytest.raises(GateFailed):  # Only its publication is left.
         project.flow(gate)
     assert (project.step(), project.folder.model.exists(), "`stop_if`" in received[0]) == (4, False, True)
+
+
+def test_a_long_notice_is_cut_to_what_discord_takes(inbox):
+    notify(load_block(inbox[0]), "Stopped", "x" * 5000)
+    assert 1000 < len(inbox[1][0]) <= 2000
 
 
 @pytest.mark.ray

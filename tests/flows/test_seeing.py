@@ -11,7 +11,10 @@ from contextlib import closing
 import pytest
 
 from flows.cli import main
+from grpo.config.recipe_files import load_recipe
+from grpo.errors import Paused
 from tasks.trackers import following
+from tasks.trackers.follower import Follower
 from tests.flows.test_resume import interrupt
 from tests.support.browser import browser_page
 from tests.support.needs import require_module
@@ -78,6 +81,28 @@ def test_each_tracker_gets_every_step_and_follows_a_run_that_goes_back(project, 
     files = list(project.folder.logs.glob("wandb/offline-run-*/*.wandb"))
     assert len({file.name for file in files}) == 1
     assert all(b"reward/mean" in file.read_bytes() for file in files)
+
+
+def test_a_run_that_was_deleted_in_mlflow_gets_a_new_one_with_all_its_steps(project, inline, monkeypatch):
+    require_module("mlflow")
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    from mlflow import MlflowClient
+
+    project.flow("steps=2", "publish.enabled=false")
+    recipe = load_recipe(str(project.recipe), [f"track.mlflow.uri={project.path}/mlruns"])
+    client, follower = MlflowClient((project.path / "mlruns").as_uri()), Follower("mlflow", project.folder, recipe)
+    follower.catch_up()
+    experiments = [client.get_experiment_by_name("grpoflow").experiment_id]
+    client.delete_run(client.search_runs(experiments)[0].info.run_id)
+    project.flow("steps=3", "publish.enabled=false")
+    with pytest.raises(Exception, match="deleted"):
+        follower.catch_up()
+    follower.catch_up()
+    follower.close(following._ending(Paused()))
+    (run,) = client.search_runs(experiments)
+    steps = sorted(metric.step for metric in client.get_metric_history(run.info.run_id, "lr"))
+    assert (steps, run.info.status) == ([1, 2, 3], "SCHEDULED")
 
 
 def test_a_finished_run_that_is_stored_with_a_relative_database_sends_its_metrics_there(project, inline):
