@@ -133,4 +133,8 @@ def _parser() -> argparse.ArgumentParser:
     sub = command("up", "Start a local Prefect server with its UI and a worker, and apply the deployments.")
     sub.add_argument("--port", type=int, default=4200, help="default: 4200; 0 takes any free one")
     sub.add_argument("--suite", help="have nightly/repro run this suite at 02:00 UTC")
+
+    sub = command("worker", "Run the deployments of your own Prefect server, also through that server's outages.")
+    sub.add_argument("--pool", default="grpoflow", help="default: grpoflow")
+    sub.add_argument("--limit", type=int, metavar="RUNS", help="how many at once (default: no limit)")
     return parser

@@ -62,13 +62,21 @@ class DurableFlow(Flow[..., Any]):
         token = _CALLERS.set(ending := _Ending(_SECONDS_WITH_A_CALLER))
         try:
             super().__call__(*arguments, **keywords)
-        except (Exception, _ServerSilent):
+        except (Exception, _ServerSilent) as error:
+            _raise_any_signal_behind(error)
             if not ending.outcome.done():
                 raise
         finally:
             ending.is_reported.set()
             _CALLERS.reset(token)
         return ending.outcome.result(0)
+
+
+def _raise_any_signal_behind(error: BaseException | None) -> None:
+    """Prefect's failure to report a signal takes that signal's place."""
+    while error := error and error.__context__:
+        if isinstance(error, KeyboardInterrupt | TerminationSignal):
+            raise error from None
 
 
 def _recorded(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -29,7 +29,7 @@ from flows.exiting import HAS_BACKLOG
 from flows.password import FILE_NAME, new_password
 from flows.prefect_server import PrefectServer, without_proxy
 from gpu.processes.variables import child_environment
-from grpo.errors import PermanentError, RetriesSpent, StorageFailed
+from grpo.errors import BadInput, PermanentError, RetriesSpent, StorageFailed
 
 Result = TypeVar("Result")
 
@@ -93,7 +93,7 @@ class PrefectSession:
             if self._server:
                 stack.enter_context(self._own_settings())
             else:
-                _require_configured_server()
+                require_configured_server()
             try:
                 yield
             finally:
@@ -118,7 +118,9 @@ class PrefectSession:
             database.execute("VACUUM INTO ?", [str(copy)])
 
 
-def _require_configured_server() -> None:
+def require_configured_server() -> None:
+    if not get_current_settings().api.url:
+        raise BadInput("No Prefect server is configured. Set PREFECT_API_URL, or start one with `grpoflow up`.")
     with prefect.get_client(sync_client=True) as client:
         if error := client.api_healthcheck():
             raise PermanentError(

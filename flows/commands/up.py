@@ -43,7 +43,7 @@ def main(port: int, suite: str | None = None) -> None:
         with SyncPrefectClient(server.api_url, auth_string=password) as client:
             nightly = deploy(client, env, home, suite)
         worker = Supervised(
-            [*python_module("prefect"), "worker", "start", "--pool", POOL],
+            [*python_module("flows"), "worker", "--pool", POOL],
             env={"PREFECT_WORKER_QUERY_SECONDS": "2"} | env,
             log=log,
             scratch=Path(tempfile.mkdtemp(prefix="grpoflow-worker-")),

@@ -18,6 +18,7 @@ from gpu.cluster.messages import Inspect, NodeReport, Reserve, Setup
 from gpu.cluster.shipping import ship_packages, ship_user_code
 from gpu.cluster.topology import node_name
 from gpu.processes.allocator import ONE_HEAP
+from gpu.processes.variables import USUAL_PRIORITY
 from gpu.scorers.limits import most_scorers
 from grpo.clock import awake
 from grpo.errors import BadInput, NeverScheduled, PermanentError, TimeLimit, Unavailable, some_of
@@ -27,7 +28,7 @@ _RAY_WAIT_SECONDS = 600.0
 _JOIN_SECONDS = 1800.0  # A container image can take this long to arrive.
 _STRIKES = 2
 _READ_AT_START = re.compile(
-    r"PATH|LANG|PYTHON[A-Z0-9]+|LD_(LIBRARY_PATH|PRELOAD)|(LC|MALLOC|GLIBC|OMP|MKL|OPENBLAS)_\w+"
+    r"PATH|LANG|RAY_worker_niceness|PYTHON[A-Z0-9]+|LD_(LIBRARY_PATH|PRELOAD)|(LC|MALLOC|GLIBC|OMP|MKL|OPENBLAS)_\w+"
 )
 
 
@@ -168,6 +169,7 @@ class Reservation:
         settings = self._settings
         variables = {name: value for name, value in settings.variables.items() if _READ_AT_START.fullmatch(name)}
         if not settings.is_local:
+            variables = USUAL_PRIORITY | variables
             inputs = self._run.inputs
             self.rewards, self.environment_code = ship_user_code(
                 inputs.rewards, inputs.environment_code, self._code / "user"

@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 from contextlib import suppress
+from pathlib import Path
 
 from gpu.processes.supervisor import adopt_orphans, die_with_parent, end_descendants, reap
 
@@ -25,7 +26,8 @@ def fork_under_reaper() -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, usual)
         return
     try:
-        os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # So that the child's death closes its connections.
+        # So that the child's death closes its connections.
+        os.closerange(3, max(int(file.name) for file in Path("/proc/self/fd").iterdir()) + 1)
         _end_with(_status_of(child))
     finally:
         os._exit(1)

@@ -15,6 +15,8 @@ NO_TELEMETRY = {
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
 }
+# Ray lowers its workers' priority by 15, which starves them beside any other work.
+USUAL_PRIORITY = {"RAY_worker_niceness": "0"}
 _USERS_OFFLINE = "GRPOFLOW_USERS_HF_HUB_OFFLINE"
 RANK_VARIABLE = "GRPOFLOW_RANK"
 _USES_CUDA_IPC = "GRPOFLOW_USES_CUDA_IPC"
@@ -29,8 +31,7 @@ _LOOPBACK = {
 def child_environment(*, on_loopback: bool = True) -> dict[str, str]:
     # Under `uv run`, Ray would upload the working folder and build a new environment from it.
     env = os.environ | NO_TELEMETRY | {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "PYTHONUNBUFFERED": "1"}
-    env.setdefault("RAY_worker_niceness", "0")  # Ray's 15 would starve the workers beside any other work.
-    return env | _LOOPBACK if on_loopback else env
+    return USUAL_PRIORITY | env | (_LOOPBACK if on_loopback else {})
 
 
 def worker_environment(

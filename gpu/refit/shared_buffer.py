@@ -1,5 +1,6 @@
 """A block of bytes that two processes on one host both map: by CUDA IPC on a GPU, as shared memory on a CPU."""
 
+import ctypes
 import inspect
 import os
 import pickle
@@ -8,13 +9,15 @@ import weakref
 import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
+_CLOSE_ON_EXEC = 1
+
 
 def allocate(size: int, device: torch.device) -> tuple[torch.Tensor, bytes]:
     """The buffer, and the handle that `attach` takes."""
     if device.type == "cuda":
         buffer = torch.empty(size, dtype=torch.uint8, device=device)
         return buffer, pickle.dumps(reduce_tensor(buffer))
-    descriptor = os.memfd_create("grpoflow-bucket")
+    descriptor = ctypes.CDLL(None).memfd_create(b"grpoflow-bucket", _CLOSE_ON_EXEC)  # conda's Python lacks it in `os`.
     os.ftruncate(descriptor, size)
     file = f"/proc/{os.getpid()}/fd/{descriptor}"
     buffer = _mapped(file, size)

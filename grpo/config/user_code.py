@@ -7,6 +7,7 @@ import importlib.util
 import os
 import re
 import sys
+import tempfile
 import traceback
 import types
 import zipfile
@@ -143,9 +144,10 @@ def find(definition: Definition) -> Callable[..., Any]:
 
 @functools.cache
 def _run_file(file: str, code: bytes) -> types.ModuleType:
-    """Imports the code as it was read, from an archive in memory. `multiprocessing` passes that on to its children."""
+    """Imports the code as it was read, from a nameless archive. `multiprocessing` passes that on to its children."""
     name = f"user_code_{digest((Path(file).name, code))}"  # Its own name may well be `math` or `tasks`.
-    descriptor = os.memfd_create(name)
+    with tempfile.TemporaryFile() as nameless:
+        descriptor = os.dup(nameless.fileno())
     with zipfile.ZipFile(path := f"/proc/{os.getpid()}/fd/{descriptor}", "w") as archive:
         archive.writestr(f"{name}.py", f"__file__ = {file!r}\nexec(compile({code!r}, __file__, 'exec'))")
     sys.path.append(path)

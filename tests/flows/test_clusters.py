@@ -102,6 +102,7 @@ def test_on_four_labelled_nodes_actors_land_as_planned_and_a_node_can_be_lost(he
         assert seats(held) == [("trainer", "n3", "b"), ("trainer", "n4", "b"), ("generator", "n3", "b")]
         assert [nodes.node_of(worker.pid) for worker in workers] == ["n3", "n4", "n3", "n3"]
         assert (held.path / "holding-3").read_text() == f"{python.parents[1]} 7"
+        assert {psutil.Process(worker.pid).nice() for worker in workers} == {psutil.Process().nice()}
 
         psutil.Process(workers[0].pid).suspend()  # Without its driver, Ray only asks it to end.
         nodes.lose("n4")

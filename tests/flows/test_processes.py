@@ -99,6 +99,18 @@ def test_a_frozen_or_dead_server_holds_up_neither_a_stop_nor_the_run(project, ow
 
 
 @pytest.mark.long
+def test_the_worker_outlasts_more_failed_polls_than_prefects_own(project, own_server):
+    project.env |= {"PREFECT_WORKER_QUERY_SECONDS": "0.05", "PREFECT_CLIENT_MAX_RETRIES": "0"}
+    worker = project.start("worker")
+    wait_for(lambda: "started!" in project.output or worker.poll() is not None)
+    own_server.close()
+    wait_for(lambda: project.output.count("is asked again") > 30 or worker.poll() is not None)
+    assert worker.poll() is None, project.output
+    worker.kill()
+    worker.wait()
+
+
+@pytest.mark.long
 def test_an_embedded_server_that_is_killed_or_frozen_is_started_again(project):
     def server():
         return next((one for one in project.processes() if "uvicorn" in one.info["cmdline"]), None)

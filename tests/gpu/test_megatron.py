@@ -37,6 +37,7 @@ MODELS = {
     "moe with a dense layer": ("moe", {"norm_topk_prob": True, "mlp_only_layers": [0]}),
     "recurrent": ("recurrent", {"linear_num_value_heads": 4}),
     "five layers": ("llama", {"num_hidden_layers": 5}),
+    "three experts": ("moe", {"num_experts": 3, "mlp_only_layers": [0]}),
     "one key head": ("qwen3", {"num_key_value_heads": 1}),
 }
 
@@ -118,7 +119,7 @@ TRAINED = [
     ("five layers", 3, "pipeline_parallel: 3", "trainer.activation_checkpointing=true"),
     ("moe", 2, "expert_parallel: 2", ""),
     ("moe", 2, "", ""),
-    ("moe with a dense layer", 2, "tensor_parallel: 2", ""),
+    ("three experts", 2, "tensor_parallel: 2", ""),  # The two optimizers' shards meet inside an expert.
     ("recurrent", 2, "tensor_parallel: 2, expert_parallel: 2", ""),
     ("recurrent", 2, "context_parallel: 2", ""),
     ("llama 3", 4, "pipeline_parallel: 2", ""),

@@ -134,11 +134,11 @@ class Weights:
         return share
 
     def _pieces(self, own: Shards) -> dict[str, list[_Piece]]:
-        held = {
-            name: _Piece(self._ranks.rank, self._part, self._parameters[name].shape, span)
-            for name, (span, _) in own.items()
-            if self.is_original(name)
-        }
+        held = {}
+        for name in filter(self.is_original, own):
+            # An expert is not split, but its shards can lie on several tensor-parallel ranks.
+            part = 0 if self._rules[name].split == "none" else self._part
+            held[name] = _Piece(self._ranks.rank, part, self._parameters[name].shape, own[name][0])
         pieces: dict[str, list[_Piece]] = {}
         for theirs in self._ranks.each(held):
             for name, piece in theirs.items():
