@@ -8,7 +8,7 @@ from pathlib import Path
 
 import httpx
 from prefect import get_run_logger
-from prefect.runtime import flow_run
+from prefect.runtime import deployment, flow_run
 
 from checkpoints.nightly.history import History, Night, Result
 from checkpoints.nightly.summary import headline, in_words, write_summaries
@@ -37,7 +37,7 @@ def nightly(suite: str, again: bool = False, case: str | None = None) -> str:
     if case and case not in names:
         raise BadInput(f"The suite has no case {case}. It has {some_of(names, 20)}.")
     # Not by a concurrency limit: that is a lease in the server's memory, and Prefect ends a flow that loses it.
-    if history.is_in_use():
+    if deployment.id and history.is_in_use():
         raise RunCancelled(f"Another night of this suite is still running in {history.path}.")
     block = None if case else load_block(file.suite.notify)
     try:

@@ -171,7 +171,8 @@ def _is_defined_here(value: object) -> bool:
 def _is_plain_instance(value: object) -> bool:
     """Of a class from the script, with all its state in its `__dict__`."""
     own = type(value).__mro__[:-1]
-    return bool(own) and all(_is_defined_here(kind) and "__slots__" not in vars(kind) for kind in own)
+    is_plain = hasattr(value, "__dict__") and not any("__slots__" in vars(kind) for kind in own)
+    return is_plain and all(_is_defined_here(kind) and _functions_of(kind) for kind in own)
 
 
 def _match_decorators(

@@ -31,22 +31,20 @@ def require_loadable(folder: Path, called: str | None = None) -> int:
     for name in weights.described:
         if not all(piece.isfinite().all() for piece in weights.read(name).flatten().split(_VALUES_AT_ONCE)):
             raise Damaged(f"{called} is broken: {name} holds a NaN or an infinity.")
-    if not is_adapter:
-        require_tokenizer(folder, called)
     return len(weights.described)
 
 
-def require_tokenizer(folder: Path, called: str) -> None:
+def require_tokenizer(folder: Path) -> None:
     """With the processor, for a model that takes images."""
     if not model_files.has_vocabulary(folder):
-        raise Damaged(f"{called} has no tokenizer: tokenizer.json is missing.")
+        raise Damaged(f"{folder} has no tokenizer: tokenizer.json is missing.")
     try:
         AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         if family_of(folder):
             Processor(folder, {})
     except Exception as error:  # transformers has no one class for files that it cannot use.
         cause = str(error).strip().partition("\n")[0]
-        raise Damaged(f"{called} has a tokenizer or processor that would not load: {cause}") from None
+        raise Damaged(f"{folder} has a tokenizer or processor that would not load: {cause}") from None
 
 
 def _require_both_factors(folder: Path, weights: SafetensorsFolder, called: str) -> None:

@@ -33,10 +33,13 @@ def _verified(folder: Path) -> str:
         if not has_vocabulary(folder / "base"):
             raise Damaged(f"{folder} has no tokenizer: base/tokenizer.json is missing.")
         return f"the checkpoint of step {manifest.step}, whose {len(manifest.files)} files match their hashes"
-    from checkpoints.publishing.gate import require_loadable
+    from checkpoints.publishing.gate import require_loadable, require_tokenizer
 
     if receipt := read_receipt(folder):
         verify_files(folder, receipt.files)
     hashes = "its files match their hashes" if receipt else "it has no hashes to compare"
     kind = "an adapter" if is_adapter(folder) else "a model"
-    return f"{kind} with all of its {require_loadable(folder)} tensors, finite; {hashes}"
+    tensors = require_loadable(folder)
+    if not is_adapter(folder):
+        require_tokenizer(folder)
+    return f"{kind} with all of its {tensors} tensors, finite; {hashes}"

@@ -2,7 +2,6 @@
 
 import json
 import threading
-import time
 import uuid
 from datetime import UTC, datetime, timedelta
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -16,6 +15,7 @@ from checkpoints.nightly.history import History
 from flows.cli import main
 from flows.nightly import nightly
 from gpu.cluster.reservation import Reservation
+from grpo.clock import awake
 from grpo.errors import BadInput, GateFailed, NeverScheduled, NightFailed
 from tasks.notification import load_block, notify
 from tests.support.deployed import up
@@ -108,9 +108,7 @@ def test_a_queue_is_not_time_spent_and_no_case_stops_the_rest(project, inline, m
     def queued(reservation):
         if "refused" in reservation._run.plan.recipe.output:
             raise NeverScheduled("No nodes.")
-        monkeypatch.setattr(
-            "grpo.planning.run_clock.time", type("Later", (), {"monotonic": lambda: time.monotonic() + 900})
-        )
+        monkeypatch.setattr("grpo.planning.run_clock.awake", lambda: awake() + 900)
         return setup(reservation)
 
     monkeypatch.setattr(Reservation, "_setup", queued)

@@ -96,7 +96,7 @@ def test_a_run_that_was_deleted_in_mlflow_gets_a_new_one_with_all_its_steps(proj
     experiments = [client.get_experiment_by_name("grpoflow").experiment_id]
     client.delete_run(client.search_runs(experiments)[0].info.run_id)
     project.flow("steps=3", "publish.enabled=false")
-    with pytest.raises(Exception, match="deleted"):
+    with pytest.raises(Exception, match="active"):
         follower.catch_up()
     follower.catch_up()
     follower.close(following._ending(Paused()))

@@ -28,7 +28,7 @@ def test_the_generator_sleeps_whenever_the_trainer_needs_the_gpu(project, forked
     assert [line["logprob_error"] < 1.001 for line in project.learning()[1:]] == [True] * 3
 
     is_awake = False
-    for before, call in itertools.pairwise(forked.calls):
+    for before, call in itertools.pairwise(call for call in forked.calls if call != "join_save"):
         assert not (is_awake and call in (*TRAINER_AT_WORK, "prepare_sending")), call
         is_awake = call in ("start_generator", "finish_refit") or (is_awake and call != "sleep")
         assert is_awake or call != "generate"

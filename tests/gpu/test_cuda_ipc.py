@@ -29,7 +29,7 @@ SHAREABLE = {
 @pytest.mark.parametrize(("uses_cuda_ipc", "expected"), [(True, SHAREABLE), (False, INHERITED)])
 def test_a_worker_drops_only_the_inherited_options_that_break_it(tmp_path, monkeypatch, uses_cuda_ipc, expected):
     env = worker_environment("trainer", 0, "0", 1, is_local=False, uses_cuda_ipc=uses_cuda_ipc)
-    for name in ("os", "faulthandler", "_print_to_descriptors"):  # It would take over this process's output.
+    for name in ("os", "faulthandler", "sys", "forgiving_stream"):  # It would take over this process's output.
         monkeypatch.setattr(f"gpu.cluster.actor.{name}", mock.Mock(getpid=os.getpid))
     with mock.patch.dict(os.environ, INHERITED):
         WorkerActor().set_up(pickle.dumps(Spawn("trainer", None, tmp_path / "log", tmp_path, env)))
