@@ -27,9 +27,9 @@ def test_a_run_killed_anywhere_in_a_save_resumes(project, inline, prefect_server
 
     assert run_until(None) == 0
     expected, changes = (project.weights(), project.learning()), (project.path / "changes.txt").read_text().split()
-    # The last two renames commit the new checkpoint and retire the old one.
-    *_, commit, retire = (number for number, change in enumerate(changes, 1) if change == "os.rename")
-    points = {*range(1, commit, commit // 7), commit - 1, commit, retire, retire + 1, retire + 4}
+    # The last renames commit the new checkpoint, put its step's results in its manifest, and retire the old one.
+    *_, commit, _, manifest, seal, retire = (at for at, change in enumerate(changes, 1) if change == "os.rename")
+    points = {*range(1, commit, commit // 3), commit - 1, commit, manifest, seal, retire, retire + 1, retire + 4}
     assert len(points) >= 10
     survivors = set()
     for point in sorted(points):

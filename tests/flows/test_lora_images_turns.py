@@ -13,6 +13,7 @@ from grpo.errors import BadInput, EnvironmentFailed
 from tests.flows.test_many_workers import VLLM, kill
 from tests.flows.test_resume import APART, DEMANDING, interrupt
 from tests.support import environments
+from tests.support.needs import long
 from tests.support.vision_models import noise
 
 pytestmark = pytest.mark.slow
@@ -57,10 +58,7 @@ def all_three(project, tiny):
     return [*settings, *lora(project, tiny), "rollout.max_new_tokens=80", "turns={max: 3, max_reply_tokens: 4}"]
 
 
-FEATURES = pytest.mark.parametrize("feature", [lora, images, turns])
-
-
-@pytest.mark.parametrize("feature", [lora, images, turns, all_three])
+@pytest.mark.parametrize("feature", [*map(long, (lora, images, turns)), all_three])
 def test_a_run_whose_workers_are_killed_ends_as_an_undisturbed_one(project, forked, tiny, feature):
     settings = (*DEMANDING, APART, "trainer.workers=2", *feature(project, tiny))
     project.flow(*settings, output="undisturbed")
@@ -72,7 +70,7 @@ def test_a_run_whose_workers_are_killed_ends_as_an_undisturbed_one(project, fork
     assert all(line["logprob_error"] < 1.001 and line["grad_norm"] > 0 for line in project.learning()[1:])
 
 
-@FEATURES
+@pytest.mark.parametrize("feature", [lora, images, long(turns)])
 def test_a_killed_flow_resumes_exactly_and_publishes_what_it_trained(project, inline, tiny, feature):
     settings = (*DEMANDING, "optimizer.lr=1e-2", *feature(project, tiny))
     project.flow(*settings, output="undisturbed")

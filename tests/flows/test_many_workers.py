@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load
 
 from tests.flows.test_resume import APART, DEMANDING, interrupt, undisturbed
+from tests.support.needs import long
 from tests.support.vllm_cpu import ENGINE_ON_CPU
 
 pytestmark = pytest.mark.slow
@@ -22,7 +23,7 @@ ROUTES = {
 }
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen3", "moe"])
+@pytest.mark.parametrize("kind", [long("llama"), "qwen3", "moe"])
 @pytest.mark.parametrize("route", ROUTES)
 def test_each_route_keeps_the_generator_in_step_over_three_refits(project, forked, tiny, route, kind):
     settings = (f"model.name={tiny(kind)}", "optimizer.lr=3e-3", "generator.bucket_megabytes=0.05", "data.eval=null")
@@ -36,7 +37,9 @@ def kill(project, role, rank):
     os.kill(next(w.pid for w in workers if (w.role, w.rank) == (role, rank)), signal.SIGKILL)
 
 
-@pytest.mark.parametrize("placement", [(), (APART, "generator.workers=2"), STALE], ids=["colocated", "apart", "stale"])
+@pytest.mark.parametrize(
+    "placement", [(), long((APART, "generator.workers=2")), STALE], ids=["colocated", "apart", "stale"]
+)
 def test_a_dead_rank_restarts_its_group_and_changes_nothing(project, forked, placement):
     settings = (*DEMANDING, "trainer.workers=2", *placement)
     expected = undisturbed(project, *settings)

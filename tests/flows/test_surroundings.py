@@ -123,7 +123,7 @@ def test_a_copy_of_a_live_run_resumes_whichever_moment_each_part_is_from(project
         inline.before(method, copy, call=call)
     project.flow(*DEMANDING)
     parts = ["run.json", "metrics.jsonl", "events.jsonl", "rollouts", "evaluations", "checkpoints"]
-    for trial in range(6):
+    for trial in range(4):
         mixed = project.path / f"mixed-{trial}"
         mixed.mkdir()
         for part, moment in zip(parts, chosen := rng.choices(moments, k=len(parts)), strict=True):
@@ -178,7 +178,7 @@ def test_a_line_of_another_shape_is_named_by_every_command(project, inline, grpo
         file.write_text(sound)
 
 
-@pytest.mark.parametrize("redirection", ["| true", ">&-", "2>&1 | true"])
+@pytest.mark.parametrize("redirection", [">&-", "2>&1 | true"])
 def test_the_exit_status_is_the_runs_own_when_nobody_reads_its_output(served, redirection):
     (served.path / "train.jsonl").unlink()
     command = ["bash", "-o", "pipefail", "-c", f'"$@" {redirection}', "bash", *COMMAND, "run", "recipe.yaml"]

@@ -21,7 +21,7 @@ from gpu.workers.rendezvous import GroupRank
 from grpo.algorithm.rollouts import Sampling
 from grpo.errors import PermanentError
 from tests.gpu.generator_checks import with_images
-from tests.support.needs import require_module
+from tests.support.needs import long, require_module
 from tests.support.null_gpu import counter
 from tests.support.parts import assignments, committed_checkpoint, plan_for, refit, scored
 from tests.support.real_shapes import full_groups
@@ -165,7 +165,7 @@ def _held():
 
 
 @pytest.mark.parametrize(
-    ("kind", "settings"), [("llama", []), ("llama", [MEGATRON]), ("moe", [MEGATRON, RECOMPUTED_NORMS])], ids=str
+    ("kind", "settings"), [("llama", []), ("llama", [MEGATRON]), long("moe", [MEGATRON, RECOMPUTED_NORMS])], ids=str
 )
 @in_null_process
 def test_a_pass_that_fails_anywhere_leaves_nothing_behind(folder, plan, scratch):

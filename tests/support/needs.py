@@ -13,6 +13,11 @@ REPOSITORY = Path(__file__).parents[2]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
+def long(*values):
+    """A case that CI leaves to `make test-long`, since the others cover most of it."""
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
 def _lacking(what):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
 
