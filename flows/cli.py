@@ -6,6 +6,7 @@ import io
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import FrameType
@@ -37,6 +38,7 @@ def run_command(name: str, arguments: dict[str, Any]) -> int:
 def outcome_of(command: Callable[[], int]) -> tuple[int, str]:
     """Sets this process up, and runs the command. Returns its exit status, with a message if it has failed."""
     os.environ.update(NO_TELEMETRY)
+    warnings.filterwarnings("ignore", "Failed to create the Prefect home directory")  # A run keeps nothing there.
     open_missing_streams()
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

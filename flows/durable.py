@@ -17,6 +17,7 @@ from prefect.exceptions import TerminationSignal
 from prefect.states import Cancelled
 
 from grpo.errors import RunCancelled
+from tasks.signals import raise_any_signal_behind
 
 _SECONDS_AFTER_A_SIGNAL = 8
 _SECONDS_WITH_A_CALLER = 20
@@ -63,20 +64,13 @@ class DurableFlow(Flow[..., Any]):
         try:
             super().__call__(*arguments, **keywords)
         except (Exception, _ServerSilent) as error:
-            _raise_any_signal_behind(error)
+            raise_any_signal_behind(error)
             if not ending.outcome.done():
                 raise
         finally:
             ending.is_reported.set()
             _CALLERS.reset(token)
         return ending.outcome.result(0)
-
-
-def _raise_any_signal_behind(error: BaseException | None) -> None:
-    """Prefect's failure to report a signal takes that signal's place."""
-    while error := error and error.__context__:
-        if isinstance(error, KeyboardInterrupt | TerminationSignal):
-            raise error from None
 
 
 def _recorded(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -13,6 +13,7 @@ from grpo.config.recipe import Recovery
 from grpo.config.redaction import scrubbed
 from grpo.errors import PermanentError, StorageFailed, TimeLimit
 from tasks.run import Run
+from tasks.signals import raise_any_signal_behind
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -46,6 +47,7 @@ def stage(function: Callable[Concatenate[Run, Arguments], Result]) -> Callable[C
         try:
             return function(run, *args, **kwargs)
         except Exception as fault:
+            raise_any_signal_behind(fault)
             _hide_secrets(fault, run.recipe.secrets)
             if not isinstance(fault, StorageFailed):
                 run.require_sound_surroundings()

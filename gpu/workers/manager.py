@@ -175,14 +175,15 @@ class WorkerManager:
         then: Callable[[Pending[Any]], None] | None = None,
         lane: Lane | None = None,
     ) -> Pending[Any]:
-        self._pending.append(pending := Pending[Any](group, calls[0].method, then))
-        if not (self.has(group) and (cluster := self.reservation.cluster)):
+        pending = Pending[Any](group, calls[0].method, then)
+        if self.has(group) and (cluster := self.reservation.cluster):
+            try:
+                pending.ticket = cluster.submit(dict(zip(group.names, calls, strict=False)), lane=lane)
+            except Exception as fault:
+                pending.fault = self._after_fault(fault, group)
+        else:
             pending.fault = WorkerLost(group.names[0], "is gone.")
-            return pending
-        try:
-            pending.ticket = cluster.submit(dict(zip(group.names, calls, strict=False)), lane=lane)
-        except Exception as fault:
-            pending.fault = self._after_fault(fault, group)
+        self._pending.append(pending)  # Only now, so that a signal leaves no call behind that was never sent.
         return pending
 
     def _results(self, limit: Limit, calls: Sequence[Pending[Any]]) -> list[list[Any]]:

@@ -61,6 +61,20 @@ def test_verify_requires_all_that_loading_needs(grpoflow, tiny, tmp_path, kind, 
     assert "tokenizer" in grpoflow("verify", str(model), status=1)
 
 
+@pytest.mark.parametrize("clean_up_fails", [False, True])
+def test_a_signal_stops_the_run_also_in_the_middle_of_sending_a_call(project, inline, clean_up_fails):
+    def interrupt_it(_):
+        try:
+            raise KeyboardInterrupt
+        finally:
+            assert not clean_up_fails
+
+    inline.before("score", interrupt_it, call=2)
+    with pytest.raises(KeyboardInterrupt):
+        project.flow()
+    assert (project.folder.require_record().state, project.events("fault")) == ("cancelled", [])
+
+
 def test_a_checkpoint_counts_as_soon_as_it_is_written_even_in_the_middle_of_an_evaluation(project, inline, monkeypatch):
     settings, write, evaluating = ("generator.max_batch=4", "steps=2"), saving.write_dcp_share, threading.Event()
     project.write_rows("eval.jsonl", [{"prompt": f"And {n}?"} for n in range(80)])
