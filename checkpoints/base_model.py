@@ -20,6 +20,7 @@ from checkpoints.safetensors_index import SINGLE_FILE, stored_tensors
 from grpo.errors import BadInput, Damaged
 
 _SAMPLED_BYTES = 4096
+_READABLE_QUANTIZATIONS = ("fp8", "mxfp4")
 
 
 class SourceModel(BaseModel):
@@ -35,6 +36,17 @@ class SourceModel(BaseModel):
     """By grpoflow, into a folder that the run which wrote it may replace."""
     adapts: "SourceModel | None" = None
     """If `name` is a PEFT adapter: the model that it goes on."""
+    quantization: str | None = None
+    """FP8 or MXFP4, if that is how its maker's files hold the weights."""
+
+    @property
+    def is_converted(self) -> bool:
+        """The run trains on weights that it writes itself as it starts, and that no other folder holds."""
+        return bool(self.adapts or self.quantization)
+
+    @property
+    def awaits_conversion(self) -> bool:
+        return self.is_unmerged or bool(self.quantization and _quantization_of(self.folder, self.name))
 
     @property
     def is_unmerged(self) -> bool:
@@ -113,8 +125,7 @@ def _locate(name: str, revision: str | None, *, weights: bool, as_adapter: bool)
 
 
 def _described(name: str, commit: str | None, folder: Path, adapts: SourceModel | None = None) -> SourceModel:
-    if not adapts:
-        _require_config(folder, name)
+    quantization = None if adapts else _quantization_of(folder, name)
     try:
         receipt = None if commit else read_receipt(folder)
         fingerprint = commit if commit and not adapts else fingerprint_of(folder, adapts)
@@ -128,6 +139,7 @@ def _described(name: str, commit: str | None, folder: Path, adapts: SourceModel 
         lineage=receipt.lineage if receipt else [],
         is_published=receipt is not None,
         adapts=adapts,
+        quantization=quantization,
     )
 
 
@@ -148,7 +160,9 @@ def _fetch_base(name: str, adapter: Path, given: str | None, *, weights: bool) -
         folder, commit, holds_adapter = _locate(base, revision, weights=weights, as_adapter=False)
         if holds_adapter:
             raise BadInput("that is an adapter too.")
-        return _described(base, commit, folder)
+        if (model := _described(base, commit, folder)).quantization:
+            raise BadInput(f"that is in {model.quantization}, and an adapter is merged only into unquantized weights.")
+        return model
     except BadInput as error:
         cause = str(error).removeprefix("`model.name`: ")
         raise BadInput(
@@ -178,12 +192,20 @@ def _require_adapter_merged(model: SourceModel) -> None:
         )
 
 
-def _require_config(folder: Path, name: str) -> None:
+def _quantization_of(folder: Path, name: str) -> str | None:
+    """Refuses a config.json that is of no use."""
     try:
         config = json.loads((folder / "config.json").read_bytes())
     except (OSError, ValueError) as error:
         raise BadInput(f"`model.name`: {name} has no readable config.json: {error}") from None
     if not isinstance(config, dict) or "model_type" not in config:
         raise BadInput(f"`model.name`: the config.json of {name} names no `model_type`.")
-    if config.get("quantization_config"):
-        raise BadInput(f"`model.name`: {name} is quantized. Training needs the model that it was made from.")
+    if not (settings := config.get("quantization_config")):
+        return None
+    method = str(settings.get("quant_method") or "an unnamed method" if isinstance(settings, dict) else settings)
+    if method not in _READABLE_QUANTIZATIONS:
+        raise BadInput(
+            f"`model.name`: {name} is quantized with {method}, and only FP8 and MXFP4 can be read. "
+            "Train the model that it was made from."
+        )
+    return method.upper()

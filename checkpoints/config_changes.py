@@ -3,25 +3,21 @@
 Left alone, transformers, FSDP2, Megatron and vLLM would each settle such a contradiction in another way.
 """
 
-from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
-from checkpoints.model_files import has_weights
+from checkpoints.dequantizing import DequantizedFolder
 from checkpoints.tensor_files import SafetensorsFolder
-from checkpoints.tensor_names import empty_model, stored_name
+from checkpoints.weight_conversion import Conversions
 from grpo.errors import Damaged
 
 _VALUES_AT_ONCE = 2**24
 
 
-def config_changes(folder: Path) -> dict[str, Any]:
-    if not has_weights(folder):
-        return {}
-    model, files = empty_model(folder), SafetensorsFolder(folder)
-    embedding, head = (stored_name(model, name, files.described) for name in embedding_and_head(model))
+def config_changes(model: PreTrainedModel, files: SafetensorsFolder | DequantizedFolder) -> dict[str, Any]:
+    embedding, head = map(Conversions(model, files.described).unchanged.get, embedding_and_head(model))
     is_tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
     if embedding and not head and not is_tied:
         raise Damaged(

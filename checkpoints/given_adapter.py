@@ -1,6 +1,5 @@
 """A PEFT adapter that is given as `model.name`, and its sum with the model that it goes on."""
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,15 +11,13 @@ from peft import LoraConfig, PeftModel
 from peft.tuners.lora import Linear
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
-from safetensors.torch import save_file
-from transformers.core_model_loading import revert_weight_conversion
 
 from checkpoints.adapters import PREFIX
 from checkpoints.config_changes import embedding_and_head
 from checkpoints.model_files import ADAPTER_WEIGHTS, read_adapter_config
-from checkpoints.safetensors_index import INDEX
-from checkpoints.tensor_files import SafetensorsFolder
+from checkpoints.tensor_files import SafetensorsFolder, write_shards
 from checkpoints.tensor_names import TensorNames, empty_model, layer_of
+from checkpoints.weight_conversion import Conversions
 from grpo.errors import BadInput, some_of
 
 # The others, such as PiSSA, take the adapter's first values out of the base model's weights.
@@ -87,15 +84,7 @@ class GivenAdapter:
 
     def write_merged(self, base: Path, target: Path) -> None:
         """In fp32, as an adapter changes most values by less than one step of bfloat16."""
-        weight_map: dict[str, str] = {}
-        size = 0
-        for number, tensors in enumerate(self._merged(SafetensorsFolder(base)), 1):
-            file = target / f"model-{number:05d}.safetensors"
-            save_file({name: t.clone(memory_format=torch.contiguous_format) for name, t in tensors.items()}, file)
-            file.chmod((target / "config.json").stat().st_mode)  # safetensors lets only the owner read it.
-            weight_map |= dict.fromkeys(tensors, file.name)
-            size += sum(tensor.nbytes for tensor in tensors.values())
-        (target / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": weight_map}, indent=1))
+        write_shards(self._merged(SafetensorsFolder(base)), target)
 
     def _merged(self, files: SafetensorsFolder) -> Iterator[dict[str, torch.Tensor]]:
         names = TensorNames(empty_model(self._config_folder), files.described)
@@ -112,7 +101,7 @@ class GivenAdapter:
                 if _is_placeholder(self._model, self._head) and self._has_own_embedding:
                     names.load(files, {self._embedding: values[self._head]})
             merged = self._merge_into(values)
-            head = revert_weight_conversion(self._model, {self._head: merged.pop(self._head)}) if is_untied else {}
+            head = Conversions(self._model, ()).reverted({self._head: merged.pop(self._head)}) if is_untied else {}
             yield dict(names.to_stored(merged)) | head
         if untrained := files.described.keys() - names.trained.keys():
             yield {name: files.read(name) for name in untrained}

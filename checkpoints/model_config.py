@@ -3,9 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
-
-from grpo.data.images.families import FAMILIES
+import torch
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedModel,
+)
 
 
 def read_config(folder: Path) -> Any:
@@ -13,5 +18,23 @@ def read_config(folder: Path) -> Any:
     return AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
+def is_wrapped(config: Any) -> bool:
+    """Whether the language model stands inside a larger one, beside towers for images or sound."""
+    return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
+
+
 def auto_class(config: Any) -> Any:
-    return AutoModelForImageTextToText if config.model_type in FAMILIES else AutoModelForCausalLM
+    return AutoModelForImageTextToText if is_wrapped(config) else AutoModelForCausalLM
+
+
+def building_options(config: Any, dtype: torch.dtype) -> dict[str, Any]:
+    # transformers' default attention leaves a cap on the scores out, without a word.
+    is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    return {"dtype": dtype, "trust_remote_code": False} | ({"attn_implementation": "eager"} if is_capped else {})
+
+
+def pretrained_model(folder: Path, dtype: torch.dtype) -> PreTrainedModel:
+    config = read_config(folder)
+    options = building_options(config, dtype)
+    model: PreTrainedModel = auto_class(config).from_pretrained(folder, use_safetensors=True, **options)
+    return model

@@ -67,10 +67,14 @@ def copy_files(files: Mapping[str, Path], target: Path) -> None:
 
 
 def change_config(folder: Path, changes: Mapping[str, Any]) -> None:
-    """A model that takes images has its language model's settings in `text_config`, and some at the top too."""
+    """None removes a key. A wrapped language model has its settings in `text_config`, and some at the top too."""
     if not changes:
         return
+
+    def changed(settings: dict[str, Any]) -> dict[str, Any]:
+        return {key: new for key, new in (settings | dict(changes)).items() if new is not None or key not in changes}
+
     config = json.loads((file := folder / "config.json").read_bytes())
     if isinstance(config.get("text_config"), dict):
-        config["text_config"] |= changes
-    file.write_text(json.dumps(config | dict(changes), indent=2) + "\n")
+        config["text_config"] = changed(config["text_config"])
+    file.write_text(json.dumps(changed(config), indent=2) + "\n")

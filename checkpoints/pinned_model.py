@@ -1,7 +1,7 @@
 """`base-model/`: a run's own folder with the model that it starts from.
 
-A run has one if the given folder may be replaced, or if the libraries would not all read it the same way. Workers,
-checkpoints and publication then see only an ordinary model.
+A run has one if the given folder may be replaced, is quantized, or would not be read the same way by all libraries.
+Workers, checkpoints and publication then see only an ordinary model.
 """
 
 import os
@@ -41,6 +41,8 @@ def pin(model: SourceModel, run: Path, config_changes: Mapping[str, Any]) -> Sou
     with whole_folder(run / PINNED) as scratch:
         if model.adapts and model.is_unmerged:
             _write_merged(model, model.adapts, scratch, config_changes)
+        elif model.awaits_conversion:
+            _write_dequantized(model.folder, scratch, config_changes)
         else:
             write_view(model.folder, scratch, config_changes, _link_or_copy)
         if model.adapts:
@@ -70,7 +72,7 @@ def was_changed_by_user(model: SourceModel) -> bool:
 
 def needs_view(model: SourceModel, config_changes: Mapping[str, Any]) -> bool:
     """transformers applies any adapter that it finds in a folder, and vLLM may load any weights that it finds."""
-    if config_changes or (model.folder / ADAPTER_CONFIG).exists():
+    if config_changes or model.awaits_conversion or (model.folder / ADAPTER_CONFIG).exists():
         return True
     shards = {tensor.file for tensor in stored_tensors(model.folder).values()} if has_weights(model.folder) else None
     return bool(shards and set(model.folder.glob("*.safetensors")) - shards)
@@ -98,6 +100,20 @@ def _write_merged(model: SourceModel, base: SourceModel, target: Path, base_chan
         copy_files(adapted_companions(Path(view), model.folder), target)
         change_config(target, adapter.config_changes)
         adapter.write_merged(Path(view), target)
+
+
+def describe_dequantized(folder: Path, target: Path, config_changes: Mapping[str, Any]) -> None:
+    """All of the dequantized model but its weights."""
+    copy_files(companion_files(folder), target)
+    change_config(target, {**config_changes, "quantization_config": None})
+
+
+def _write_dequantized(folder: Path, target: Path, config_changes: Mapping[str, Any]) -> None:
+    from checkpoints.dequantizing import DequantizedFolder
+    from checkpoints.tensor_files import write_shards
+
+    describe_dequantized(folder, target, config_changes)
+    write_shards(DequantizedFolder(folder).layers(), target)
 
 
 def _link_or_copy(file: Path, target: Path) -> None:

@@ -23,7 +23,7 @@ class Space:
     peak: int
     """With all checkpoints that may be kept, one being written, the model's copies, and a full-length journal."""
     available: int
-    """What is free and what the run's checkpoints already take, less a merged base model that is yet to be written."""
+    """What is free and what the run's checkpoints already take, less a base model that is yet to be converted."""
 
 
 _LEAST_TEMPORARY_BYTES = 20 * 10**6
@@ -42,8 +42,10 @@ def require_space(plan: Plan, source: SourceModel, folder: RunFolder, *, is_rehe
     most = min(saves, least + milestones + recipe.data.has_eval)
     tokens = recipe.steps * recipe.rollout.prompts * recipe.rollout.group * recipe.rollout.max_new_tokens
     held = sum(file.stat().st_size for file in folder.checkpoints.folder.rglob("*") if file.is_file())
-    merged = plan.architecture.parameters * 4 * source.is_unmerged
-    available = max(shutil.disk_usage(existing).free + held - merged, 0)
+    converted = (
+        plan.architecture.parameters * (4 if plan.architecture.stored_as_float32 else 2) * source.awaits_conversion
+    )
+    available = max(shutil.disk_usage(existing).free + held - converted, 0)
     to = recipe.publish.to if recipe.publish.enabled else None
     shares_disk = bool(to and _nearest_existing(_written_in(to)).stat().st_dev == existing.stat().st_dev)
     published = model * (recipe.publish.enabled + shares_disk)

@@ -1,10 +1,11 @@
 """Reads and writes named tensors: safetensors folders, and torch.distributed.checkpoint (DCP) folders."""
 
+import json
 import math
 import pickle
 import shutil
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -12,11 +13,12 @@ from typing import Any, Protocol
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
 from checkpoints.files import leaves_folder
-from checkpoints.safetensors_index import SINGLE_FILE, stored_tensors
+from checkpoints.safetensors_index import INDEX, SINGLE_FILE, stored_tensors
 from grpo.errors import Damaged
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled", UserWarning)
@@ -59,7 +61,7 @@ class SafetensorsFolder:
         self.described = {}
         for name, tensor in self._stored.items():
             if tensor.dtype not in SAFETENSORS_DTYPES:
-                raise Damaged(f"{tensor.file} holds {name} as {tensor.dtype}, and quantized weights are not supported.")
+                raise Damaged(f"{tensor.file} holds {name} as {tensor.dtype}, which its config.json does not explain.")
             self.described[name] = torch.empty(tensor.shape, dtype=SAFETENSORS_DTYPES[tensor.dtype], device="meta")
 
     def read(self, name: str) -> torch.Tensor:
@@ -104,6 +106,19 @@ def checksum(tensor: torch.Tensor) -> int:
     """The exact sum of the values' bits. An engine may transpose a tensor, widen it or pad it with zeros."""
     pieces = tensor.flatten().split(2**22)
     return int(sum(piece.float().view(torch.int32).sum(dtype=torch.int64) for piece in pieces))
+
+
+def write_shards(shards: Iterable[Mapping[str, torch.Tensor]], folder: Path) -> None:
+    """Writes a model's weights beside its config.json, with only one shard in memory at a time."""
+    weight_map: dict[str, str] = {}
+    size = 0
+    for number, tensors in enumerate(shards, 1):
+        file = folder / f"model-{number:05d}.safetensors"
+        save_file({name: t.clone(memory_format=torch.contiguous_format) for name, t in tensors.items()}, file)
+        shutil.copymode(folder / "config.json", file)  # safetensors lets only the owner read it.
+        weight_map |= dict.fromkeys(tensors, file.name)
+        size += sum(tensor.nbytes for tensor in tensors.values())
+    (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": weight_map}, indent=1))
 
 
 def write_dcp_share(tensors: Mapping[str, torch.Tensor], folder: Path, rank: int) -> list[Path]:

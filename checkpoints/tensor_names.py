@@ -2,15 +2,15 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
 from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
 
-from checkpoints.model_config import auto_class, read_config
-from checkpoints.tensor_files import TensorSource
+from checkpoints.model_config import auto_class, is_wrapped, read_config
+from checkpoints.tensor_files import SafetensorsFolder, TensorSource
+from checkpoints.weight_conversion import Conversions
 from grpo.errors import Damaged, some_of
 
 Tensors = Mapping[str, torch.Tensor]
@@ -23,11 +23,19 @@ def empty_model(folder: Path) -> PreTrainedModel:
         return auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=False)
 
 
-def stored_name(model: PreTrainedModel, parameter: str, stored: Collection[str]) -> str | None:
-    """For a parameter that is one tensor in the files."""
-    names = [parameter, *revert_weight_conversion(model, {parameter: model.get_parameter(parameter)})]
-    forms = (form for name in names for form in (name, name.removeprefix(f"{model.base_model_prefix}.")))
-    return next((form for form in forms if form in stored), None)
+def tower_parameters(model: PreTrainedModel) -> set[torch.Tensor]:
+    """Those that a pass over text alone does not use, such as a vision tower's and its projection's."""
+    if not is_wrapped(model.config):
+        return set()
+    return set(model.parameters()) - {*model.get_decoder().parameters(), model.get_output_embeddings().weight}
+
+
+def tensors_in_use(folder: Path, *, text_alone: bool) -> dict[str, torch.Tensor]:
+    """The stored tensors that a run computes with, on the meta device. A refit moves these."""
+    model = empty_model(folder)
+    idle = tower_parameters(model) if text_alone else set()
+    used = {name: parameter for name, parameter in model.named_parameters() if parameter not in idle}
+    return dict(TensorNames(model, SafetensorsFolder(folder).described).to_stored(used))
 
 
 def layer_of(name: str) -> str | None:
@@ -39,7 +47,8 @@ def layer_of(name: str) -> str | None:
 class TensorNames:
     def __init__(self, model: PreTrainedModel, stored: Tensors) -> None:
         """Raises `Damaged` unless the `stored` tensors make up every parameter of `model`."""
-        self._model, self._stored = model, stored
+        conversions = Conversions(model, stored)
+        self._reverted, unchanged = conversions.reverted, conversions.unchanged
         # By parameter. A tied one may stand in the files under several names, all of which must follow training.
         self._plain: dict[str, list[str]] = {}
         # By layer, as a conversion may need several of its parameters at once.
@@ -47,9 +56,8 @@ class TensorNames:
         aliases = defaultdict(list)
         for name, parameter in model.named_parameters(remove_duplicate=False):
             aliases[parameter].append(name)
-        renamed = self._renamed(aliases)
         for parameter, names in aliases.items():
-            if found := [known for name in names if (known := renamed.get(name, self._as_stored(name))) in stored]:
+            if found := [unchanged[name] for name in names if name in unchanged]:
                 self._plain[names[0]] = found
             else:
                 layer = layer_of(names[0]) or names[0]
@@ -98,24 +106,5 @@ class TensorNames:
             for name, flat in zip(layer, values.split(sizes), strict=True):
                 parameters[name].copy_(flat.view(layer[name].shape))
 
-    def _renamed(self, aliases: Mapping[torch.Tensor, list[str]]) -> dict[str, str]:
-        """The parameters that a conversion hands on untouched, under another name."""
-        unknown = {
-            name: torch.empty_like(parameter, device="meta")
-            for parameter, names in aliases.items()
-            for name in names
-            if self._as_stored(name) not in self._stored
-        }
-        origins = {tensor: name for name, tensor in unknown.items()}
-        return {origins[tensor]: name for name, tensor in self._reverted(unknown).items() if tensor in origins}
-
     def _layers_in(self, parameters: Tensors) -> list[dict[str, torch.Tensor]]:
         return [layer for layer in self._converted.values() if next(iter(layer)) in parameters]
-
-    def _reverted(self, parameters: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        return {self._as_stored(name): t for name, t in revert_weight_conversion(self._model, parameters).items()}
-
-    def _as_stored(self, name: str) -> str:
-        """Files that were saved from the bare backbone lack its prefix."""
-        bare = name.removeprefix(f"{self._model.base_model_prefix}.")
-        return bare if name not in self._stored and bare in self._stored else name

@@ -52,7 +52,7 @@ def reconcile(run: Run) -> None:
     stored["publish"]["replace"] = False  # It is the user's word on one model, and not on all that may come there.
     write_whole(folder.recipe_file, dump_recipe(stored), private=stored != redacted(stored))
     protect_secrets(folder, run.log.record, run.recipe)
-    if inputs.recipe.steps not in steps or inputs.model.is_unmerged:
+    if inputs.recipe.steps not in steps or inputs.model.awaits_conversion:
         run.inputs = replace(inputs, model=pin(inputs.model, folder.path, run.survey.config_changes))
         run.log.update(model=run.inputs.model)
     if not is_new:

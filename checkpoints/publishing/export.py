@@ -33,8 +33,9 @@ def export(model: Publishable, folder: Path, settings: Publish, owner: str | Non
     described = _described(model, settings)
     if not model.is_adapter:
         changed = {name: described[name] for name in (described if settings.dtype != "auto" else model.computed)}
-        is_merged = bool(model.manifest and model.manifest.model.adapts)  # Into fp32 files, under the base's config.
-        _declare_dtype(folder / "config.json", {} if settings.dtype == "source" and not is_merged else changed)
+        # Its files may then be in fp32, under the config of the original.
+        is_converted = bool(model.manifest and model.manifest.model.is_converted)
+        _declare_dtype(folder / "config.json", {} if settings.dtype == "source" and not is_converted else changed)
     # PEFT reads no shards.
     limit, single = (math.inf, ADAPTER_WEIGHTS) if model.is_adapter else (settings.shard_megabytes * 1e6, SINGLE_FILE)
     _write_weights(model, described, folder, limit, single)

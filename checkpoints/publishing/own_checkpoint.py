@@ -11,6 +11,7 @@ import torch
 
 from checkpoints import adapters
 from checkpoints.base_model import SourceModel, fetch_model, fingerprint_of
+from checkpoints.model_config import is_wrapped
 from checkpoints.model_files import ADAPTER_CONFIG, companion_files
 from checkpoints.pinned_model import MERGED_ADAPTER, PINNED, pinned
 from checkpoints.publishing.card import lineage_of, trained_card
@@ -82,7 +83,7 @@ def _as_adapter(model: Publishable, trained: TensorSource, manifest: Manifest, s
 def _base_at_hand(model: SourceModel, checkpoint: Path) -> Path | None:
     """Without a download."""
     own = pinned(model, checkpoint.parent.parent) or pinned(model, model.folder.parent)
-    return own.folder if own else None if model.adapts else _original_at_hand(model)
+    return own.folder if own else None if model.is_converted else _original_at_hand(model)
 
 
 def _original_at_hand(model: SourceModel) -> Path | None:
@@ -95,9 +96,10 @@ def _original_at_hand(model: SourceModel) -> Path | None:
 
 
 def _fetch_base(model: SourceModel, needed: Collection[str]) -> Path:
-    if model.adapts:
+    if model.is_converted:
+        origin = f"weights in {model.quantization}" if model.quantization else "an adapter"
         raise BadInput(
-            f"The run started from an adapter, so {some_of(needed)} must come from its folder {PINNED}. "
+            f"The run started from {origin}, so {some_of(needed)} must come from its folder {PINNED}. "
             "Publish the checkpoint from within its run folder."
         )
     source = fetch_model(model.name, model.commit)
@@ -127,5 +129,5 @@ def _adapter_config(files: Path, tensors: TensorSource, settings: Lora, base: So
     config |= {"base_model_name_or_path": base.name if base.commit else None, "revision": base.commit}
     # By these, PEFT's auto classes know what to load the base model as.
     kind = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
-    config |= {"auto_mapping": kind} if family_of(files) else {"task_type": "CAUSAL_LM"}
+    config |= {"auto_mapping": kind} if is_wrapped(model.config) else {"task_type": "CAUSAL_LM"}
     return json.dumps(config | {"inference_mode": True}, indent=2) + "\n"

@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from checkpoints.host_memory import memory_limit
-from checkpoints.model_config import auto_class, read_config
+from checkpoints.model_config import pretrained_model
 from checkpoints.model_files import ADAPTER_WEIGHTS
 from checkpoints.publishing.publishable import Publishable
 from checkpoints.safetensors_index import SINGLE_FILE
@@ -102,7 +102,7 @@ def _compare_tensors(model: Publishable, folder: Path) -> str:
 @torch.no_grad()
 def _gap(manifest: Manifest, folder: Path, adapter: Path | None = None) -> float:
     """In nats a token, between the trainer and plain transformers."""
-    model = auto_class(read_config(folder)).from_pretrained(folder, dtype=torch.float32, trust_remote_code=False)
+    model: torch.nn.Module = pretrained_model(folder, torch.float32)
     if adapter:
         from peft import PeftModel
 

@@ -65,8 +65,9 @@ def _trained(plan: Plan) -> list[tuple[str, str]]:
     model, count = plan.recipe.model, _count(plan.architecture.trained_parameters)
     if model.lora:
         return [("Trained", f"a LoRA adapter of rank {model.lora.rank} with {count} parameters")]
-    if plan.architecture.sees_images:
-        return [("Trained", f"{count} parameters, {'without' if model.freeze_vision else 'with'} the vision tower")]
+    if plan.architecture.is_wrapped:
+        tower = "without" if plan.architecture.frozen_parameters else "with"
+        return [("Trained", f"{count} parameters, {tower} the vision tower")]
     return []
 
 
@@ -136,7 +137,7 @@ def _hardware(plan: Plan) -> str:
 
 
 def _trainer(plan: Plan) -> str:
-    settings, obstacle = plan.recipe.trainer, plan.architecture.unusual_attention
+    settings, obstacle = plan.recipe.trainer, plan.architecture.mixing.why_no_trees
     layout = f"plain sequences, not trees, as {obstacle}" if obstacle else "groups packed as trees"
     compiled = ", compiled layers" if plan.compiles_layers else ""
     workers = f" on {settings.workers} workers" if settings.workers > 1 else ""

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from gpu.generators.protocol import Request, Sample
+from gpu.models.vision import Shown
 from grpo.algorithm.rollouts import Sampling
 from grpo.algorithm.truncation import kept_tokens
 from grpo.errors import UnsoundStep
@@ -74,6 +75,15 @@ def _batch(
     rows = zip(all_ids, all_logprobs, strict=True)
     samples = [Sample(row[row >= 0], values[row >= 0]) for row, values in rows]
     return [samples[start : start + copies] for start in range(0, len(samples), copies)]
+
+
+def shown_in(requests: Sequence[Request], width: int) -> list[Shown]:
+    """Where the images stand among prompts that are padded on the left to `width`."""
+    return [
+        Shown(row * width - len(request.prompt_ids), row * width, request.prompt_ids, request.pixels)
+        for row, request in enumerate(requests, 1)
+        if request.pixels
+    ]
 
 
 def _padded_on_the_left(prompts: list[np.ndarray]) -> tuple[torch.Tensor, torch.Tensor]:

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
-from megatron.core.inference.contexts import StaticInferenceContext
 from megatron.core.inference.model_inference_wrappers.gpt.gpt_inference_wrapper import GPTInferenceWrapper
 
-from gpu.generators.decoding import decode, sample
+from gpu.generators.decoding import decode, sample, shown_in
 from gpu.generators.protocol import Request, Sample, Stream
 from gpu.generators.waves import Waves
+from gpu.models.megatron.delta_net import DecodingCache
 from gpu.models.megatron.network import Network
+from gpu.models.vision import Shown
 from gpu.workers.ranks import Ranks
 from grpo.algorithm.rollouts import Sampling
 
@@ -66,14 +67,14 @@ class MegatronGenerator:
 
 class _Wrapper(GPTInferenceWrapper):
     def __init__(self, network: Network, rows: int, tokens: int) -> None:
-        super().__init__(network.module, StaticInferenceContext(rows, tokens))
+        super().__init__(network.module, DecodingCache(rows, tokens))
         self._network, self._positions = network, torch.arange(tokens, device=network.device)
 
     def _forward(self, given: dict[str, Any]) -> torch.Tensor:
         """Returns hidden states, not logits, because only the last token's logits are needed."""
         arguments = {"attention_mask": given["attention_mask"], "inference_context": self.inference_context}
         # RoPE depends only on relative positions, so left padding does not change the result.
-        return self._network.hidden_states(given["tokens"], self._positions, **arguments)
+        return self._network.hidden_states(given["tokens"], self._positions, given["shown"], **arguments)
 
 
 class _Decoder:
@@ -87,13 +88,10 @@ class _Decoder:
 
     def begin(self, prompts: torch.Tensor, mask: torch.Tensor, sampling: Sampling, requests: Sequence[Request]) -> None:
         self._any_is_busy(True)
-        self._read(prompts, mask, sampling)
+        self._read(prompts, mask, sampling, shown_in(requests, mask.shape[1]))
 
     def keep(self, rows: torch.Tensor) -> None:
-        length = self._mask.shape[1]
-        for layer in self._wrapper.inference_context.key_value_memory_dict.values():
-            for cache in layer:
-                cache[:length, : len(rows)] = cache[:length, rows]
+        self._wrapper.inference_context.keep(rows, self._mask.shape[1])
         self._mask, self._logits = self._mask[rows], None if self._logits is None else self._logits[rows]
 
     def draw(self, draws: torch.Tensor, sampling: Sampling) -> tuple[torch.Tensor, torch.Tensor]:
@@ -120,15 +118,15 @@ class _Decoder:
         shares_experts = self._network.config.expert_model_parallel_size > 1
         return shares_experts and bool(self._ranks.total(torch.tensor(int(is_busy))))
 
-    def _read(self, prompts: torch.Tensor, mask: torch.Tensor, sampling: Sampling) -> None:
+    def _read(self, prompts: torch.Tensor, mask: torch.Tensor, sampling: Sampling, shown: Sequence[Shown] = ()) -> None:
         rows, width = prompts.shape
         self._wrapper = _Wrapper(self._network, rows * sampling.completions, width + sampling.max_new_tokens)
         self._mask, itself = mask.bool(), torch.eye(width, dtype=torch.bool, device=self.device)
         # Padding attends to itself, so that no softmax row is fully masked.
-        self._forward(prompts, (self._mask[:, None, None] | itself).tril())
+        self._forward(prompts, (self._mask[:, None, None] | itself).tril(), shown)
 
-    def _forward(self, tokens: torch.Tensor, visible: torch.Tensor) -> None:
-        given = {"tokens": tokens, "position_ids": None, "attention_mask": visible}
+    def _forward(self, tokens: torch.Tensor, visible: torch.Tensor, shown: Sequence[Shown] = ()) -> None:
+        given = {"tokens": tokens, "position_ids": None, "attention_mask": visible, "shown": shown}
         # Not `run_one_forward_step`, whose inference mode would leave tensors in the layers that training cannot use.
         hidden = self._wrapper.forward_pass_with_pipeline_parallel(given)
         if self._network.is_last:

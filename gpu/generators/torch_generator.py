@@ -11,12 +11,13 @@ from transformers import Cache, PreTrainedModel
 from checkpoints.tensor_files import SafetensorsFolder, TensorsInMemory
 from checkpoints.tensor_names import TensorNames
 from gpu.generators import decode_attention, group_cache
-from gpu.generators.decoding import Decoder, decode, sample
+from gpu.generators.decoding import Decoder, decode, sample, shown_in
 from gpu.generators.protocol import Request, Sample, Stream
 from gpu.generators.waves import Waves
 from gpu.models.cpu_linear import packed_weights
-from gpu.models.transformers_model import attention, unusual_attention
-from gpu.models.vision import Shown, position_shift, seeing
+from gpu.models.token_mixing import survey_mixing
+from gpu.models.transformers_model import attention
+from gpu.models.vision import position_shift, seeing
 from grpo.algorithm.rollouts import Sampling
 from grpo.errors import PermanentError
 
@@ -24,7 +25,7 @@ from grpo.errors import PermanentError
 class TorchGenerator:
     def __init__(self, model: PreTrainedModel, model_folder: Path, max_batch: int) -> None:
         self._model, self._folder, self._max_batch = model, model_folder, max_batch
-        self._has_plain_attention = unusual_attention(model) is None
+        self._has_plain_attention = survey_mixing(model.config).is_plain_attention
 
     def stream(self, sampling: Sampling, stop_ids: frozenset[int]) -> Stream:
         return Waves(partial(self._generate, stop_ids=stop_ids), sampling)
@@ -108,14 +109,6 @@ def _decoder(model: PreTrainedModel, has_plain_attention: bool) -> tuple[Decoder
     return _RowDecoder(model), decode_attention.IMPLEMENTATION
 
 
-def _shown(requests: Sequence[Request], width: int) -> list[Shown]:
-    return [
-        Shown(row * width - len(request.prompt_ids), row * width, request.prompt_ids, request.pixels)
-        for row, request in enumerate(requests, 1)
-        if request.pixels
-    ]
-
-
 def _shifts(model: PreTrainedModel, requests: Sequence[Request]) -> torch.Tensor:
     return torch.tensor([[position_shift(model, r.prompt_ids, r.pixels)] for r in requests], device=model.device)
 
@@ -126,7 +119,7 @@ class _GroupDecoder:
 
     def begin(self, prompts: torch.Tensor, mask: torch.Tensor, sampling: Sampling, requests: Sequence[Request]) -> None:
         self._cache = group_cache.GroupCache(mask, sampling.completions)
-        with seeing(self._model, _shown(requests, mask.shape[1])):
+        with seeing(self._model, shown_in(requests, mask.shape[1])):
             self._forward(prompts, (mask.cumsum(1) - 1).clamp(min=0))
         self._shifts = _shifts(self._model, requests)
 
@@ -156,7 +149,7 @@ class _RowDecoder:
 
     def begin(self, prompts: torch.Tensor, mask: torch.Tensor, sampling: Sampling, requests: Sequence[Request]) -> None:
         self._mask, self._cache, self._shifts = mask, None, _shifts(self._model, requests)
-        with seeing(self._model, _shown(requests, mask.shape[1])):
+        with seeing(self._model, shown_in(requests, mask.shape[1])):
             self._forward(prompts, (mask.cumsum(1) - 1).clamp(min=0))
 
     def keep(self, rows: torch.Tensor) -> None:

@@ -51,7 +51,7 @@ class VllmGenerator:
                     module.register_forward_hook(lambda _module, _inputs, logits: logits.float())
         self._files = SafetensorsFolder(model_folder)
         self._untrained = sorted(self._files.described.keys() - set(trained))
-        self._renames = plan.architecture.sees_images and hasattr(self._model, "hf_to_vllm_mapper")
+        self._renames = plan.architecture.is_wrapped and hasattr(self._model, "hf_to_vllm_mapper")
         self._is_on_cpu = plan.device == "cpu"
         self._staged = plan.recipe.generator.wake == "staged"
         # Other MoE kernels keep the experts in a layout of their own, which vLLM can rebuild layer by layer.

@@ -57,7 +57,9 @@ def engine_arguments(model_folder: Path, plan: Plan) -> dict[str, Any]:
         "max_num_seqs": plan.recipe.generator.max_batch,
         "enable_sleep_mode": plan.device == "cuda" and plan.recipe.generator.colocated,
     }
-    if plan.architecture.sees_images:
+    if plan.architecture.is_wrapped and plan.architecture.trains_on_text_alone:
+        ours |= {"language_model_only": True}
+    elif plan.architecture.sees_images:
         ours |= {"skip_tokenizer_init": False, "mm_processor_kwargs": _sizing_images(model_folder, plan)}
         ours |= {"mm_processor_cache_gb": 0, "limit_mm_per_prompt": {"video": 0}}
     if (ranks := plan.recipe.generator.tensor_parallel) > 1:

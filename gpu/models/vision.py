@@ -46,12 +46,13 @@ def position_shift(model: PreTrainedModel, prompt_ids: np.ndarray, pixels: Pixel
     return int(_grid_positions(model, prompt_ids, pixels).max()) + 1 - len(prompt_ids)
 
 
-def _with_images(model: PreTrainedModel, shown: Sequence[Shown], options: dict[str, Any]) -> dict[str, Any]:
-    embedded = options["inputs_embeds"]
-    rows, device = embedded.shape[:2], embedded.device
+def image_features(
+    tower: Any, shown: Sequence[Shown], device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor, list[Any]]:
+    """A vector for each image token, those tokens' places in the pass, and all that the tower gave for each prompt."""
     # A prompt at a time, so that the tower's activations are bounded where no gradient is kept.
     outputs = [
-        model.base_model.get_image_features(
+        tower.get_image_features(
             **{key: tensor.to(device) for key, tensor in one.pixels.tensors.items()}, return_dict=True
         )
         for one in shown
@@ -63,6 +64,13 @@ def _with_images(model: PreTrainedModel, shown: Sequence[Shown], options: dict[s
             f"The vision tower gives {len(features)} vectors for {len(slots)} image tokens. "
             "The model's processor, with `data.processor_args`, does not fit it."
         )
+    return features, slots, outputs
+
+
+def _with_images(model: PreTrainedModel, shown: Sequence[Shown], options: dict[str, Any]) -> dict[str, Any]:
+    embedded = options["inputs_embeds"]
+    rows, device = embedded.shape[:2], embedded.device
+    features, slots, outputs = image_features(model.base_model, shown, device)
     changed = {"inputs_embeds": embedded.flatten(0, 1).index_copy(0, slots, features.to(embedded)).view_as(embedded)}
     if not _has_grid_positions(model):
         return changed

@@ -11,8 +11,7 @@ import numpy as np
 
 from checkpoints.inputs import Inputs, Survey
 from checkpoints.model_files import has_weights
-from checkpoints.tensor_files import SafetensorsFolder
-from checkpoints.tensor_names import TensorNames, empty_model
+from checkpoints.tensor_names import tensors_in_use
 from gpu.environments.pool import EnvironmentPool
 from gpu.machine.driver import require_usable_cards
 from gpu.machine.hardware import find_hardware, require_usable_cuda
@@ -42,7 +41,7 @@ def _survey(inputs: Inputs, scratch: Path) -> Survey:
     recipe, first = inputs.recipe, inputs.data.train[0]
     if recipe.cluster.is_local and recipe.cluster.device != "cpu":
         require_usable_cards()  # Before the plan, which would take such a machine for one without a GPU.
-    model = survey_model(inputs.model, recipe, scratch)
+    model = survey_model(inputs.model, recipe, scratch, has_images=inputs.data.has_images)
     folder, architecture = model.folder, model.architecture
     with closing(EnvironmentPool(inputs.environment_code, recipe.turns)) as environments:
         tokenizer = _tokenizer(inputs, folder, environments.schemas)
@@ -70,8 +69,7 @@ def _survey(inputs: Inputs, scratch: Path) -> Survey:
 
         require_accepted(folder, plan)
     if "megatron" in (recipe.trainer.backend, plan.generator):
-        stored = SafetensorsFolder(folder).described if has_weights(folder) else None
-        trained = TensorNames(empty_model(folder), stored).trained if stored else None
+        trained = tensors_in_use(folder, text_alone=architecture.trains_on_text_alone) if has_weights(folder) else ()
         acceptance.require_accepted(folder, plan, trained, is_worker=False)
     return Survey(
         plan,

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from gpu.models.delta_net import accept_trees, delta_net_layers
 from gpu.models.transformers_model import attention, decoder_layers, layers_in
-from gpu.models.vision import Shown, seeing
+from gpu.models.vision import seeing
 from gpu.trainers import tree_attention
 from gpu.trainers.rows import Rows
 from gpu.trainers.sharding import ShardedModel
 from grpo.data.images.processor import processor_of
-from grpo.errors import BadInput
+from grpo.errors import BadInput, UnsoundStep
 from grpo.planning.plan import Plan
 
 
@@ -29,6 +30,8 @@ class Backbone:
         with torch.no_grad():  # Done before `torch.compile`, so that this check triggers no compilation.
             sharded.run(self._require_same_logits)
         sharded.end_pass()
+        accept_trees(self._model)
+        self._recurrent_layers = len(delta_net_layers(self._model))
         layers = layers_in(self._model)
         if plan.recipe.trainer.activation_checkpointing and not layers:
             raise BadInput(f"`trainer.activation_checkpointing` is not possible with {plan.architecture.name}.")
@@ -53,13 +56,13 @@ class Backbone:
 
     def _forward(self, rows: Rows) -> torch.Tensor:
         layout = {} if rows.trees is None else {"position_ids": rows.positions[None], "trees": rows.trees}
-        shown = [
-            Shown(start, start + tree.tokens, tree.prompt_ids, self._processor().pixels(tree.prompt_ids, tree.images))
-            for start, tree in rows.starts
-            if tree.images
-        ]
-        with seeing(self._model, shown):
+        with seeing(self._model, rows.shown(self._processor)):
             output = self._model.base_model(input_ids=rows.ids, use_cache=False, **layout)
+        if rows.trees and rows.trees.recurrence and rows.trees.recurrence.calls != 2 * self._recurrent_layers:
+            name = type(self._model).__name__
+            raise UnsoundStep(
+                f"A recurrent layer of {name} ignored where sequences end, in this release of transformers."
+            )
         hidden: torch.Tensor = output.last_hidden_state.flatten(0, 1).index_select(0, rows.predictors)
         return hidden
 

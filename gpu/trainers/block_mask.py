@@ -3,9 +3,11 @@
 torch's `create_block_mask` would test every pair of tokens, and compiling that takes minutes for a long row.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
-from torch.nn.attention.flex_attention import BlockMask
+from torch.nn.attention.flex_attention import BlockMask, and_masks
 
 from grpo.algorithm.packing import Shapes
 
@@ -13,7 +15,7 @@ BLOCK = 128
 """Tokens along each side of a block. The kernel skips empty blocks, and applies no mask inside full ones."""
 
 
-def block_mask_of(shapes: Shapes, length: int, device: torch.device) -> BlockMask:
+def block_mask_of(shapes: Shapes, length: int, device: torch.device, window: int | None = None) -> BlockMask:
     """`length` is a multiple of `BLOCK`. Tokens past the trees pad the row to it, and each sees only itself."""
     bounds = np.tile(np.arange(length, dtype=np.int32), (3, 1))
     used, full = np.eye(length // BLOCK, dtype=bool), np.zeros((length // BLOCK,) * 2, bool)
@@ -36,8 +38,20 @@ def block_mask_of(shapes: Shapes, length: int, device: torch.device) -> BlockMas
         in_prompt = (key >= prompt_start[query]) & (key < prompt_end[query])
         return (key <= query) & (in_prompt | (key >= branch_start[query]))
 
-    mask: BlockMask = BlockMask.from_kv_blocks(*_listed(np.tril(used) & ~full), *_listed(full), BLOCK, sees).to(device)
+    rule: Callable[..., torch.Tensor] = sees
+    if window:
+        # A token's position is its distance from its prompt's start, without the branches before its own.
+        places = np.arange(length, dtype=np.int32) - bounds[0] - (bounds[2] - bounds[1]).clip(0)
+        first, last = places.reshape(-1, BLOCK).min(1), places.reshape(-1, BLOCK).max(1)
+        used &= first[:, None] - last < window
+        full &= last[:, None] - first < window
+        rule = and_masks(sees, _within(window, torch.tensor(places, device=device)))
+    mask: BlockMask = BlockMask.from_kv_blocks(*_listed(np.tril(used) & ~full), *_listed(full), BLOCK, rule).to(device)
     return mask
+
+
+def _within(window: int, positions: torch.Tensor) -> Callable[..., torch.Tensor]:
+    return lambda batch, head, query, key: positions[query] - positions[key] < window
 
 
 def _touched(start: int, size: int) -> slice:

@@ -30,6 +30,7 @@ from grpo.algorithm.loss import TokenLogprobs, token_targets
 from grpo.algorithm.objective import IDLE, Objective, objective_of
 from grpo.algorithm.packing import Tree, by_completion, completions_in
 from grpo.algorithm.rollouts import Completion, Group
+from grpo.data.images.processor import processor_of
 from grpo.planning.plan import Plan
 
 
@@ -63,6 +64,7 @@ class MegatronTrainer:
         self._heads = {net: head(net.own_logits, plan) for net in (self.network, self._reference) if net}
         pieces = 2 * split.context_parallel if split.context_parallel > 1 else 1
         self._packer, self.stats = Packer(plan, ranks, split.tensor_parallel * pieces), UpdateStats(self._device, ranks)
+        self._processor = partial(processor_of, model_folder, plan.recipe.data.processor_args)
         self._context_rank = parallel_state.get_context_parallel_rank()
         # The tensor-parallel ranks of the last stage all come to the same numbers.
         self._reports = self.network.is_last and parallel_state.get_tensor_model_parallel_rank() == 0
@@ -70,7 +72,7 @@ class MegatronTrainer:
 
     def logprobs(self, groups: Sequence[Group]) -> Logprobs:
         """Empty on all but the last pipeline stage."""
-        passes = self._passes([Tree(group.prompt_ids, group.completions) for group in groups])
+        passes = self._passes([Tree(group.prompt_ids, group.completions, group.images) for group in groups])
         own = [found.sampled.cpu().numpy() for found in self._logprobs(self.network, passes)]
         if not self.network.is_last:
             return {}
@@ -179,7 +181,8 @@ class MegatronTrainer:
                 return start, 0, kept
 
             arguments = {"attention_mask": None, "packed_seq_params": layout}
-            return network.hidden_states(rows.ids[:, own], rows.positions[own], **arguments), loss
+            shown = rows.shown(self._processor) if network.module.pre_process else []
+            return network.hidden_states(rows.ids[:, own], rows.positions[own], shown, own[None], **arguments), loss
 
         if not passes:
             return []
@@ -209,5 +212,4 @@ class MegatronTrainer:
         context = parallel_state.get_context_parallel_group()
         hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, group=context)
         predictors = rows.predictors[torch.from_numpy(one.own_tokens).to(self._device)]
-        row, token = predictors // len(order), order.argsort()[predictors % len(order)]
-        return hidden.flatten(0, 1).index_select(0, token * len(rows.ids) + row)
+        return hidden[:, 0].index_select(0, order.argsort()[predictors])

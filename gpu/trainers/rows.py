@@ -1,17 +1,20 @@
 """Cuts trees into micro-batches, and lays each out as the rows of tokens that a model reads."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import numpy as np
 import torch
 
-from gpu.trainers import tree_attention
+from gpu.models.vision import Shown
 from gpu.trainers.block_mask import BLOCK, block_mask_of
+from gpu.trainers.tree_attention import Mask, Trees, runs_of
+from gpu.trainers.tree_recurrence import TreeRecurrence
 from gpu.workers.ranks import Ranks
 from grpo.algorithm.packing import Shapes, Tree, fill_microbatches, pack
+from grpo.data.images.processor import Processor
 from grpo.planning.plan import Plan
 
 # Compiled code has a fixed length. Padding rows to one of a few lengths balances wasted tokens and compile time.
@@ -25,17 +28,25 @@ class Rows:
     """The same for every row."""
     predictors: torch.Tensor
     """For each completion token, the flat index of the token whose output predicts it."""
-    trees: tree_attention.Trees | None
+    trees: Trees | None
     """None for plain sequences."""
     starts: list[tuple[int, Tree]]
     """Each tree, with the flat index of its first token."""
+
+    def shown(self, processor: Callable[[], Processor]) -> list[Shown]:
+        return [
+            Shown(start, start + tree.tokens, tree.prompt_ids, processor().pixels(tree.prompt_ids, tree.images))
+            for start, tree in self.starts
+            if tree.images
+        ]
 
 
 class Packer:
     def __init__(self, plan: Plan, ranks: Ranks, multiple: int = 1) -> None:
         """Rows are padded to a multiple of `multiple`."""
         self._device, self._ranks, self._multiple = torch.device(plan.device), ranks, multiple
-        self.as_trees, self._flex = plan.architecture.unusual_attention is None, plan.device == "cuda"
+        self._mixing = plan.architecture.mixing
+        self.as_trees, self._flex = self._mixing.why_no_trees is None, plan.device == "cuda"
         rollout = plan.recipe.rollout
         self._most_tokens = rollout.prompts * rollout.group * plan.longest_sequence
         # Past this limit torch stops compiling, and flex attention then needs memory for every pair of tokens.
@@ -66,12 +77,14 @@ class Packer:
     def _of_trees(self, trees: Sequence[Tree], budget: int, at_least: int) -> Rows:
         packed, tokens = pack(trees), sum(tree.tokens for tree in trees)
         length = _round_up(max(tokens, at_least), self._pitch(budget, tokens) if self._flex else self._multiple)
-        layout: tree_attention.Trees
-        if self._flex:
-            layout = block_mask_of(packed.shapes, length, self._device)
-        else:
-            padding: Shapes = [(length - tokens, [])] if length > tokens else []
-            layout = tree_attention.runs_of(packed.shapes + padding)
+        padded: Shapes = packed.shapes + ([(length - tokens, [])] if length > tokens else [])
+        masks: dict[int | None, Mask] = {
+            window: block_mask_of(packed.shapes, length, self._device, window)
+            if self._flex
+            else runs_of(padded, window)
+            for window in self._mixing.windows
+        }
+        layout = Trees(masks, TreeRecurrence(padded, self._device) if self._mixing.is_recurrent else None)
         # Pad by repeating the row. A single pad token would send all the padding to the same experts.
         ids, positions = (self._tensor(np.resize(row, length)) for row in (packed.ids, packed.positions))
         starts = zip(accumulate((tree.tokens for tree in trees), initial=0), trees, strict=False)

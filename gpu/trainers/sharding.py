@@ -10,9 +10,9 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from checkpoints.rounding import compute_copy
 from checkpoints.tensor_files import SafetensorsFolder, TensorsInMemory, TensorSource
-from checkpoints.tensor_names import TensorNames
+from checkpoints.tensor_names import TensorNames, tower_parameters
 from gpu.models.cpu_linear import use_cpu_kernels
-from gpu.models.transformers_model import decoder_layers, hollow_model, load_model
+from gpu.models.transformers_model import decoder_layers, frozen_parameters, hollow_model, load_model
 from gpu.trainers.host_copies import copy_across, host_copy
 from gpu.trainers.lora import Adapter
 from gpu.trainers.master_weights import local
@@ -43,10 +43,12 @@ class ShardedModel:
         self._ranks, self._device, files = ranks, torch.device(plan.device), SafetensorsFolder(folder)
         self.model = load_model(folder, plan) if ranks.size == 1 else hollow_model(folder, plan)
         self.names, self._files, self._plan = TensorNames(self.model, files.described), files, plan
-        self._own_units, settings = self.names.units, plan.recipe.model
+        idle = tower_parameters(self.model) if plan.architecture.trains_on_text_alone else set()
+        self._own_units = [unit for unit in self.names.units if self.model.get_parameter(unit[0]) not in idle]
+        settings = plan.recipe.model
         self.adapter = Adapter(self.model, settings.lora) if settings.lora else None
         self._shapes = {name: torch.empty_like(p, device="meta") for name, p in self._parameters().items()}
-        self.described = dict(self.names.to_stored(self._shapes))
+        self.described = dict(self.names.to_stored({n: self._shapes[n] for unit in self._own_units for n in unit}))
         self._trained = self.adapter.shapes.keys() if self.adapter else self._all_but_the_frozen()
         if self.adapter:
             self.names.add(self.adapter.shapes)
@@ -140,8 +142,10 @@ class ShardedModel:
         return self.adapter is not None and name in self.adapter.shapes
 
     def _all_but_the_frozen(self) -> Collection[str]:
-        tower = self.model.get_encoder("image").requires_grad_(False) if self._plan.recipe.model.freeze_vision else None
-        frozen = set(tower.parameters()) if tower else set()
+        plan = self._plan
+        frozen = frozen_parameters(self.model, plan.architecture, freeze_vision=plan.recipe.model.freeze_vision)
+        for parameter in frozen:
+            parameter.requires_grad_(False)
         return {name for name, parameter in self._parameters().items() if parameter not in frozen}
 
     def _units_in(self, tensors: Tensors) -> list[list[str]]:

@@ -2,13 +2,14 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
 
+from gpu.trainers.tree_recurrence import TreeRecurrence
 from grpo.algorithm.packing import Shapes
 
 IMPLEMENTATION = "grpoflow_tree"
@@ -17,34 +18,53 @@ _RUN_TOKENS = 128
 
 
 @dataclass(frozen=True)
-class Runs:
-    """For SDPA: the row cut into prompts, and runs of the branches behind each."""
+class Run:
+    """For SDPA: a piece of a prompt, or some of the branches behind it."""
 
-    lengths: list[int]
-    masks: list[torch.Tensor | None]
-    """None for a prompt."""
+    length: int
+    context: int
+    """How many of the prompt's tokens before it are attended to."""
+    mask: torch.Tensor | None
+    """Additive, over those and its own. None is plain causal attention."""
+    is_prompt: bool
 
 
-Trees = Runs | BlockMask
+Mask = list[Run] | BlockMask
 
 
-def runs_of(shapes: Shapes) -> Runs:
-    runs = Runs([], [])
+@dataclass(frozen=True)
+class Trees:
+    masks: dict[int | None, Mask]
+    """For each size of window that the model has."""
+    recurrence: TreeRecurrence | None = None
+
+
+def runs_of(shapes: Shapes, window: int | None = None) -> list[Run]:
+    runs = []
     for prompt, branches in shapes:
-        runs.lengths.append(prompt)
-        runs.masks.append(None)
+        piece = max(window, _RUN_TOKENS) if window else prompt
+        for start in range(0, prompt, piece):
+            length, context = min(piece, prompt - start), min(start, window - 1) if window else 0
+            is_causal = not start and length <= (window or length)
+            runs.append(Run(length, context, None if is_causal else _mask(context, [length], window), is_prompt=True))
         batches: list[list[int]] = []
         for branch in filter(None, branches):
             if not batches or sum(batches[-1]) + branch > _RUN_TOKENS:
                 batches.append([])
             batches[-1].append(branch)
-        for batch in batches:
-            own = torch.block_diag(*(torch.ones(length, length, dtype=torch.bool).tril() for length in batch))
-            mask = torch.zeros(len(own), prompt + len(own))
-            mask[:, prompt:].masked_fill_(~own, -torch.inf)
-            runs.lengths.append(len(own))
-            runs.masks.append(mask)
+        context = min(prompt, window - 1) if window else prompt
+        runs += [Run(sum(batch), context, _mask(context, batch, window), is_prompt=False) for batch in batches]
     return runs
+
+
+def _mask(context: int, lengths: list[int], window: int | None) -> torch.Tensor:
+    own = torch.block_diag(*(torch.ones(length, length, dtype=torch.bool).tril() for length in lengths))
+    mask = torch.zeros(len(own), context + len(own))
+    mask[:, context:].masked_fill_(~own, -torch.inf)
+    if window:
+        positions = torch.cat([torch.arange(-context, 0), *map(torch.arange, lengths)])
+        mask.masked_fill_(positions[context:, None] - positions >= window, -torch.inf)
+    return mask
 
 
 @functools.cache
@@ -52,45 +72,96 @@ def _compiled_flex_attention() -> Any:
     return torch.compile(flex_attention, dynamic=False)
 
 
+def _window(local_size: int | None = None, **_: Any) -> int | None:
+    """Stands in for a mask, so that the model itself tells each layer how far back it sees."""
+    return local_size
+
+
 def _attend(
     module: torch.nn.Module,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    attention_mask: None,
+    attention_mask: int | None,
     *,
     trees: Trees,
     scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
-    return attend(query, key, value, trees, scaling).transpose(1, 2).contiguous(), None
+    output = attend(query, key, value, trees.masks[attention_mask], scaling, softcap, s_aux)
+    return output.transpose(1, 2).contiguous(), None
 
 
 def attend(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, trees: Trees, scale: float | None = None
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: Mask,
+    scale: float | None = None,
+    cap: float | None = None,
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Each is rows x heads x tokens x size."""
-    if not isinstance(trees, BlockMask):
+    """Each is rows x heads x tokens x size. A head's sink is one more score in its softmax, without a value."""
+    if not isinstance(mask, BlockMask):
         # A CPU's fused attention is faster in fp32.
-        return _attend_by_runs(query.float(), key.float(), value.float(), trees, scale).to(query.dtype)
+        return _attend_by_runs(query.float(), key.float(), value.float(), mask, scale, cap, sinks).to(query.dtype)
     # Flex attention is fused only when compiled, by itself or as part of a layer.
     flex = flex_attention if torch.compiler.is_compiling() else _compiled_flex_attention()
-    return cast(torch.Tensor, flex(query, key, value, block_mask=trees, scale=scale, enable_gqa=True))
+    capped = (lambda score, *_: (score / cap).tanh() * cap) if cap else None
+    options = {"score_mod": capped, "block_mask": mask, "scale": scale, "enable_gqa": True}
+    output: torch.Tensor
+    if sinks is None:
+        output = flex(query, key, value, **options)
+        return output
+    output, extras = flex(query, key, value, return_aux=AuxRequest(lse=True), **options)
+    return _with_sinks(output, extras.lse, sinks)
 
 
 def _attend_by_runs(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, runs: Runs, scale: float | None
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    runs: list[Run],
+    scale: float | None,
+    cap: float | None,
+    sinks: torch.Tensor | None,
 ) -> torch.Tensor:
-    outputs = []
-    for q, k, v, mask in zip(*(t.split(runs.lengths, dim=2) for t in (query, key, value)), runs.masks, strict=True):
-        if mask is None:
-            prompt_k, prompt_v = k, v
+    outputs, lengths, prompt = [], [run.length for run in runs], list[torch.Tensor]()
+    for run, q, k, v in zip(runs, *(t.split(lengths, dim=2) for t in (query, key, value)), strict=True):
+        if run.context:
+            k, v = (torch.cat([t[:, :, -run.context :], own], 2) for t, own in zip(prompt, (k, v), strict=True))
+        if run.is_prompt:
+            prompt = [k, v]
+        if cap or sinks is not None:
+            outputs.append(_unfused(q, k, v, run.mask, scale, cap, sinks))
         else:
-            k, v = torch.cat([prompt_k, k], dim=2), torch.cat([prompt_v, v], dim=2)
-        outputs.append(
-            scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
-        )
+            options = {"is_causal": run.mask is None, "scale": scale, "enable_gqa": True}
+            outputs.append(scaled_dot_product_attention(q, k, v, run.mask, **options))  # type: ignore[arg-type]
     return torch.cat(outputs, dim=2)
 
 
+def _unfused(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    scale: float | None,
+    cap: float | None,
+    sinks: torch.Tensor | None,
+) -> torch.Tensor:
+    key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], 1) for t in (key, value))
+    scores = query @ key.mT * (scale or query.shape[-1] ** -0.5)
+    scores = (scores / cap).tanh() * cap if cap else scores
+    scores = scores + (_mask(0, [query.shape[2]], None) if mask is None else mask)
+    output = scores.softmax(-1) @ value
+    return output if sinks is None else _with_sinks(output, scores.logsumexp(-1), sinks)
+
+
+def _with_sinks(output: torch.Tensor, log_sums: torch.Tensor, sinks: torch.Tensor) -> torch.Tensor:
+    return (output * (log_sums - sinks.float()[:, None]).sigmoid()[..., None]).to(output.dtype)
+
+
 AttentionInterface.register(IMPLEMENTATION, _attend)
+AttentionMaskInterface.register(IMPLEMENTATION, _window)

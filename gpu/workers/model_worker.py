@@ -13,8 +13,7 @@ from checkpoints.files import FileRecord
 from checkpoints.journal.entry import Location
 from checkpoints.saving import join_shares, write_share
 from checkpoints.store import Manifest, Witness, verify_share
-from checkpoints.tensor_files import SafetensorsFolder
-from checkpoints.tensor_names import TensorNames, empty_model
+from checkpoints.tensor_names import tensors_in_use
 from gpu.environments.pool import EnvironmentPool
 from gpu.generators.engine import Engine
 from gpu.generators.jobs import GenerationJob, Progress
@@ -100,7 +99,7 @@ class ModelWorker:
     ) -> None:
         self._share_out(fit, "generator")
         recipe, self._is_first_of_engine = self._plan.recipe, place.rank == 0
-        trained = TensorNames(empty_model(self._folder), SafetensorsFolder(self._folder).described).trained
+        trained = tensors_in_use(self._folder, text_alone=self._plan.architecture.trains_on_text_alone)
         shared = self._trainer if self._plan.shares_weights else None
         generator = new_generator(self._folder, self._plan, trained, place, shared)
         environments = EnvironmentPool(code, recipe.turns, ranks.Ranks(place.rank, place.size))

@@ -4,6 +4,23 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
+class TokenMixing:
+    """How a model's layers let a token read earlier ones."""
+
+    why_no_trees: str | None = None
+    """What keeps a group's completions from sharing their prompt in the trainer, if anything does."""
+    windows: frozenset[int | None] = frozenset([None])
+    """How many tokens back its attention layers see, with None for all."""
+    changes_scores: bool = False
+    """With a soft cap, or with attention sinks."""
+    is_recurrent: bool = False
+
+    @property
+    def is_plain_attention(self) -> bool:
+        return self == TokenMixing()
+
+
+@dataclass(frozen=True)
 class Architecture:
     name: str
     parameters: int
@@ -17,8 +34,7 @@ class Architecture:
     key_heads: int
     head_size: int
     stored_as_float32: bool
-    unusual_attention: str | None
-    """How the model departs from plain causal attention, if it does. Prompts then cannot be shared in packing."""
+    mixing: TokenMixing
     layer_parameters: int
     """The mean number of parameters in a layer."""
     normalises_heads: bool = False
@@ -28,7 +44,11 @@ class Architecture:
     """Parameters that the recipe freezes."""
     adapter_parameters: int = 0
     """These come on top of `parameters`."""
+    is_wrapped: bool = False
+    """The language model stands inside a larger one, beside towers for images or sound."""
     sees_images: bool = False
+    """It is of a family that can be trained with images."""
+    trains_on_text_alone: bool = True
 
     @property
     def has_experts(self) -> bool:

@@ -35,7 +35,7 @@ def engine_bytes(plan: "Plan", spare: int, total: int, advice: str) -> float:
         return share * total
     wanted = max(fixed + one_row * _rows_of_an_engine(plan) + _ENGINE_SLACK, needed)
     # Recurrent layers keep a state for each sequence, of a size that only vLLM knows.
-    return spare if model.unusual_attention else min(wanted, spare)
+    return min(wanted, spare) if model.mixing.is_plain_attention else spare
 
 
 def require_room_to_generate(plan: "Plan", spare: int) -> None:

@@ -117,8 +117,8 @@ def value_bytes(dtype: ComputeDtype) -> int:
 
 
 def compiles_layers(recipe: Recipe, model: Architecture) -> bool:
-    """Whether layers are compiled on a GPU. Not with MoE routing or unpacked sequences, whose shapes vary."""
-    fixed_shapes = not model.has_experts and model.unusual_attention is None
+    """Whether layers are compiled on a GPU. Not with experts, recurrence or unpacked sequences, whose shapes vary."""
+    fixed_shapes = not (model.has_experts or model.mixing.is_recurrent or model.mixing.why_no_trees)
     return recipe.trainer.backend == "fsdp" and recipe.trainer.compile and fixed_shapes
 
 

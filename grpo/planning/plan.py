@@ -191,11 +191,6 @@ def make_plan(
     # Other nodes' hardware is not known yet, and the type must not change with the node that a run resumes on.
     has_bfloat16 = hardware.has_bfloat16 if cluster.is_local and device == usual else device == "cuda"
     native: ComputeDtype = "bfloat16" if has_bfloat16 else "float32"
-    if architecture.sees_images and "megatron" in (recipe.trainer.backend, generator):
-        raise BadInput(
-            f"{architecture.name} takes images, which the megatron backends do not. "
-            "Set `trainer.backend=fsdp`, and `generator.backend` to vllm or torch."
-        )
     plan = Plan(
         recipe=recipe,
         hardware=hardware,

@@ -10,6 +10,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
+from checkpoints.model_config import read_config
 from gpu.cluster import client
 from gpu.cluster.actor import WorkerRaised
 from gpu.cluster.calls import BUILD
@@ -19,7 +20,7 @@ from gpu.doctor.results import TimedOut
 from gpu.doctor.tiny_model import tiny_config
 from gpu.doctor.tiny_recipe import tiny_recipe
 from gpu.machine.fault import MachineFault
-from gpu.models.megatron.acceptance import read_blueprint
+from gpu.models.megatron.families import Blueprint
 from gpu.models.megatron.layout import require_divisible
 from grpo.config.recipe_files import load_recipe
 from grpo.errors import BadInput
@@ -147,7 +148,7 @@ def test_a_child_process_that_crashes_or_hangs_is_reported_and_killed_with_its_c
 def test_the_tiny_model_divides_by_any_parallelism(overrides, tmp_path):
     recipe = tiny_recipe(load_recipe("qwen3-235b", overrides), tmp_path)
     (tmp_path / "config.json").write_text(json.dumps(config := tiny_config(recipe)))
-    require_divisible(read_blueprint(tmp_path), recipe.trainer.megatron, "trainer.megatron")
+    require_divisible(Blueprint(read_config(tmp_path)), recipe.trainer.megatron, "trainer.megatron")
     sizes = ("num_attention_heads", "num_key_value_heads", "vocab_size", "intermediate_size")
     assert all(config[size] % recipe.generator.tensor_parallel == 0 for size in sizes)
     assert ("num_experts" in config) == (recipe.trainer.megatron.expert_parallel > 1)

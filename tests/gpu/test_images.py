@@ -38,7 +38,7 @@ def test_the_gradient_equals_the_plain_one_as_trees_and_as_sequences(tiny, kind,
     plain_loss(model, groups).backward()
     assert all(parameter.grad.any() for parameter in model.get_encoder("image").parameters() if parameter.ndim > 1)
     plan = plan_for(tiny(kind), "trainer.activation_checkpointing=true", device=device)
-    assert plan.architecture.unusual_attention is None
+    assert plan.architecture.mixing.why_no_trees is None
     trainer = FsdpTrainer(tiny(kind), plan)
     for trainer._packer.as_trees in (True, False):
         for trainer.microbatch_tokens in (1, 4096):

@@ -19,8 +19,10 @@ from grpo.algorithm.rollouts import Sampling
 from grpo.data.tokenizer import Tokenizer
 from grpo.planning.memory import GB
 from grpo.planning.plan import Gpu, Hardware
-from tests.gpu.generator_checks import check_generator, token_ids
+from tests.gpu.generator_checks import check_generator, check_images, token_ids
+from tests.gpu.test_images import groups_with_images
 from tests.gpu.test_trainer import as_sampled
+from tests.support.families import save_family
 from tests.support.models import save_tiny_model
 from tests.support.needs import DEVICES, require_fla, require_module
 from tests.support.parts import assignments, made_up_groups, plain_logprobs, plain_model, plan_for, roll_out
@@ -40,19 +42,22 @@ MODELS = {
     "three experts": ("moe", {"num_experts": 3, "mlp_only_layers": [0]}),
     "one key head": ("qwen3", {"num_key_value_heads": 1}),
 }
+PUBLISHED = ("ministral", "qwen3.5", "qwen3.5-moe")
 
 
 @pytest.fixture(scope="module")
-def models(tmp_path_factory):
+def models(tmp_path_factory, tiny):
     require_module("megatron")
-    return {
+    plain = {
         name: save_tiny_model(kind, tmp_path_factory.mktemp(kind), varied=True, **changes)
         for name, (kind, changes) in MODELS.items()
     }
+    plain["images"] = tiny("idefics3")
+    return plain | {name: save_family(name, tmp_path_factory.mktemp("published")) for name in PUBLISHED}
 
 
 def split_plan(folder, workers, split, *settings, device="cpu"):
-    if device == "cuda" and "recurrent" in folder.name:
+    if device == "cuda" and "linear_attention" in (folder / "config.json").read_text():
         require_fla()
         split += ", gdn_kernel_backend: torch" if split else "gdn_kernel_backend: torch"
     trainer = f"trainer={{backend: megatron, workers: {workers}, megatron: {{{split}}}}}"
@@ -122,6 +127,11 @@ TRAINED = [
     ("three experts", 2, "tensor_parallel: 2", ""),  # The two optimizers' shards meet inside an expert.
     ("recurrent", 2, "tensor_parallel: 2, expert_parallel: 2", ""),
     ("recurrent", 2, "context_parallel: 2", ""),
+    ("qwen3.5", 2, "pipeline_parallel: 2", "trainer.activation_checkpointing=true"),
+    ("qwen3.5-moe", 2, "tensor_parallel: 2, expert_parallel: 2", ""),
+    ("images", 2, "tensor_parallel: 2", ""),
+    ("images", 4, "pipeline_parallel: 2, context_parallel: 2", "model.freeze_vision=true"),
+    ("ministral", 2, "context_parallel: 2", ""),
     ("llama 3", 4, "pipeline_parallel: 2", ""),
     ("five layers", 2, f"pipeline_parallel: 2, overrides: {OVERRIDES}", ""),
     ("moe", 8, "tensor_parallel: 2, context_parallel: 2, pipeline_parallel: 2, expert_parallel: 2", ""),
@@ -133,7 +143,9 @@ TRAINED = [
 def test_gradient_and_update_match_the_fsdp_trainers(models, on_ranks, name, workers, split, extra, device):
     folder, settings = models[name], (*LEARNING, *filter(None, [extra]))
     plain = plan_for(folder, *settings)
-    groups = as_sampled(made_up_groups(), new_trainer(folder, plain, Ranks()))
+    groups = as_sampled(
+        groups_with_images(folder) if name == "images" else made_up_groups(), new_trainer(folder, plain, Ranks())
+    )
     metrics, gradient, weights, whole = _step(Ranks(), folder, plain, groups)
     found = on_ranks(
         workers, device, _step, folder, split_plan(folder, workers, split, *settings, device=device), groups
@@ -176,6 +188,9 @@ SAMPLED = [
     ("one key head", 2, "tensor_parallel: 2"),
     ("llama 3", 4, "pipeline_parallel: 2, context_parallel: 2"),
     ("moe", 4, "expert_parallel: 4"),
+    ("recurrent", 2, "context_parallel: 2"),
+    ("qwen3.5-moe", 2, "tensor_parallel: 2, expert_parallel: 2"),
+    ("ministral", 1, ""),
     ("moe", 4, "tensor_parallel: 2, expert_parallel: 2, pipeline_parallel: 2"),
 ]
 
@@ -215,11 +230,22 @@ def test_the_generator_follows_its_trainer(models, on_ranks, device):
     on_ranks(1, device, _check_generator, models["qwen3"], device, *settings)
 
 
+def _check_images(_, *arguments):
+    check_images(*arguments)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_generator_sees_what_its_trainer_sees(models, on_ranks, device):
+    on_ranks(
+        1, device, _check_images, models["images"], device, "trainer.backend=megatron", "generator.backend=megatron"
+    )
+
+
 def _kernels(own, folder, plan):
     from megatron.core.ssm.gated_delta_net import gdn
 
     trainer = new_trainer(folder, plan, own)
-    rule = trainer.network.module.decoder.layers[0].self_attention.gated_delta_rule
+    rule = trainer.network.module.decoder.layers[0].self_attention.kernel
     return trainer.settings, "torch" if rule is gdn.torch_chunk_gated_delta_rule else "other"
 
 

@@ -50,7 +50,6 @@ def given_as(split, workers=1):
         ("moe", given_as("expert_parallel: 3", 3), "4 experts cannot be split 3 ways"),
         ("moe", given_as("tensor_parallel: 2, sequence_parallel: false", 2), "must be on to train experts"),
         ("recurrent", given_as("tensor_parallel: 4", 4), "2 Gated DeltaNet key heads"),
-        ("recurrent", "generator.backend=megatron", "cannot generate with Gated DeltaNet"),
         ("llama", "generator={backend: megatron, workers: 1}", "is split as its trainer is"),
         ("llama", "generator={backend: megatron, colocated: false, tensor_parallel: 3}", "`generator.tensor_parallel`"),
         ("llama", given_as("gdn_kernel_backend: torch"), "has no Gated DeltaNet layers"),
@@ -91,7 +90,6 @@ def test_what_cannot_work_or_would_do_nothing_is_refused(tiny, monkeypatch, kind
     [
         ({"attention_bias": True}, "has biases"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "has dynamic rope scaling"),
-        ({"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 0}, "has a sliding window"),
     ],
 )
 def test_a_variant_that_megatron_would_compute_differently_is_refused(tmp_path, changes, message):

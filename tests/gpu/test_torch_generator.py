@@ -36,7 +36,7 @@ def test_with_top_p_and_top_k(tiny, sampling, device):
 
 @pytest.mark.parametrize("kind", ["own-mask", "no-arguments"])
 def test_a_model_whose_attention_cannot_be_replaced_is_known(tiny, kind):
-    assert plan_for(tiny(kind)).architecture.unusual_attention == "its attention cannot be replaced"
+    assert plan_for(tiny(kind)).architecture.mixing.why_no_trees == "its attention cannot be replaced"
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "moe"])

@@ -40,7 +40,7 @@ def test_gradient_equals_the_plain_one_at_any_microbatch_size(tiny, kind, device
     groups, model = made_up_groups(), plain_model(tiny(kind))
     plain_loss(model, groups, temperature=0.6).backward()
     plan = plan_for(tiny(kind), "rollout.temperature=0.6", device=device)
-    assert (plan.architecture.unusual_attention is None) == (kind not in ("sliding", "recurrent"))
+    assert plan.architecture.mixing.why_no_trees is None
     trainer = FsdpTrainer(tiny(kind), plan)
     for trainer.microbatch_tokens in (1, 30, 64, 4096):
         assert relative_gap(gradient_of(trainer, groups), model) < 1e-4

@@ -88,7 +88,7 @@ def test_a_worker_generates_trains_saves_and_goes_on_from_the_checkpoint(folder,
         groups = scored(worker.generate_groups(step - 1, prompts, Sampling(4, 5, 1.0, plan.recipe.rollout.top_p)))
         assert {len(completion.ids) for group in groups for completion in group.completions} == {5}
         worker.train_on(step, groups)
-        is_packed = plan.architecture.unusual_attention is None
+        is_packed = plan.architecture.mixing.why_no_trees is None
         assert (counter("compiled_launches").value > launches) == is_packed
         assert {tensor.device.type for _, tensor in worker._trainer.weights()} == {"cuda"}
         checkpoint = checkpoint or committed_checkpoint(worker._trainer, folder, plan, scratch)

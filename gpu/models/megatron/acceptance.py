@@ -14,10 +14,6 @@ from grpo.errors import BadInput, some_of
 from grpo.planning.plan import Plan
 
 
-def read_blueprint(folder: Path) -> Blueprint:
-    return Blueprint(read_config(folder))
-
-
 def generator_split(plan: Plan) -> Megatron:
     """The parallelism of a non-colocated engine. Its tensor-parallel ranks also split the experts."""
     size = plan.recipe.generator.tensor_parallel
@@ -25,18 +21,21 @@ def generator_split(plan: Plan) -> Megatron:
     return Megatron(tensor_parallel=size, expert_parallel=experts, sequence_parallel=False)
 
 
-def require_accepted(folder: Path, plan: Plan, trained: Collection[str] | None, *, is_worker: bool) -> None:
+def require_accepted(folder: Path, plan: Plan, trained: Collection[str], *, is_worker: bool) -> None:
     """`trained` names the tensors in the model's files, if those are at hand."""
     splits = {"trainer.megatron": plan.recipe.trainer.megatron} if plan.recipe.trainer.backend == "megatron" else {}
     if plan.generator == "megatron" and not plan.shares_weights:
         splits["generator"] = generator_split(plan)
     if not splits:
         return
-    blueprint = read_blueprint(folder)
-    if plan.generator == "megatron" and any(blueprint.recurrent):
-        raise BadInput("Megatron cannot generate with Gated DeltaNet layers here. Set `generator.backend=vllm`.")
+    blueprint = Blueprint(read_config(folder), trained)
     if trained and (others := set(trained) - {name for rule in blueprint.rules() for name in rule.sources}):
         raise unsupported(f"stores tensors under unusual names ({some_of(others)})")
+    layers = zip(blueprint.windows, blueprint.recurrent, strict=True)
+    if obstacle := plan.architecture.mixing.why_no_trees:
+        raise unsupported(f"cannot be packed, as {obstacle}")
+    if {window for window, is_recurrent in layers if not is_recurrent} != plan.architecture.mixing.windows:
+        raise unsupported("has sliding windows that its config does not show")
     for section, split in splits.items():
         require_divisible(blueprint, split, section)
     is_on_their_node = is_worker or plan.recipe.cluster.is_local

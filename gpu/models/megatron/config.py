@@ -99,7 +99,7 @@ def _require_effect(overrides: dict[str, Any], fields: dict[str, Any], blueprint
             if is_idle:
                 raise BadInput(f"`trainer.megatron.overrides.{name}` does nothing without {needed}.")
     parts = {"core_attn": True, "layernorm": True, "mlp": not all(blueprint.sparse), "moe": any(blueprint.sparse)}
-    parts |= {"shared_experts": blueprint.family.hybrid, "gdn": any(blueprint.recurrent)}
+    parts |= {"shared_experts": blueprint.has_shared_expert, "gdn": any(blueprint.recurrent)}
     parts["gdn_norm_out"] = parts["gdn"]
     if absent := [name for name in overrides.get("recompute_modules") or () if not parts.get(name)]:
         raise BadInput(f"`trainer.megatron.overrides.recompute_modules`: this model has no {absent[0]} to recompute.")

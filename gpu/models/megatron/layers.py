@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.ssm.gated_delta_net.common import GatedDeltaNetSubmodules, tensor_a2a_cp2hp, tensor_a2a_hp2cp
-from megatron.core.ssm.gated_delta_net.gdn import GatedDeltaNet
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
@@ -16,8 +16,9 @@ from megatron.core.transformer.transformer_layer import get_transformer_layer_of
 from torch.nn.functional import rms_norm, scaled_dot_product_attention
 
 from gpu.generators.decode_attention import attend_from_one_token
+from gpu.models.megatron.delta_net import DeltaNet
 from gpu.models.megatron.families import Blueprint
-from gpu.trainers.tree_attention import Trees, attend
+from gpu.trainers.tree_attention import Mask, Trees, attend
 
 
 @dataclass
@@ -25,7 +26,6 @@ class TrainingPass(PackedSeqParams):
     """Carries the packed trees to every attention layer, as Megatron's `packed_seq_params`."""
 
     trees: Trees | None = None
-    """None for plain sequences."""
 
 
 class _Norm(torch.nn.Module):
@@ -45,9 +45,9 @@ class _Norm(torch.nn.Module):
 class _Attention(torch.nn.Module):
     """Takes (tokens, rows, heads, size) and returns (tokens, rows, heads * size)."""
 
-    def __init__(self, pg_collection: Any, **_: Any) -> None:
+    def __init__(self, window: int | None, pg_collection: Any, **_: Any) -> None:
         super().__init__()
-        self._context = pg_collection.cp
+        self._window, self._context = window, pg_collection.cp
 
     def forward(
         self,
@@ -59,23 +59,32 @@ class _Attention(torch.nn.Module):
         **_: Any,
     ) -> torch.Tensor:
         if packed_seq_params is None:
-            return _attend(query, key, value, visible, None)
+            return _attend(query, key, value, self._within_window(visible, len(query), len(key), key.device), None)
+        assert packed_seq_params.trees
+        mask = packed_seq_params.trees.masks[self._window]
         if (ranks := self._context.size()) == 1:
-            return _attend(query, key, value, None, packed_seq_params.trees)
+            return _attend(query, key, value, None, mask)
         # Ulysses-style context parallelism: each rank gets all tokens of some heads, so any mask works.
         copies = math.lcm(key.shape[2], ranks) // key.shape[2]
         query, key, value = (
             tensor_a2a_cp2hp(part.flatten(2), 0, -1, self._context).unflatten(2, (-1, part.shape[-1]))
             for part in (query, key.repeat_interleave(copies, 2), value.repeat_interleave(copies, 2))
         )
-        output: torch.Tensor = tensor_a2a_hp2cp(
-            _attend(query, key, value, None, packed_seq_params.trees), 0, -1, self._context
-        )
+        output: torch.Tensor = tensor_a2a_hp2cp(_attend(query, key, value, None, mask), 0, -1, self._context)
         return output
+
+    def _within_window(
+        self, visible: torch.Tensor | None, queries: int, keys: int, device: torch.device
+    ) -> torch.Tensor | None:
+        if self._window is None:
+            return visible
+        band = torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
+        band = band.triu(keys - queries - self._window + 1)
+        return band if visible is None else visible & band
 
 
 def _attend(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, visible: torch.Tensor | None, trees: Trees | None
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, visible: torch.Tensor | None, trees: Mask | None
 ) -> torch.Tensor:
     query, key, value = (part.permute(1, 2, 0, 3) for part in (query, key, value))
     if trees is not None:
@@ -98,11 +107,11 @@ def stage_layers(config: TransformerConfig, blueprint: Blueprint) -> Transformer
         spec = get_gpt_layer_local_spec(num_experts=experts, moe_grouped_gemm=False, normalization="RMSNorm")
         layer, attention = spec.submodules, spec.submodules.self_attention.submodules
         layer.input_layernorm = layer.pre_mlp_layernorm = _Norm
-        attention.core_attention = _Attention
+        attention.core_attention = partial(_Attention, window=blueprint.windows[at])
         attention.q_layernorm = attention.k_layernorm = _Norm if config.qk_layernorm else None
         if blueprint.recurrent[at]:
             out_norm = ModuleSpec(_Norm, params={"less_one": False})
             parts = GatedDeltaNetSubmodules(ColumnParallelLinear, out_norm, RowParallelLinear)
-            layer.self_attention = ModuleSpec(GatedDeltaNet, submodules=parts)
+            layer.self_attention = ModuleSpec(DeltaNet, submodules=parts)
         specs.append(spec)
     return TransformerBlockSubmodules(layer_specs=specs, layer_norm=_Norm)

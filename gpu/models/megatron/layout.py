@@ -23,8 +23,9 @@ def require_divisible(blueprint: Blueprint, split: Megatron, section: str) -> No
     if any(blueprint.sparse):
         by_experts = by_tensor if section == "generator" else f"`{section}.expert_parallel`"
         counts.append(("experts", config.num_experts, split.expert_parallel, by_experts))
-    if blueprint.family.hybrid:
+    if blueprint.has_shared_expert:
         counts.append(("shared expert channels", config.shared_expert_intermediate_size, tensor, by_tensor))
+    if any(blueprint.recurrent):
         counts.append(("Gated DeltaNet key heads", config.linear_num_key_heads, tensor * context, by_both))
     for what, count, parts, setting in counts:
         if count % parts:

@@ -1,7 +1,7 @@
 """A rank's part of a model on megatron-core."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,12 +15,14 @@ from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 
 from checkpoints.rounding import compute_copy
 from checkpoints.tensor_files import SafetensorsFolder
-from checkpoints.tensor_names import TensorNames, empty_model
+from checkpoints.tensor_names import empty_model, tensors_in_use
 from gpu.models.megatron.acceptance import require_accepted
 from gpu.models.megatron.config import transformer_config
-from gpu.models.megatron.families import Blueprint
+from gpu.models.megatron.families import TOWER, Blueprint
 from gpu.models.megatron.layers import stage_layers
+from gpu.models.megatron.tower import tower_of, with_images
 from gpu.models.megatron.weights import Weights
+from gpu.models.vision import Shown
 from gpu.workers.ranks import TIMEOUT, Ranks, backend_for
 from grpo.config.parallelism import Megatron
 from grpo.planning.plan import Plan
@@ -28,38 +30,52 @@ from grpo.planning.plan import Plan
 
 class Network:
     def __init__(self, folder: Path, plan: Plan, split: Megatron, ranks: Ranks) -> None:
-        theirs, files = empty_model(folder), SafetensorsFolder(folder)
-        trained = TensorNames(theirs, files.described).trained
+        theirs, text_alone = empty_model(folder), plan.architecture.trains_on_text_alone
+        trained = tensors_in_use(folder, text_alone=text_alone)
         require_accepted(folder, plan, trained, is_worker=True)
         _form_groups(split, plan.device)
         torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN attention builds a plan for each new shape.
-        blueprint, self.device = Blueprint(theirs.config), torch.device(plan.device)
+        blueprint, self.device = Blueprint(theirs.config, trained), torch.device(plan.device)
         self.config = transformer_config(blueprint, plan, split)
         self.is_last = parallel_state.is_pipeline_last_stage()
         self.module = GPTModel(
             self.config,
             stage_layers(self.config, blueprint),
-            theirs.config.vocab_size,
-            theirs.config.max_position_embeddings,
+            blueprint.config.vocab_size,
+            blueprint.config.max_position_embeddings,
             pre_process=parallel_state.is_pipeline_first_stage(),
             post_process=self.is_last,
-            share_embeddings_and_output_weights=theirs.config.tie_word_embeddings,
+            share_embeddings_and_output_weights=blueprint.is_tied,
             position_embedding_type="none",
-        ).to(self.device)
+        )
         # Taken from transformers, so that every kind of RoPE scaling matches the original model exactly.
-        self._frequencies = type(theirs.model.rotary_emb)(theirs.config).inv_freq.to(self.device)
+        self._frequencies = type(theirs.get_decoder().rotary_emb)(blueprint.config).inv_freq.to(self.device)
+        if self.module.pre_process and not text_alone:
+            self.module.add_module(TOWER, tower_of(theirs, self.config, freeze_vision=plan.recipe.model.freeze_vision))
+        self.module.to(self.device)
         self.parameters = {self._name_in_whole(name): p for name, p in self.module.named_parameters()}
         self.weights = Weights(blueprint, trained, self.parameters, ranks)
-        for name, parameter in self.parameters.items():
-            values = torch.empty_like(parameter, dtype=torch.float32) if plan.narrows_files else parameter
-            self.weights.read(files, name, values)
-            if plan.narrows_files:
-                parameter.detach().copy_(compute_copy(values, parameter.dtype, "unbiased"))
+        for name, values in self.weights.read(SafetensorsFolder(folder), self.parameters):
+            parameter = self.parameters[name].detach()
+            parameter.copy_(compute_copy(values, parameter.dtype, "unbiased") if plan.narrows_files else values)
 
-    def hidden_states(self, ids: torch.Tensor, positions: torch.Tensor, **arguments: Any) -> torch.Tensor:
-        """This stage's output for rows x tokens of `ids`, as tokens x rows x width. The rows share `positions`."""
+    def hidden_states(
+        self,
+        ids: torch.Tensor,
+        positions: torch.Tensor,
+        shown: Sequence[Shown] = (),
+        places: torch.Tensor | None = None,
+        **arguments: Any,
+    ) -> torch.Tensor:
+        """This stage's output for rows x tokens of `ids`, as tokens x rows x width. The rows share `positions`.
+
+        If `ids` are only some of the pass's tokens, `places` says which.
+        """
         angles = torch.outer(positions.float(), self._frequencies).repeat(1, 2)[:, None, None]
         embedded = self.module.embedding(ids, None) if self.module.pre_process else None
+        if shown and embedded is not None:
+            places = torch.arange(ids.numel(), device=self.device).view_as(ids) if places is None else places
+            embedded = with_images(embedded, self.module.get_submodule(TOWER), shown, places)
         hidden: torch.Tensor = self.module.decoder(embedded, rotary_pos_emb=angles, **arguments)
         return hidden
 
@@ -103,7 +119,7 @@ class Network:
         """Turns this rank's local layer and expert indices into global ones."""
         layers, experts = self.module.decoder.layers, self.config.num_moe_experts or 0
         earlier = parallel_state.get_expert_model_parallel_rank() * experts // self.config.expert_model_parallel_size
-        name = re.sub(r"(?<=\.layers\.)\d+", lambda at: str(layers[int(at[0])].layer_number - 1), name)
+        name = re.sub(r"(?<=^decoder\.layers\.)\d+", lambda at: str(layers[int(at[0])].layer_number - 1), name)
         return re.sub(r"(?<=\.local_experts\.)\d+", lambda at: str(earlier + int(at[0])), name)
 
 

@@ -68,10 +68,8 @@ class ShardedOptimizer:
         return {name: (shard.span, shard.of(kind)) for name, shard in self._shards.items()}
 
     def load(self, source: TensorSource, kind: str, prefix: str = "") -> None:
-        for name, shard in self._shards.items():
-            values = torch.empty(self._network.parameters[name].shape)
-            self._network.weights.read(source, name, values, prefix)
-            shard.of(kind).copy_(values.view(-1)[shard.span])
+        for name, values in self._network.weights.read(source, self._shards, prefix):
+            self._shards[name].of(kind).copy_(values.view(-1)[self._shards[name].span])
 
     @torch.no_grad()
     def copy_to_model(self) -> None:

@@ -1,8 +1,8 @@
 """Converts between a rank's Megatron parameters and the unsharded tensors of the model's files."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from gpu.trainers.host_copies import host_copy
 from gpu.workers.ranks import Ranks
 
 Tensors = Mapping[str, torch.Tensor]
-Index = tuple[torch.Tensor | slice, ...]
+Index = tuple[torch.Tensor | slice | int, ...]
 # By parameter: the slice of the flattened parameter that this rank's optimizer holds, and its values.
 Shards = Mapping[str, tuple[slice, torch.Tensor]]
 
@@ -42,13 +42,18 @@ class Weights:
         self._like = next(iter(parameters.values()))
         self.described = {name: torch.empty_like(t, dtype=self._like.dtype) for name, t in stored.items()}
         self._aliases: dict[str, list[str]] = {}
-        self._is_tied = blueprint.config.tie_word_embeddings
+        self._is_tied = blueprint.is_tied
         if self._is_tied:  # The files may hold it under either name, or both.
             first, *self._aliases[first] = (
                 name for rule in (EMBEDDING, OUTPUT) for name in self._rules[rule].sources if name in stored
             )
             self._rules |= {rule: replace(self._rules[rule], sources=(first,)) for rule in (EMBEDDING, OUTPUT)}
         self._originals = [rule for rule in self._rules.values() if not (self._is_tied and rule.name == OUTPUT)]
+        units: dict[tuple[str, ...], list[Rule]] = {}
+        for rule in self._originals:
+            units.setdefault(rule.sources, []).append(rule)
+        self._units = list(units.values())
+        """The rules that share their sources: one, or one for each expert."""
         self._holders: dict[str, list[str]] = {}
         for name in parameters:
             for source in self._rules[name].sources:
@@ -63,15 +68,21 @@ class Weights:
     def is_expert(self, name: str) -> bool:
         return self._rules[name].is_expert
 
-    @torch.no_grad()
-    def read(self, source: TensorSource, name: str, target: torch.Tensor, prefix: str = "") -> None:
-        """Reads this rank's part of parameter `name` into `target`, which has the parameter's shape."""
-        for stored, (ours, theirs) in self._places(name, self._part).items():
+    def read(self, source: TensorSource, names: Iterable[str], prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+        """This rank's part of each of those parameters, in fp32 on the host."""
+
+        @lru_cache(maxsize=2)  # Stacked experts take turns between their two tensors.
+        def whole(stored: str) -> torch.Tensor:
             if isinstance(source, SafetensorsFolder):  # It is mapped, so only this rank's pages are read.
-                whole = source.read(stored)
-            else:
-                source.read_into({prefix + stored: (whole := torch.empty(self.described[stored].shape))})
-            target[ours] = whole[theirs].to(target)
+                return source.read(stored)
+            source.read_into({prefix + stored: (tensor := torch.empty(self.described[stored].shape))})
+            return tensor
+
+        for name in names:
+            values = torch.empty(self._parameters[name].shape)
+            for stored, (ours, theirs) in self._places(name, self._part).items():
+                values[ours] = whole(stored)[theirs].float()
+            yield name, values
 
     @torch.no_grad()
     def take(self, stored: str, whole: torch.Tensor) -> None:
@@ -87,13 +98,13 @@ class Weights:
     def whole(self, only: Collection[str] | None = None) -> Iterator[tuple[str, torch.Tensor]]:
         """All ranks must go through it together. Each piece of a tensor is broadcast by one rank that holds it."""
         owners = self._owners
-        for rule in self._originals:
-            for stored in self._wanted(rule, only):
+        for unit in self._units:
+            for stored in self._wanted(unit[0], only):
                 tensor = torch.empty(self.described[stored].shape, dtype=self._like.dtype, device=self._like.device)
-                for rank, part in owners[rule.name]:
-                    ours, theirs = self._places(rule.name, part)[stored]
+                for own, (rank, part) in ((rule.name, owner) for rule in unit for owner in owners[rule.name]):
+                    ours, theirs = self._places(own, part)[stored]
                     if rank == self._ranks.rank:
-                        piece = self._parameters[rule.name].detach()[ours].to(tensor.dtype).contiguous()
+                        piece = self._parameters[own].detach()[ours].to(tensor.dtype).contiguous()
                     else:
                         piece = tensor.new_empty(self.described[stored][theirs].shape)
                     if self._ranks.size > 1 and piece.numel():
@@ -122,14 +133,15 @@ class Weights:
         """This rank's share of the unsharded tensors, in fp32 on the host. Each value crosses the network once."""
         size, share = self._ranks.size, dict[str, torch.Tensor]()
         pieces, loads = self._pieces(own), [0] * size
-        for start in range(0, len(self._originals), size):
-            dealt: list[list[Rule]] = [[] for _ in range(size)]
-            for rule in self._originals[start : start + size]:
-                dealt[writer := loads.index(min(loads))].append(rule)
-                loads[writer] += sum(piece.length for piece in pieces[rule.name])
-            received = self._exchange(dealt, pieces, own)
-            for rule in dealt[self._ranks.rank]:
-                for stored, tensor in self._assembled(rule, pieces[rule.name], received):
+        trained = [unit for unit in self._units if unit[0].name in pieces]
+        for start in range(0, len(trained), size):
+            dealt: list[list[list[Rule]]] = [[] for _ in range(size)]
+            for unit in trained[start : start + size]:
+                dealt[writer := loads.index(min(loads))].append(unit)
+                loads[writer] += sum(piece.length for rule in unit for piece in pieces[rule.name])
+            received = self._exchange([[rule for unit in units for rule in unit] for units in dealt], pieces, own)
+            for unit in dealt[self._ranks.rank]:
+                for stored, tensor in self._assembled(unit, pieces, received):
                     share |= {prefix + name: host_copy(tensor) for name in (stored, *self._aliases.get(stored, ()))}
         return share
 
@@ -161,16 +173,16 @@ class Weights:
         return {(name, piece.rank): shard for (name, piece), shard in zip(due, shards, strict=True)}
 
     def _assembled(
-        self, rule: Rule, pieces: Sequence[_Piece], received: Mapping[tuple[str, int], torch.Tensor]
+        self, unit: Sequence[Rule], pieces: Mapping[str, list[_Piece]], received: Mapping[tuple[str, int], torch.Tensor]
     ) -> Iterator[tuple[str, torch.Tensor]]:
         parameters = {}
-        for part in {piece.part for piece in pieces}:
-            own = sorted((piece for piece in pieces if piece.part == part), key=lambda piece: piece.span.start)
-            parameters[part] = torch.cat([received[rule.name, piece.rank] for piece in own]).view(own[0].shape)
-        for stored in rule.sources:
+        for name, part in {(rule.name, piece.part) for rule in unit for piece in pieces[rule.name]}:
+            own = sorted((piece for piece in pieces[name] if piece.part == part), key=lambda piece: piece.span.start)
+            parameters[name, part] = torch.cat([received[name, piece.rank] for piece in own]).view(own[0].shape)
+        for stored in unit[0].sources:
             tensor = torch.empty(self.described[stored].shape, device=self._like.device)
-            for part, values in parameters.items():
-                ours, theirs = self._places(rule.name, part)[stored]
+            for (name, part), values in parameters.items():
+                ours, theirs = self._places(name, part)[stored]
                 tensor[theirs] = values[ours]
             yield stored, tensor
 
@@ -179,6 +191,8 @@ class Weights:
         rule: Rule = self._rules[name]
         part, parts = (0, 1) if rule.split == "none" else (part, self._parts)
         places: dict[str, tuple[Index, Index]] = {}
+        if rule.stacked_at is not None:
+            return {rule.sources[0]: ((slice(None),), (rule.stacked_at,))}
         if rule.split == "columns":
             width = self.described[rule.sources[0]].shape[1] // parts
             return {rule.sources[0]: ((slice(None),), (slice(None), slice(part * width, (part + 1) * width)))}
