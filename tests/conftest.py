@@ -49,6 +49,21 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session")
+def family_model(tmp_path_factory):
+    """Gives the folder of a tiny model of the named family, as a run's workers see it."""
+    from checkpoints.base_model import fetch_model
+    from checkpoints.pinned_model import pin
+    from tests.support.families import save_family
+
+    @functools.cache
+    def folder_of(family):
+        place = tmp_path_factory.mktemp("family")
+        return pin(fetch_model(str(save_family(family, place / "published"))), place, {}).folder
+
+    return folder_of
+
+
+@pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """Gives the folder of a tiny random model of the named kind."""
     from tests.support.models import save_calling_model, save_tiny_model

@@ -1,5 +1,6 @@
 """Between a group and its rows in a table, one for each completion."""
 
+import io
 import json
 from collections.abc import Collection
 from typing import Any
@@ -10,12 +11,13 @@ import pyarrow as pa
 from grpo.algorithm.rollouts import TOKEN_ARRAYS, Completion, Episode, Group, GroupId, Score
 
 _PART = "reward/"
-OPTIONAL = ("images", "episode", "begins_in_reasoning")
+OPTIONAL = ("images", "experts", "episode", "begins_in_reasoning")
 """Columns that a file has only if one of its groups needs them."""
 
 
 def optional_columns(group: Group) -> set[str]:
-    needed = group.images, *(any(getattr(c, name) for c in group.completions) for name in OPTIONAL[1:])
+    of_completions = (any(getattr(c, name) for c in group.completions) for name in OPTIONAL[2:])
+    needed = group.images, group.prompt_experts is not None, *of_completions
     return {name for name, is_needed in zip(OPTIONAL, needed, strict=True) if is_needed}
 
 
@@ -37,6 +39,9 @@ def to_table(group: Group, optional: Collection[str], labels: Collection[str]) -
         columns[name] = pa.array([getattr(c, name) for c in completions], pa.list_(pa.from_numpy_dtype(dtype)))
     if "images" in optional:  # In the group's first row only.
         columns["images"] = pa.array([list(group.images), *[None] * (count - 1)], pa.large_list(pa.large_binary()))
+    if "experts" in optional:
+        columns["experts"] = pa.array([_as_npy(c.experts) for c in completions], pa.large_binary())
+        columns["prompt_experts"] = pa.array([_as_npy(group.prompt_experts), *[None] * (count - 1)], pa.large_binary())
     if "episode" in optional:
         columns["episode"] = pa.array([c.episode and _as_json(c.episode) for c in completions], pa.large_string())
     if "begins_in_reasoning" in optional:
@@ -67,6 +72,7 @@ def to_group(table: pa.Table, version: int) -> Group:
             score=Score(plain["reward"], parts),
             episode=_episode(plain["episode"]) if plain.get("episode") else None,
             begins_in_reasoning=plain.get("begins_in_reasoning", False),
+            experts=_from_npy(plain.get("experts")),
             **{"versions": np.full(len(ids), version, np.int32)} | own,
         )
 
@@ -80,7 +86,19 @@ def to_group(table: pa.Table, version: int) -> Group:
         tuple(map(completion, range(len(rows)))),
         first["answer"],
         images=tuple(first.get("images") or ()),
+        prompt_experts=_from_npy(first.get("prompt_experts")),
     )
+
+
+def _as_npy(array: np.ndarray | None) -> bytes | None:
+    if array is None:
+        return None
+    np.save(stream := io.BytesIO(), array, allow_pickle=False)
+    return stream.getvalue()
+
+
+def _from_npy(stored: bytes | None) -> np.ndarray | None:
+    return None if stored is None else np.asarray(np.load(io.BytesIO(stored), allow_pickle=False))
 
 
 def _as_json(episode: Episode) -> str:

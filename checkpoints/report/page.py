@@ -33,6 +33,7 @@ _CHARTS = {
     "KL from the base model": {"kl": "kl"},
     "Clip fraction": {"clip_fraction": "share of tokens"},
     "Trainer against generator": {"logprob_error": "logprob_error (1 is perfect)"},
+    "Routers against the generator's": {"router_mismatch": "share that would have chosen other experts"},
     "Learning rate": {"lr": "lr"},
     "Seconds": {f"time/{name}": name for name in ("step", "generate", "score", "train")},
     "Generated tokens a second": {"time/tokens_per_second": "over the whole step"},

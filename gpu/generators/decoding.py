@@ -28,6 +28,9 @@ class Decoder(Protocol):
 
     def advance(self, tokens: torch.Tensor) -> None: ...
 
+    def experts(self, rows: int, tokens: int) -> torch.Tensor:
+        """The routers' choices in the last pass, as rows x tokens x layers x choices."""
+
 
 def decode(
     decoder: Decoder, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int], max_batch: int
@@ -58,6 +61,7 @@ def _batch(
     live = torch.arange(len(draws), device=device)
     last = torch.tensor(limits, device=device).repeat_interleave(copies) - 1
     decoder.begin(prompts, mask, replace(sampling, max_new_tokens=limit), requests)
+    routing = _Routing(decoder, requests, prompts.shape[1], copies, limit) if sampling.records_experts else None
     decoder.keep(live // copies)
     for at in range(limit):
         tokens, logprobs[live, at] = decoder.draw(draws[live, at], sampling)
@@ -69,12 +73,31 @@ def _batch(
             decoder.keep(going_on)
             live, tokens = live[going_on], tokens[going_on]
         decoder.advance(tokens)
+        if routing:
+            routing.note(live, at)
     all_ids, all_logprobs = ids.int().cpu().numpy(), logprobs.cpu().numpy()
     if not np.isfinite(all_logprobs).all():
         raise UnsoundStep("The model's logits are not finite, so it has diverged or its weights are broken.")
     rows = zip(all_ids, all_logprobs, strict=True)
     samples = [Sample(row[row >= 0], values[row >= 0]) for row, values in rows]
+    if routing:
+        samples = [replace(one, experts=routing.of(row, len(one.ids))) for row, one in enumerate(samples)]
     return [samples[start : start + copies] for start in range(0, len(samples), copies)]
+
+
+class _Routing:
+    """The experts of a batch. It is made after the pass over the prompts."""
+
+    def __init__(self, decoder: Decoder, requests: Sequence[Request], width: int, copies: int, limit: int) -> None:
+        self._decoder, self._copies, padded = decoder, copies, decoder.experts(len(requests), width).short()
+        self._prompts = [row[-len(one.prompt_ids) :] for row, one in zip(padded.cpu().numpy(), requests, strict=True)]
+        self._own = padded.new_zeros((len(requests) * copies, limit, *padded.shape[2:]))
+
+    def note(self, live: torch.Tensor, at: int) -> None:
+        self._own[live, at] = self._decoder.experts(len(live), 1)[:, 0].short()
+
+    def of(self, row: int, tokens: int) -> np.ndarray:
+        return np.concatenate([self._prompts[row // self._copies], self._own[row, : tokens - 1].cpu().numpy()])
 
 
 def shown_in(requests: Sequence[Request], width: int) -> list[Shown]:

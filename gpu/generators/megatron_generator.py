@@ -4,6 +4,7 @@ The sampling is our own. Megatron's has one random stream for all requests, so a
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -36,7 +37,8 @@ class MegatronGenerator:
         copy = parallel_state.get_data_parallel_rank(with_context_parallel=True)
         copies = parallel_state.get_data_parallel_world_size(with_context_parallel=True)
         decoder = _Decoder(self._network, self._ranks)
-        with self._network.generating():
+        routers = self._network.routers if sampling.records_experts else None
+        with self._network.generating(), routers.recording() if routers else nullcontext():
             own = decode(decoder, requests[copy::copies], sampling, stop_ids, self._max_batch)
             decoder.serve_experts()
         is_leader = decoder.leader == self._ranks.rank
@@ -107,6 +109,13 @@ class _Decoder:
         self._any_is_busy(True)
         self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=True)
         self._forward(tokens[:, None], self._mask[:, None, None])
+
+    def experts(self, rows: int, tokens: int) -> torch.Tensor:
+        assert self._network.routers
+        chosen = self._network.routers.latest(rows * tokens)
+        if self._group.size() > 1:  # Each stage knows only its own layers.
+            dist.all_reduce(chosen, dist.ReduceOp.MAX, self._group)
+        return chosen.unflatten(0, (tokens, rows)).transpose(0, 1)
 
     def serve_experts(self) -> None:
         """With expert parallelism, runs dummy passes while other replicas still route tokens to this one's experts."""

@@ -28,6 +28,8 @@ class Request:
 class Sample:
     ids: np.ndarray
     logprobs: np.ndarray
+    experts: np.ndarray | None = None
+    """If asked for: the choices for the prompt's ids and then for all but the last of `ids`."""
 
 
 class Stream(Protocol):

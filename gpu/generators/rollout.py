@@ -10,6 +10,7 @@ import numpy as np
 
 from gpu.environments.pool import EnvironmentPool
 from gpu.generators.protocol import Generator, Request, Sample, SampleId
+from gpu.generators.routing_record import RoutingRecord
 from grpo.algorithm.rollouts import Assignment, Group, Sampling
 from grpo.algorithm.seeding import turn_seed
 from grpo.data.images.processor import PIXEL_BYTES_AT_ONCE
@@ -31,6 +32,7 @@ class _PendingGroup:
     unfinished: set[int]
     openings: dict[int, Answer] = field(default_factory=dict)
     request: Request | None = None
+    routing: RoutingRecord = field(default_factory=RoutingRecord)
 
 
 class Rollout:
@@ -127,6 +129,8 @@ class Rollout:
 
     def _after_reply(self, sample_id: SampleId, sample: Sample) -> None:
         group, episode = self._pending[sample_id[0]], self._pending[sample_id[0]].episodes[sample_id[1]]
+        if sample.experts is not None and group.request:
+            group.routing.add(sample_id[1], sample.experts, len(group.request.prompt_ids))
         if question := episode.after_reply(sample.ids, sample.logprobs):
             self._environments.ask(sample_id, question, turn_seed(group.assignment.seed, sample_id[1], episode.turns))
         else:
@@ -180,8 +184,12 @@ class Rollout:
             assignment.problem_index,
             problem.text,
             request.prompt_ids,
-            tuple(episode.completion() for episode in group.episodes),
+            tuple(
+                replace(one.completion(), experts=group.routing.of_completion(n))
+                for n, one in enumerate(group.episodes)
+            ),
             None if problem.answer is None else str(problem.answer),
             images=problem.images,
+            prompt_experts=group.routing.of_prompt,
         )
         self._finished.append(finished)

@@ -15,6 +15,7 @@ from gpu.generators.decoding import Decoder, decode, sample, shown_in
 from gpu.generators.protocol import Request, Sample, Stream
 from gpu.generators.waves import Waves
 from gpu.models.cpu_linear import packed_weights
+from gpu.models.routers import routers_of
 from gpu.models.token_mixing import survey_mixing
 from gpu.models.transformers_model import attention
 from gpu.models.vision import position_shift, seeing
@@ -50,8 +51,15 @@ class TorchGenerator:
         model = self._model
         decoder, implementation = _decoder(model, self._has_plain_attention)
         decoding = attention(model, implementation) if implementation else nullcontext()
+        recording = routers_of(model).recording() if sampling.records_experts else nullcontext()
         # The trainer may have compiled these layers, and decoding has a new shape at every token.
-        with torch.inference_mode(), torch.compiler.set_stance("force_eager"), decoding, packed_weights(model):
+        with (
+            torch.inference_mode(),
+            torch.compiler.set_stance("force_eager"),
+            decoding,
+            packed_weights(model),
+            recording,
+        ):
             return decode(decoder, requests, sampling, stop_ids, max(self._max_batch, sampling.completions))
 
     @cached_property
@@ -113,10 +121,19 @@ def _shifts(model: PreTrainedModel, requests: Sequence[Request]) -> torch.Tensor
     return torch.tensor([[position_shift(model, r.prompt_ids, r.pixels)] for r in requests], device=model.device)
 
 
-class _GroupDecoder:
+class _ModelDecoder:
     def __init__(self, model: PreTrainedModel) -> None:
         self._model, self.device = model, model.device
+        self._logits = torch.empty(0)
 
+    def draw(self, draws: torch.Tensor, sampling: Sampling) -> tuple[torch.Tensor, torch.Tensor]:
+        return sample(self._logits, draws, sampling)
+
+    def experts(self, rows: int, tokens: int) -> torch.Tensor:
+        return routers_of(self._model).latest(rows * tokens).unflatten(0, (rows, tokens))
+
+
+class _GroupDecoder(_ModelDecoder):
     def begin(self, prompts: torch.Tensor, mask: torch.Tensor, sampling: Sampling, requests: Sequence[Request]) -> None:
         self._cache = group_cache.GroupCache(mask, sampling.completions)
         with seeing(self._model, shown_in(requests, mask.shape[1])):
@@ -125,11 +142,7 @@ class _GroupDecoder:
 
     def keep(self, rows: torch.Tensor) -> None:
         self._cache.keep(rows)
-        self._logits: torch.Tensor = self._logits[rows]
-        self._shifts = self._shifts[rows]
-
-    def draw(self, draws: torch.Tensor, sampling: Sampling) -> tuple[torch.Tensor, torch.Tensor]:
-        return sample(self._logits, draws, sampling)
+        self._logits, self._shifts = self._logits[rows], self._shifts[rows]
 
     def advance(self, tokens: torch.Tensor) -> None:
         self._forward(tokens[:, None], self._cache.next_positions() + self._shifts)
@@ -139,13 +152,10 @@ class _GroupDecoder:
         self._logits = self._model(input_ids=ids, position_ids=positions, **options).logits[:, -1]
 
 
-class _RowDecoder:
+class _RowDecoder(_ModelDecoder):
     """Decodes with transformers' own KV cache, in which each row has a copy of its prompt."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
-        self._model, self.device = model, model.device
-        self._cache: Cache | None = None
-        self._logits = torch.empty(0)
+    _cache: Cache | None
 
     def begin(self, prompts: torch.Tensor, mask: torch.Tensor, sampling: Sampling, requests: Sequence[Request]) -> None:
         self._mask, self._cache, self._shifts = mask, None, _shifts(self._model, requests)
@@ -156,9 +166,6 @@ class _RowDecoder:
         assert self._cache is not None
         self._cache.reorder_cache(rows)
         self._mask, self._logits, self._shifts = self._mask[rows], self._logits[rows], self._shifts[rows]
-
-    def draw(self, draws: torch.Tensor, sampling: Sampling) -> tuple[torch.Tensor, torch.Tensor]:
-        return sample(self._logits, draws, sampling)
 
     def advance(self, tokens: torch.Tensor) -> None:
         positions = self._mask.sum(1, keepdim=True) + self._shifts

@@ -52,7 +52,7 @@ class VllmGenerator:
         self._files = SafetensorsFolder(model_folder)
         self._untrained = sorted(self._files.described.keys() - set(trained))
         self._renames = plan.architecture.is_wrapped and hasattr(self._model, "hf_to_vllm_mapper")
-        self._is_on_cpu = plan.device == "cpu"
+        self._is_on_cpu, self._expert_layers = plan.device == "cpu", plan.architecture.expert_layers
         self._staged = plan.recipe.generator.wake == "staged"
         # Other MoE kernels keep the experts in a layout of their own, which vLLM can rebuild layer by layer.
         self._rebuilds_layers = plan.architecture.has_experts and arguments.get("moe_backend", "triton") != "triton"
@@ -62,7 +62,7 @@ class VllmGenerator:
     def stream(self, sampling: Sampling, stop_ids: frozenset[int]) -> Stream:
         if self._is_on_cpu:  # Prefix cache hits would change the rounding, so results would vary by engine.
             self._llm.reset_prefix_cache()
-        return VllmStream(self._llm.llm_engine, sampling, stop_ids, self._names)
+        return VllmStream(self._llm.llm_engine, sampling, stop_ids, self._names, self._expert_layers)
 
     def sleep(self) -> None:
         if not self._asleep:

@@ -1,5 +1,6 @@
 """Drives vLLM's engine core directly. The front end builds several objects per token while the GPU waits."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -16,10 +17,18 @@ from grpo.algorithm.rollouts import Sampling
 class VllmStream:
     patience = 0.0
 
-    def __init__(self, engine: LLMEngine, sampling: Sampling, stop_ids: frozenset[int], names: Iterator[int]) -> None:
+    def __init__(
+        self,
+        engine: LLMEngine,
+        sampling: Sampling,
+        stop_ids: frozenset[int],
+        names: Iterator[int],
+        expert_layers: Sequence[int],
+    ) -> None:
         """`names` yields request ids. Streams share it, as the previous stream's passes may still be in flight."""
         self._engine, self._sampling, self._stop_ids, self._names = engine, sampling, sorted(stop_ids), names
         self._drawn: dict[str, tuple[SampleId, list[int], list[float]]] = {}
+        self._expert_layers, self._experts = list(expert_layers), defaultdict[str, list[np.ndarray]](list)
 
     @property
     def is_busy(self) -> bool:
@@ -41,11 +50,16 @@ class VllmStream:
             if output.new_token_ids:  # Always one token: speculative decoding is not allowed.
                 ids += output.new_token_ids
                 logprobs.append(output.new_logprobs.logprobs.item())
+            if self._sampling.records_experts and output.routed_experts is not None:
+                self._experts[output.request_id].append(output.routed_experts[:, self._expert_layers])
             if output.finish_reason is not None:
                 if output.finish_reason not in (FinishReason.STOP, FinishReason.LENGTH):
                     raise RuntimeError(f"vLLM gave a completion up, with the reason `{output.finish_reason}`.")
                 del self._drawn[output.request_id]
-                finished[sample_id] = Sample(np.array(ids, np.int32), np.array(logprobs, np.float32))
+                experts = (
+                    np.concatenate(self._experts.pop(output.request_id)) if self._sampling.records_experts else None
+                )
+                finished[sample_id] = Sample(np.array(ids, np.int32), np.array(logprobs, np.float32), experts)
         return finished
 
     def _parameters(self, request: Request, copy: int) -> SamplingParams:

@@ -24,6 +24,7 @@ _RESERVED = {
     "the data and `data.processor_args` decide it": (
         "mm_processor_kwargs mm_processor_cache_gb limit_mm_per_prompt language_model_only"
     ),
+    "`rollout.router_replay` decides it": "enable_return_routed_experts",
     "`seed` decides it": "seed",
     "`generator.max_batch` decides it": "max_num_seqs",
     "`data.max_prompt_tokens` and `rollout.max_new_tokens` decide it": "max_model_len",
@@ -56,6 +57,7 @@ def engine_arguments(model_folder: Path, plan: Plan) -> dict[str, Any]:
         "max_model_len": plan.longest_sequence,
         "max_num_seqs": plan.recipe.generator.max_batch,
         "enable_sleep_mode": plan.device == "cuda" and plan.recipe.generator.colocated,
+        "enable_return_routed_experts": plan.recipe.rollout.router_replay,
     }
     if plan.architecture.is_wrapped and plan.architecture.trains_on_text_alone:
         ours |= {"language_model_only": True}

@@ -6,6 +6,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from checkpoints.model_config import is_wrapped
+from gpu.models.routers import expert_layers, experts_per_token
 from gpu.models.token_mixing import survey_mixing
 from gpu.models.transformers_model import decoder_layers, sees_images
 from grpo.planning.architecture import Architecture
@@ -17,7 +18,7 @@ def describe(model: PreTrainedModel, stored_as_float32: bool) -> Architecture:
     layers = whole.per_layer_config if whole.is_heterogeneous else [whole]
     config = max(layers, key=lambda layer: _key_heads(layer) * _head_size(layer))
     mlp_width = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
-    if experts := getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 0:
+    if experts := experts_per_token(config):
         expert_width = getattr(config, "moe_intermediate_size", None) or mlp_width
         mlp_width = expert_width * (experts + (getattr(config, "n_shared_experts", None) or 0))
         mlp_width += getattr(config, "shared_expert_intermediate_size", None) or 0
@@ -40,6 +41,7 @@ def describe(model: PreTrainedModel, stored_as_float32: bool) -> Architecture:
         normalises_heads=any(name.endswith(".q_norm") for name, _ in model.named_modules()),
         experts_per_token=experts,
         expert_parameters=in_experts,
+        expert_layers=tuple(expert_layers(model)),
         is_wrapped=is_wrapped(model.config),
         sees_images=sees_images(model),
     )

@@ -15,6 +15,7 @@ from checkpoints.pinned_model import describe_dequantized, needs_view, write_vie
 from checkpoints.tensor_files import SafetensorsFolder
 from checkpoints.tensor_names import TensorNames, Tensors, empty_model
 from gpu.models.description import describe
+from gpu.models.routers import require_replayable
 from gpu.models.transformers_model import frozen_parameters
 from gpu.trainers.lora import Adapter
 from grpo.config.recipe import Model, Recipe
@@ -67,6 +68,8 @@ def survey_model(model: SourceModel, recipe: Recipe, scratch: Path, *, has_image
             f"{whole.name} is published in {whole.quantization}. Its weights are dequantized into fp32 master "
             "weights, and the trained model is published unquantized."
         )
+    if recipe.rollout.router_replay:
+        require_replayable(_built(folder))
     return SurveyedModel(folder, architecture, changes, warnings)
 
 

@@ -56,9 +56,11 @@ class Backbone:
 
     def _forward(self, rows: Rows) -> torch.Tensor:
         layout = {} if rows.trees is None else {"position_ids": rows.positions[None], "trees": rows.trees}
+        recurrence = rows.trees.recurrence if rows.trees else None
+        due = recurrence.calls + 2 * self._recurrent_layers if recurrence else 0
         with seeing(self._model, rows.shown(self._processor)):
             output = self._model.base_model(input_ids=rows.ids, use_cache=False, **layout)
-        if rows.trees and rows.trees.recurrence and rows.trees.recurrence.calls != 2 * self._recurrent_layers:
+        if recurrence and recurrence.calls != due:
             name = type(self._model).__name__
             raise UnsoundStep(
                 f"A recurrent layer of {name} ignored where sequences end, in this release of transformers."

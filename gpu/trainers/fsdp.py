@@ -1,7 +1,7 @@
 """The `fsdp` backend: trains a transformers model, on one worker or sharded over many."""
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 
 from checkpoints.saving import Snapshot
 from checkpoints.tensor_files import DcpFolder
+from gpu.models.routers import routers_of
 from gpu.trainers.adamw import MOMENTS
 from gpu.trainers.backbone import Backbone
 from gpu.trainers.head import Head
@@ -23,7 +24,7 @@ from gpu.trainers.update_stats import UpdateStats
 from gpu.workers.ranks import Ranks
 from grpo.algorithm.loss import TokenLogprobs, token_targets
 from grpo.algorithm.objective import IDLE, Objective, objective_of
-from grpo.algorithm.packing import Tree, by_completion, completions_in
+from grpo.algorithm.packing import Tree, by_completion, completions_in, tree_of
 from grpo.algorithm.rollouts import Completion, Group
 from grpo.planning.plan import Plan
 
@@ -40,6 +41,7 @@ class FsdpTrainer:
         self._sharded = ShardedModel(model_folder, plan, ranks)
         self.model, self.described = self._sharded.model, self._sharded.described
         self._policy = _network(self._sharded, model_folder, plan)
+        self.routers = routers_of(self.model) if plan.recipe.rollout.router_replay else None
         offload = plan.fit.optimizer_offload
         self.optimizer = MasterWeights(self._sharded.trained(), plan.recipe, offload, ranks)
         if plan.dtype != "float32":  # The files may have more precision than the compute dtype.
@@ -56,9 +58,11 @@ class FsdpTrainer:
 
     def logprobs(self, groups: Sequence[Group]) -> Logprobs:
         found: dict[Completion, np.ndarray] = {}
-        trees = [Tree(group.prompt_ids, group.completions, group.images) for group in groups]
+        trees = [tree_of(group) for group in groups]
         for batch in self._packer.microbatches(trees, self.microbatch_tokens):
-            logprobs = self._logprobs(self._policy, *self._tokens(batch or IDLE.trees)).sampled
+            rows, ids = self._tokens(batch or IDLE.trees)
+            with self._replaying(rows):
+                logprobs = self._logprobs(self._policy, rows, ids).sampled
             found |= by_completion(completions_in(batch), logprobs.cpu().numpy())
         return found
 
@@ -128,7 +132,7 @@ class FsdpTrainer:
         (backbone, head), (rows, ids) = self._policy, self._tokens(batch, length)
         reference = self._reference_logprobs(rows, ids) if self._recipe.algorithm.kl else None
         targets = token_targets(completions_in(batch), objective, old, reference, self._device)
-        with backbone.hidden_states(rows) as hidden:
+        with self._replaying(rows), backbone.hidden_states(rows) as hidden:
             chunks = head.chunks(len(ids), self.microbatch_tokens)
             gradient, logprobs, sums = backward_through_head(
                 head.logprobs, chunks, hidden, ids, targets, self._algorithm
@@ -136,6 +140,10 @@ class FsdpTrainer:
             hidden.backward(gradient)
         self.stats.sums += sums
         return logprobs
+
+    def _replaying(self, rows: Rows) -> AbstractContextManager[None]:
+        """For the policy's passes. The KL reference is another model, and makes its own choices."""
+        return self.routers.replaying(rows.experts()) if self.routers else nullcontext()
 
     def _tokens(self, batch: list[Tree], length: int = 0) -> tuple[Rows, torch.Tensor]:
         rows = self._packer.rows(batch, self.microbatch_tokens, length)

@@ -28,7 +28,7 @@ from gpu.trainers.update_stats import UpdateStats
 from gpu.workers.ranks import Ranks
 from grpo.algorithm.loss import TokenLogprobs, token_targets
 from grpo.algorithm.objective import IDLE, Objective, objective_of
-from grpo.algorithm.packing import Tree, by_completion, completions_in
+from grpo.algorithm.packing import Tree, by_completion, completions_in, tree_of
 from grpo.algorithm.rollouts import Completion, Group
 from grpo.data.images.processor import processor_of
 from grpo.planning.plan import Plan
@@ -55,6 +55,7 @@ class MegatronTrainer:
         self._algorithm, self.microbatch_tokens = plan.algorithm, plan.fit.microbatch_tokens
         self.network = Network(model_folder, plan, split, ranks)
         self.described, self.settings = self.network.weights.described, in_force(self.network.config, split)
+        self.routers = self.network.routers
         self.optimizer = ShardedOptimizer(self.network, plan.recipe, ranks)
         if plan.dtype != "float32":  # The files may have more precision than the compute dtype.
             self.optimizer.load(SafetensorsFolder(model_folder), "master")
@@ -72,7 +73,7 @@ class MegatronTrainer:
 
     def logprobs(self, groups: Sequence[Group]) -> Logprobs:
         """Empty on all but the last pipeline stage."""
-        passes = self._passes([Tree(group.prompt_ids, group.completions, group.images) for group in groups])
+        passes = self._passes([tree_of(group) for group in groups])
         own = [found.sampled.cpu().numpy() for found in self._logprobs(self.network, passes)]
         if not self.network.is_last:
             return {}
@@ -174,7 +175,9 @@ class MegatronTrainer:
             rows = self._packer.rows(passes[at].trees or IDLE.trees, self.microbatch_tokens)
             order = self._token_order(len(rows.positions))
             own = order.chunk(self._split.context_parallel)[self._context_rank]
-            layout = TrainingPass(trees=rows.trees)
+            layout = TrainingPass(
+                trees=rows.trees, experts=self._experts(rows, own) if network is self.network else None
+            )
 
             def loss(output: torch.Tensor) -> tuple[torch.Tensor, int, Any]:
                 start, kept = finish(at, self._predicting(output, rows, order, passes[at]))
@@ -196,6 +199,11 @@ class MegatronTrainer:
             forward_only=forward_only,
         )
         return kept
+
+    def _experts(self, rows: Rows, own: torch.Tensor) -> torch.Tensor | None:
+        if self._split.splits_sequence:
+            own = own.chunk(self._split.tensor_parallel)[parallel_state.get_tensor_model_parallel_rank()]
+        return None if (experts := rows.experts()) is None else experts[own]
 
     def _token_order(self, length: int) -> torch.Tensor:
         """Token indices ordered by context-parallel rank. Megatron gives each rank one chunk from each end."""

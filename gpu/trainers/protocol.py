@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from checkpoints.saving import Snapshot
+from gpu.models.routers import Routers
 from gpu.workers.ranks import Ranks
 from grpo.algorithm.rollouts import Completion, Group
 
@@ -31,6 +32,8 @@ class Trainer(Protocol):
     speaks_for_its_copy: bool
     """True on one rank of each replica: the one whose log-probabilities are compared with the generator's."""
     microbatch_tokens: int
+    routers: Routers | None
+    """With `rollout.router_replay`."""
     described: dict[str, torch.Tensor]
     """What `weights` yields, on the meta device."""
     settings: dict[str, Any]

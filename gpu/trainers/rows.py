@@ -13,7 +13,7 @@ from gpu.trainers.block_mask import BLOCK, block_mask_of
 from gpu.trainers.tree_attention import Mask, Trees, runs_of
 from gpu.trainers.tree_recurrence import TreeRecurrence
 from gpu.workers.ranks import Ranks
-from grpo.algorithm.packing import Shapes, Tree, fill_microbatches, pack
+from grpo.algorithm.packing import Shapes, Tree, fill_microbatches, pack, packed_experts
 from grpo.data.images.processor import Processor
 from grpo.planning.plan import Plan
 
@@ -32,6 +32,12 @@ class Rows:
     """None for plain sequences."""
     starts: list[tuple[int, Tree]]
     """Each tree, with the flat index of its first token."""
+
+    def experts(self) -> torch.Tensor | None:
+        """The generator's, for each token."""
+        starts, trees = zip(*self.starts, strict=True)
+        found = packed_experts(trees, starts, self.ids.numel())
+        return None if found is None else torch.from_numpy(found).to(self.ids.device)
 
     def shown(self, processor: Callable[[], Processor]) -> list[Shown]:
         return [

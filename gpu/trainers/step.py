@@ -43,7 +43,7 @@ def train_step(
         _within_memory(trainer, groups, partial(trainer.accumulate, share, old))
         updates.append(trainer.apply(lr))
     trainer.discard()
-    return {
+    return _router_metrics(trainer) | {
         "loss": fmean(update.loss for update in updates),
         "kl": fmean(update.kl for update in updates),
         "clip_fraction": fmean(update.clip_fraction for update in updates),
@@ -52,6 +52,13 @@ def train_step(
         "logprob_error": error,
         "microbatch_tokens": trainer.microbatch_tokens,
     }
+
+
+def _router_metrics(trainer: Trainer) -> dict[str, float]:
+    if trainer.routers is None:
+        return {}
+    differing, replayed = trainer.ranks.total(trainer.routers.take_counts()).tolist()
+    return {"router_mismatch": differing / max(replayed, 1)}
 
 
 def _within_memory(trainer: Trainer, groups: Sequence[Group], passes: Callable[[], Result]) -> Result:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from grpo.algorithm.advantages import advantages
-from grpo.algorithm.packing import Tree
+from grpo.algorithm.packing import Tree, tree_of
 from grpo.algorithm.rollouts import Completion, Group
 from grpo.config.recipe import Recipe
 
@@ -43,5 +43,5 @@ def objective_of(groups: Sequence[Group], recipe: Recipe) -> Objective:
                 weight = 1 / tokens if method.aggregation == "sequence" else 1
                 weights[completion] = completion.loss_mask * np.float32(weight)
         if branches := tuple(completion for completion in group.completions if completion in signal):
-            trees.append(Tree(group.prompt_ids, branches, group.images))
+            trees.append(tree_of(group, branches))
     return Objective(trees, signal, weights, divisor, all_tokens)

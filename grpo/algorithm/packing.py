@@ -6,7 +6,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from grpo.algorithm.rollouts import Completion
+from grpo.algorithm.rollouts import Completion, Group
 
 Shapes = list[tuple[int, list[int]]]
 """Each tree's prompt length and branch lengths."""
@@ -17,10 +17,15 @@ class Tree:
     prompt_ids: np.ndarray
     branches: tuple[Completion, ...]
     images: tuple[bytes, ...] = ()
+    prompt_experts: np.ndarray | None = None
 
     @property
     def tokens(self) -> int:
         return len(self.prompt_ids) + sum(map(fed_tokens, self.branches))
+
+
+def tree_of(group: Group, branches: Sequence[Completion] | None = None) -> Tree:
+    return Tree(group.prompt_ids, tuple(branches or group.completions), group.images, group.prompt_experts)
 
 
 def fed_tokens(completion: Completion) -> int:
@@ -67,6 +72,17 @@ class Packed:
     predictors: np.ndarray
     """For each completion token, the index of the token whose output predicts it."""
     shapes: Shapes
+
+
+def packed_experts(trees: Sequence[Tree], starts: Sequence[int], tokens: int) -> np.ndarray | None:
+    """The generator's experts for a pass in which the trees begin at `starts`, with -1 for padding."""
+    experts = None
+    for tree, start in zip(trees, starts, strict=True):
+        if tree.prompt_experts is not None:
+            experts = np.full((tokens, *tree.prompt_experts.shape[1:]), -1, np.int16) if experts is None else experts
+            branches = [branch.experts for branch in tree.branches if branch.experts is not None]
+            experts[start : start + tree.tokens] = np.concatenate([tree.prompt_experts, *branches])
+    return experts
 
 
 def pack(trees: Sequence[Tree]) -> Packed:

@@ -27,6 +27,7 @@ class Sampling:
     """0 is greedy."""
     top_p: float = 1.0
     top_k: int | None = None
+    records_experts: bool = False
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,8 @@ class Completion:
     """True if the chat template opened a reasoning block, such as `<think>`, before `text`."""
     versions: np.ndarray | None = None
     """For each id, the version of the policy that sampled it. None for a made-up completion."""
+    experts: np.ndarray | None = None
+    """With router replay: the generator's choices for each id but the last, as ids x layers with experts x choices."""
 
     @property
     def transcript(self) -> str:
@@ -113,6 +116,8 @@ class Group:
     images: tuple[bytes, ...] = ()
     other_rewards: tuple[float | None, ...] = ()
     """If the group is split over replicas: the rewards of the completions that the other replicas train on."""
+    prompt_experts: np.ndarray | None = None
+    """As a completion's `experts`, for each id of the prompt."""
 
     def rewards(self) -> list[float | None]:
         return [completion.score.total for completion in self.completions]

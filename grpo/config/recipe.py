@@ -67,6 +67,8 @@ class Rollout(Settings):
     """Sample from this many of the likeliest tokens, before `top_p`. The trainer applies it too."""
     staleness: Literal[0, 1] = 0
     """1 generates the next step while this one trains, and corrects for that. It needs `generator.colocated: false`."""
+    router_replay: bool = False
+    """For a model with experts: the trainer [uses the experts that the generator chose](models.md#router-replay)."""
 
 
 class Optimizer(Settings):

@@ -40,6 +40,7 @@ class Architecture:
     normalises_heads: bool = False
     experts_per_token: int = 0
     expert_parameters: int = 0
+    expert_layers: tuple[int, ...] = ()
     frozen_parameters: int = 0
     """Parameters that the recipe freezes."""
     adapter_parameters: int = 0

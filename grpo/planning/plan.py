@@ -151,6 +151,8 @@ class Plan:
         """A hash of the settings that decide what a step samples and learns. The others affect only speed."""
         recipe, method = self.recipe, asdict(self.recipe.algorithm.method)
         settings = recipe.model_dump(include={"rollout", "optimizer"})
+        if not recipe.rollout.router_replay:  # Format 1 did not have it.
+            del settings["rollout"]["router_replay"]
         settings["freeze_router"] = recipe.trainer.megatron.freeze_router
         settings["turns"] = recipe.turns.model_dump(exclude={"timeout", "concurrency"})
         if self.dtype == "bfloat16" and recipe.model.rounding_in_force != "nearest":

@@ -58,7 +58,14 @@ class Schedule:
     @property
     def training_sampling(self) -> Sampling:
         settings = self.recipe.rollout
-        return Sampling(settings.group, settings.max_new_tokens, settings.temperature, settings.top_p, settings.top_k)
+        return Sampling(
+            settings.group,
+            settings.max_new_tokens,
+            settings.temperature,
+            settings.top_p,
+            settings.top_k,
+            settings.router_replay,
+        )
 
     @property
     def evaluation_sampling(self) -> Sampling:

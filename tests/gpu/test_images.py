@@ -8,6 +8,7 @@ import torch
 
 from benchmarks.in_process import InProcessWorker
 from gpu.generators import decode_attention, rollout, torch_generator
+from gpu.models.megatron.acceptance import require_accepted
 from gpu.trainers.fsdp import FsdpTrainer
 from gpu.workers import ranks
 from grpo.algorithm.rollouts import Sampling
@@ -111,11 +112,10 @@ def test_workers_with_images_with_text_and_with_nothing_give_one_gradient(tiny, 
 @pytest.mark.parametrize(
     ("kind", "setting", "message"),
     [
-        ("idefics3", "trainer.backend=megatron", "takes images, which the megatron backends do not"),
-        ("qwen2_vl", "generator={backend: megatron, colocated: false}", "takes images, which the megatron"),
-        ("llama", "model.freeze_vision=true", "`model.freeze_vision` is for a model that takes images"),
+        ("qwen2_vl", "generator={backend: megatron, colocated: false}", "cannot run this model, which is a qwen2_vl"),
+        ("llama", "model.freeze_vision=true", "`model.freeze_vision` is for a model with a vision tower"),
     ],
 )
 def test_what_cannot_be_is_refused(tiny, kind, setting, message):
     with pytest.raises(BadInput, match=message):
-        plan_for(tiny(kind), setting)
+        require_accepted(tiny(kind), plan_for(tiny(kind), setting), (), is_worker=False)

@@ -22,7 +22,6 @@ from grpo.planning.plan import Gpu, Hardware
 from tests.gpu.generator_checks import check_generator, check_images, token_ids
 from tests.gpu.test_images import groups_with_images
 from tests.gpu.test_trainer import as_sampled
-from tests.support.families import save_family
 from tests.support.models import save_tiny_model
 from tests.support.needs import DEVICES, require_fla, require_module
 from tests.support.parts import assignments, made_up_groups, plain_logprobs, plain_model, plan_for, roll_out
@@ -46,14 +45,14 @@ PUBLISHED = ("ministral", "qwen3.5", "qwen3.5-moe")
 
 
 @pytest.fixture(scope="module")
-def models(tmp_path_factory, tiny):
+def models(tmp_path_factory, tiny, family_model):
     require_module("megatron")
     plain = {
         name: save_tiny_model(kind, tmp_path_factory.mktemp(kind), varied=True, **changes)
         for name, (kind, changes) in MODELS.items()
     }
     plain["images"] = tiny("idefics3")
-    return plain | {name: save_family(name, tmp_path_factory.mktemp("published")) for name in PUBLISHED}
+    return plain | {name: family_model(name) for name in PUBLISHED}
 
 
 def split_plan(folder, workers, split, *settings, device="cpu"):

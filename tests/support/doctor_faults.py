@@ -32,8 +32,8 @@ class IgnoresTheTree(TrainerWorker):
     """Each completion sees the ones before it."""
 
     def start(self):
-        tree_attention.attend = lambda query, key, value, trees, scale=None: (
-            torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+        tree_attention.attend = lambda query, key, value, *_: torch.nn.functional.scaled_dot_product_attention(
+            query, key, value, is_causal=True, enable_gqa=True
         )
         super().start()
 

@@ -64,6 +64,10 @@ def transformer_config(blueprint: Blueprint, plan: Plan, split: Megatron) -> Tra
         raise BadInput("`trainer.megatron.overrides` asks for more stages than `pipeline_parallel`.")
     if config.mlp_chunks_for_training > 1 and split.expert_parallel > 1:
         raise BadInput("With `mlp_chunks_for_training`, expert-parallel ranks whose passes differ in size would hang.")
+    recomputes_late = "moe" in (overrides.get("recompute_modules") or ()) and split.pipeline_parallel > 1
+    if plan.recipe.rollout.router_replay and (recomputes_late or config.mlp_chunks_for_training > 1):
+        what = "`recompute_modules: [moe]` in a pipeline" if recomputes_late else "`mlp_chunks_for_training`"
+        raise BadInput(f"`rollout.router_replay` cannot follow its tokens through {what}.")
     if any(blueprint.recurrent):
         _require_kernels(config)
     return config

@@ -26,6 +26,8 @@ class TrainingPass(PackedSeqParams):
     """Carries the packed trees to every attention layer, as Megatron's `packed_seq_params`."""
 
     trees: Trees | None = None
+    experts: torch.Tensor | None = None
+    """With router replay: the generator's, for the tokens that this rank routes."""
 
 
 class _Norm(torch.nn.Module):

@@ -20,6 +20,7 @@ from gpu.models.megatron.acceptance import require_accepted
 from gpu.models.megatron.config import transformer_config
 from gpu.models.megatron.families import TOWER, Blueprint
 from gpu.models.megatron.layers import stage_layers
+from gpu.models.megatron.routers import attach_routers
 from gpu.models.megatron.tower import tower_of, with_images
 from gpu.models.megatron.weights import Weights
 from gpu.models.vision import Shown
@@ -53,6 +54,8 @@ class Network:
         if self.module.pre_process and not text_alone:
             self.module.add_module(TOWER, tower_of(theirs, self.config, freeze_vision=plan.recipe.model.freeze_vision))
         self.module.to(self.device)
+        replays = plan.recipe.rollout.router_replay
+        self.routers = attach_routers(self.module.decoder.layers, blueprint, self.device) if replays else None
         self.parameters = {self._name_in_whole(name): p for name, p in self.module.named_parameters()}
         self.weights = Weights(blueprint, trained, self.parameters, ranks)
         for name, values in self.weights.read(SafetensorsFolder(folder), self.parameters):

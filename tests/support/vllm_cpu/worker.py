@@ -2,6 +2,8 @@ from contextlib import nullcontext
 from types import SimpleNamespace
 
 import torch
+from vllm.model_executor.layers.fused_moe import cpu_fused_moe
+from vllm.model_executor.layers.fused_moe.layer import MoERunner
 from vllm.v1.attention.backends.cpu_attn import ops
 from vllm.v1.worker.cpu_worker import CPUWorker
 
@@ -13,6 +15,13 @@ class PlainTorchWorker(CPUWorker):
         torch.cuda.current_stream, torch.cuda.stream = lambda: None, nullcontext
         super().init_device()
 
+    def load_model(self, **options):
+        """On a GPU, a layer's router reports its choices. The CPU's experts choose without it."""
+        super().load_model(**options)
+        for module in self.get_model().modules():
+            if isinstance(module, MoERunner):
+                module.register_forward_hook(_report_choices)
+
     def sleep(self, level=1):
         """Loses all of the model but its buffers, as a GPU does at level 2."""
         assert level == 2
@@ -23,6 +32,16 @@ class PlainTorchWorker(CPUWorker):
                 tensor.data.fill_(torch.nan)
 
 
+def _select_experts(usual=cpu_fused_moe.select_experts, **options):
+    weights, _select_experts.latest = usual(**options)
+    return weights, _select_experts.latest
+
+
+def _report_choices(layer, *_):
+    if layer.router.capture_fn:
+        layer.router.capture_fn(_select_experts.latest)
+
+
 def _store(key, value, key_cache, value_cache, slots, *_, **__):
     real = slots >= 0
     block_size = key_cache.shape[2]
@@ -30,19 +49,21 @@ def _store(key, value, key_cache, value_cache, slots, *_, **__):
         cache[slots[real] // block_size, :, slots[real] % block_size] = new[: len(slots)][real]
 
 
-def _attend(
-    *, query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, block_table, sliding_window, **_
-):
-    assert sliding_window == -1
+def _attend(*, query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, block_table, **options):
+    window, cap, sinks = (options.get(name) for name in ("sliding_window", "softcap", "s_aux"))
     block_size = key_cache.shape[2]
     for request, length in enumerate(seq_lens.tolist()):
         rows, positions = slice(*query_start_loc[request : request + 2].tolist()), torch.arange(length)
         blocks = block_table[request].long()[positions // block_size]
         keys, values = (cache[blocks, :, positions % block_size].transpose(0, 1) for cache in (key_cache, value_cache))
-        visible = positions <= positions[rows.start - rows.stop :, None]
-        output[rows] = torch.nn.functional.scaled_dot_product_attention(
-            query[rows].transpose(0, 1), keys, values, visible, scale=scale, enable_gqa=True
-        ).transpose(0, 1)
+        keys, values = (part.repeat_interleave(query.shape[1] // len(part), 0).float() for part in (keys, values))
+        back = positions[rows.start - rows.stop :, None] - positions
+        scores = query[rows].transpose(0, 1).float() @ keys.mT * scale
+        scores = (scores / cap).tanh() * cap if cap else scores
+        scores = scores.masked_fill((back < 0) | (back >= (window if window > 0 else length)), -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.float().view(-1, 1, 1).expand(-1, scores.shape[1], 1)], -1)
+        output[rows] = (scores.softmax(-1)[..., :length] @ values).transpose(0, 1)
 
 
 def _map_slots(query_start_loc, positions, block_table, slots, block_size):
@@ -51,6 +72,7 @@ def _map_slots(query_start_loc, positions, block_table, slots, block_size):
         slots[rows] = block_table[request, positions[rows] // block_size] * block_size + positions[rows] % block_size
 
 
+cpu_fused_moe.select_experts = _select_experts
 ops.cpu_attn_reshape_and_cache = _store
 ops.cpu_attention_with_kv_cache = _attend
 ops.cpu_attn_get_scheduler_metadata = lambda **_: None
