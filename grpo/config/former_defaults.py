@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from grpo.config.recipe import Recipe
+from grpo.data.settings import FORMAT_1_TOOL_FORMATS
 
 FormerDefaults = dict[str, Any]
 """Values by `section.key`."""
@@ -13,6 +14,7 @@ FORMAT_1_DEFAULTS: FormerDefaults = {
     "data.exclude_eval": False,
     "data.strict": False,
     "data.stop_at_end_of_turn": False,
+    "data.tool_formats": FORMAT_1_TOOL_FORMATS,
     "algorithm.importance_cap": None,
 }
 

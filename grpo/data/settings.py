@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from grpo.config.settings import Count, NonNegative, Settings, Text, TopP, refuse_clashes
+from grpo.turns.calls import FORMATS
 
 PROMPT_SETTINGS = {
     "prompt_column",
@@ -16,6 +17,15 @@ PROMPT_SETTINGS = {
     "image_column",
     "processor_args",
 }
+
+
+FORMAT_1_TOOL_FORMATS = ["Hermes", "Qwen XML", "Mistral", "Llama"]
+
+
+def _known_format(name: str) -> str:
+    if name not in FORMATS:
+        raise ValueError(f"should be one of {', '.join(FORMATS)}")
+    return name
 
 
 class Data(Settings):
@@ -55,6 +65,8 @@ class Data(Settings):
     """`false` gives prompts to the model as plain text, as for a model without a chat template."""
     chat_template_args: dict[str, Any] = {}
     """Variables for the chat template, such as `enable_thinking`."""
+    tool_formats: list[Annotated[str, AfterValidator(_known_format)]] | None = None
+    """The [formats of tool calls](tools.md) to look for in the template. Without a match, the prompt teaches Hermes."""
     stop_at_end_of_turn: bool = True
     """End a reply where the chat template [ends a turn](models.md#where-a-reply-ends), also in a base model."""
     max_prompt_tokens: Count | None = None
@@ -62,8 +74,9 @@ class Data(Settings):
 
     @property
     def readings(self) -> list[str]:
-        """The enabled ones of these two settings. Format 1 had neither, so its fingerprints do not change."""
-        return [name for name in ("strict", "stop_at_end_of_turn") if getattr(self, name)]
+        """Settings that format 1 did not have, where they differ from what it did, so its fingerprints still hold."""
+        formats = ["tool_formats"] * (self.tool_formats != FORMAT_1_TOOL_FORMATS)
+        return [name for name in ("strict", "stop_at_end_of_turn") if getattr(self, name)] + formats
 
     @property
     def has_eval(self) -> bool:

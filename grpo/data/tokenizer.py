@@ -1,6 +1,7 @@
 """The one place where text becomes token ids, and ids become text."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property, partial
@@ -21,7 +22,7 @@ from grpo.data.stop_tokens import declared_stop_ids, ends_of_turn
 from grpo.data.vocabulary import Vocabulary
 from grpo.errors import BadInput
 from grpo.rewards.reasoning import MARKS, ends_in_reasoning, opens_reasoning
-from grpo.turns.calls import Schemas
+from grpo.turns.calls import FORMATS, Reader, Schemas, parsed_by
 from grpo.turns.chat import Chat
 from grpo.turns.exchange import CUT, ToolCall
 
@@ -49,7 +50,22 @@ class Tokenizer:
             raise BadInput("`tools` are offered through the chat template, and there is none in use.")
         self.is_strict, self.stop_ids = settings.strict, self._stop_ids(model_folder, settings)
         stops = [self._tokenizer.decode([stop]) for stop in self.stop_ids & self._tokenizer.added_tokens_decoder.keys()]
-        self.chat = Chat(self._apply_template, tools or {}, stops)
+        self.chat = Chat(
+            self._apply_template, tools or {}, stops, self._readers(settings), self._tokenizer.get_added_vocab()
+        )
+        if self.chat.is_unreadable and settings.tool_formats is None:
+            raise BadInput(
+                f"The model's chat template teaches tool calls in a format that is none of {', '.join(FORMATS)}. "
+                "To explain the tools in the prompt instead, in the Hermes format, set `data.tool_formats=[]`."
+            )
+
+    def _readers(self, settings: Data) -> Mapping[str, Reader]:
+        if settings.tool_formats is not None:
+            return {name: FORMATS[name] for name in settings.tool_formats}
+        has_grammar = getattr(self._tokenizer, "response_template", None)
+        return FORMATS | (
+            {"tokenizer's own": partial(parsed_by, self._tokenizer.parse_response)} if has_grammar else {}
+        )
 
     @property
     def stop_tokens(self) -> dict[int, str]:

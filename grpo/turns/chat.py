@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from grpo.data.problems import Messages
 from grpo.errors import BadInput
 from grpo.rewards.reasoning import split_reply
-from grpo.turns.calls import FORMATS, Schemas
+from grpo.turns.calls import FORMATS, Reader, Schemas
 from grpo.turns.exchange import ToolCall
 
 Render = Callable[[Messages, list[dict[str, Any]] | None], str]
@@ -18,37 +18,61 @@ CALL_ID = "call00001"  # Mistral's templates insist on nine characters.
 _SAID, _SEEN = "what_was_said", "what_was_seen"
 _OPENING = {"role": "user", "content": "Hello."}
 _TRIED_CALL = ToolCall(_SAID, {"text": "a b", "count": 2})
-_INSTRUCTIONS = """You can call these tools:
-{tools}
-To call one, write <tool_call>{{"name": "NAME", "arguments": {{...}}}}</tool_call> and stop. Its result follows."""
+_INSTRUCTIONS = "You can call these tools:\n{tools}\nTo call one, write {call} and stop. Its result follows."
+_DEEPSEEK_CALLS = "<\uff5ctool\u2581calls\u2581begin\uff5c>"
+_HERMES_CALL = '<tool_call>{"name": "NAME", "arguments": {...}}</tool_call>'
 
 
 class Chat:
-    def __init__(self, render: Render, schemas: Schemas, stops: Collection[str]) -> None:
-        self._render, self._schemas, self._stops = render, schemas, stops
+    def __init__(
+        self,
+        render: Render,
+        schemas: Schemas,
+        stops: Collection[str],
+        readers: Mapping[str, Reader] = FORMATS,
+        tokens: Collection[str] = (),
+    ) -> None:
+        """`tokens` are those that were added to the vocabulary."""
+        self._render, self._schemas, self._stops, self._readers = render, schemas, stops, readers
         self.has_tools = bool(schemas)
         self._tools = [{"type": "function", "function": schema} for schema in schemas.values()] or None
-        self.native_format = self._format_of_template() if schemas else None
-        """None if the template knows no tools. The prompt then explains them, and the format is Hermes."""
+        opening = self._opening() if schemas else ""
+        self.lists_tools = bool(schemas) and all(name in opening for name in schemas)
+        found, call = self._format_of_template() if schemas else (None, "")
+        # DeepSeek's templates write calls, and leave it to the prompt to list the tools. Models that were distilled
+        # from it have those templates too, but not the tokens.
+        is_taught = self.lists_tools or (found == "DeepSeek" and _DEEPSEEK_CALLS in tokens)
+        self.native_format = found if is_taught else None
+        """None if the template knows no tools. The format is then Hermes."""
+        self._example = (
+            call[call.find(_DEEPSEEK_CALLS) :].replace(_SAID, "NAME") if self.native_format else _HERMES_CALL
+        )
+        self.is_unreadable = self.lists_tools and not found and "<tool_call>" not in opening
+        """The template teaches the model a format that none of the readers takes."""
 
     def render(self, messages: Messages) -> str:
-        if self.native_format or not self._schemas:
+        if (self.native_format and self.lists_tools) or not self._schemas:
             return self._render(messages, self._tools)
-        first, *rest = _in_plain_turns(messages)
-        instructions = _INSTRUCTIONS.format(tools="\n".join(map(_json, self._schemas.values())))
+        first, *rest = messages if self.native_format else _in_plain_turns(messages)
+        instructions = _INSTRUCTIONS.format(tools="\n".join(map(_json, self._schemas.values())), call=self._example)
         parts = (first["content"], instructions) if first["role"] == "system" else (instructions, first["content"])
         return self._render([first | {"content": "\n\n".join(parts)}, *rest], None)
 
     def calls_in(self, reply: str, begins_in_reasoning: bool = False) -> list[ToolCall]:
         """The tool calls in a reply, except those inside its reasoning."""
-        spoken = split_reply(reply, begins_in_reasoning).final
-        return FORMATS[self.native_format or "Hermes"](spoken, self._schemas)
+        # gpt-oss names the tool in the header of a message, which the final part of a reply leaves out.
+        spoken = reply if self.native_format == "gpt-oss" else split_reply(reply, begins_in_reasoning).final
+        return (self._readers[self.native_format] if self.native_format else FORMATS["Hermes"])(spoken, self._schemas)
 
     def between_replies(self, observations: Messages) -> str:
         """The text between two replies: the end-of-turn token if any, the observations, and the next turn's header."""
         is_call = self.native_format and observations[0]["role"] == "tool"
-        called = [ToolCall(observations[0]["name"], {"text": _SAID})] if is_call else []
+        called = [ToolCall(result["name"], {"text": _SAID}) for result in observations] if is_call else []
         reply = assistant_message("" if is_call else _SAID, called)
+        if is_call:  # Gemma's template finds the name for a result by its call's id.
+            observations = [result | {"tool_call_id": f"call{at:05d}"} for at, result in enumerate(observations, 1)]
+            for call, result in zip(reply["tool_calls"], observations, strict=True):
+                call["id"] = result["tool_call_id"]
         try:
             marked = self.render([_OPENING, reply, *(message | {"content": _SEEN} for message in observations)])
             end = self._end_of_call(marked) if is_call else _first_after_reply(marked, self._stops)
@@ -62,19 +86,26 @@ class Chat:
         closing = re.match(r"\s*([^\s>]+>)", plain.partition(_SAID)[2])
         return _first_after_reply(marked, [*self._stops, *(closing.groups() if closing else ())])
 
-    def _format_of_template(self) -> str | None:
-        """Detects the template's tool-call format, by rendering a call and seeing which parser reads it back."""
+    def _opening(self) -> str:
+        """What the template adds to a prompt when it is given the tools."""
+        try:
+            listed = self._render([_OPENING], self._tools)
+            return "" if listed == self._render([_OPENING], None) else listed
+        except Exception:  # As above.
+            return ""
+
+    def _format_of_template(self) -> tuple[str | None, str]:
+        """Renders a call, and sees which reader gets it back. Also returns that call as it is written."""
         called = [_OPENING, assistant_message("", [_TRIED_CALL]), tool_message(_SAID, _SEEN)]
         try:
-            opening, whole = self._render(called[:1], self._tools), self._render(called, self._tools)
+            whole = self._render(called, self._tools)
             end = self._end_of_call(whole)
         except Exception:  # As above.
-            return None
-        if end is None or not all(name in opening for name in self._schemas):
-            return None
-        text = whole[:end].rpartition(_OPENING["content"])[2]
+            return None, ""
+        text = whole[:end].rpartition(_OPENING["content"])[2] if end else ""
         forms = (text, text[max(text.find("{"), 0) :])  # With and without the header of the turn.
-        return next((n for form in forms for n, read in FORMATS.items() if read(form, {}) == [_TRIED_CALL]), None)
+        found = (name for form in forms for name, read in self._readers.items() if read(form, {}) == [_TRIED_CALL])
+        return next(found, None), text
 
 
 def _first_after_reply(marked: str, marks: Collection[str]) -> int | None:

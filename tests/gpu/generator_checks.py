@@ -39,7 +39,7 @@ def with_images():
 
 def _started(folder, device, *overrides):
     plan = plan_for(
-        folder, "optimizer.lr=3e-3", "generator.bucket_megabytes=0.05", *overrides, device=device, longest_prompt=512
+        folder, "optimizer.lr=3e-3", "generator.bucket_megabytes=0.05", *overrides, device=device, longest_prompt=768
     )
     trainer = InProcessWorker(folder, plan)
     generator = trainer if plan.shares_weights else InProcessWorker(folder, plan)
@@ -53,6 +53,20 @@ def check_images(folder, device, *overrides):
     groups = _follows_the_trainer(trainer, generator, plan, folder, with_images())
     assert [len(group.images) for group in groups] == [1, 0, 2]
     assert any(IMAGE_ID in c.ids for group in groups for c in group.completions), "which must stay a token like any"
+
+
+def check_parity(folder, device, *overrides):
+    trainer, generator, plan = _started(folder, device, *overrides)
+    sampling = Sampling(3, 12, 1.0, records_experts=plan.recipe.rollout.router_replay)
+    for step in (1, 2):
+        groups = scored(generator.generate_groups(step - 1, LONG_PROMPTS[:2], sampling))
+        generator.sleep()
+        metrics = trainer.train_on(step, groups)
+        assert metrics["logprob_error"] < 1.001
+        assert not sampling.records_experts or (
+            groups[0].prompt_experts is not None and metrics["router_mismatch"] < 0.01
+        )
+        refit(trainer, generator, step)
 
 
 def check_episodes(folder, device, *overrides):

@@ -26,12 +26,12 @@ from tests.support.parts import assignments, plan_for, roll_out, scored
 from tests.support.ranks import arrays
 
 REPLAY = "rollout.router_replay=true"
-RECORDING = Sampling(4, 16, 1.0, records_experts=True)
+RECORDING = Sampling(4, 24, 1.0, records_experts=True)
 
 
 def sampled(folder, plan, trainer=None):
     generator = new_generator(folder, plan, (), GroupRank(), trainer)
-    return scored(roll_out(generator, Tokenizer(folder, plan.recipe.data), assignments(), RECORDING))
+    return scored(roll_out(generator, Tokenizer(folder, plan.recipe.data), assignments(5), RECORDING))
 
 
 def without_experts(groups):

@@ -24,7 +24,8 @@ def gradient_of(trainer, groups):
 
 
 def relative_gap(gradients, model):
-    plain = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in model.named_parameters()}
+    used = {name: p for name, p in model.named_parameters() if name in gradients or p.grad is not None}
+    plain = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in used.items()}
     # The floor is for tensors whose gradient is thousands of times smaller than the others', and mostly rounding.
     return max(float((gradients[name] - g).norm() / (g.norm() + 1e-2)) for name, g in plain.items())
 

@@ -2,6 +2,7 @@
 
 import json
 from importlib.resources import files
+from itertools import product
 
 import pytest
 from hypothesis import given
@@ -22,6 +23,7 @@ from tests.support.models import byte_tokenizer
 
 SCHEMAS = {name: Tool(name, getattr(environments, name)).schema for name in ("add", "echo")}
 ASKED = {"role": "user", "content": "What is 2 + 3?"}
+END_OF_SENTENCE = "<\uff5cend\u2581of\u2581sentence\uff5c>"
 # By template: its format of calls, and the token that ends a reply.
 TEMPLATES = {
     "qwen2_5": ("Hermes", "<|im_end|>"),
@@ -32,30 +34,45 @@ TEMPLATES = {
     "llama3_1": ("Llama", "<|eot_id|>"),
     "llama3_2": ("Llama", "<|eot_id|>"),
     "mistral_medium_3_5": ("Mistral", "</s>"),
+    "deepseekv3": ("DeepSeek", END_OF_SENTENCE),
+    "deepseekv3_v5": ("DeepSeek", END_OF_SENTENCE),
+    "deepseekv4_1_flash": ("DeepSeek DSML", END_OF_SENTENCE),
+    "olmo3_instruct": ("OLMo", "<|im_end|>"),
+    "lfm2_2_5": ("LFM", "<|im_end|>"),
     "llama3": (None, "<|eot_id|>"),
     "gemma": (None, "<end_of_turn>"),
     "smollm2": (None, "<|im_end|>"),
 }
+# These end a call with another token than a turn.
+OWN_END = {
+    "glm4moe": ("GLM", "<|observation|>"),
+    "glm5": ("GLM", "<|observation|>"),
+    "gemma4": ("Gemma", "<|tool_response>"),
+    "gptoss": ("gpt-oss", "<|call|>"),
+}
+ALL = TEMPLATES | OWN_END | {"inkling": (None, "<|content_model_end_sampling|>")}
 
 
 @pytest.fixture
 def with_template(tmp_path):
-    def made(name, knows_its_stop=True):
+    def made(name, knows_its_stop=True, grammar=None, **settings):
         own = byte_tokenizer((files("trl") / "chat_templates" / f"{name}.jinja").read_text())
-        own.add_tokens([stop := TEMPLATES[name][1], "<|im_start|>"], special_tokens=True)
+        own.add_tokens(
+            [stop := ALL[name][1], "<|im_start|>", "<\uff5ctool\u2581calls\u2581begin\uff5c>"], special_tokens=True
+        )
+        own.response_template = grammar
         own.save_pretrained(tmp_path)
         config = {"model_type": "llama", "eos_token_id": own.vocab[stop] if knows_its_stop else None}
         (tmp_path / "config.json").write_text(json.dumps(config))
-        return Tokenizer(tmp_path, Data(train="unused"), SCHEMAS), stop
+        return Tokenizer(tmp_path, Data(train="unused", **settings), SCHEMAS), stop
 
     return made
 
 
-@pytest.mark.parametrize("knows_its_stop", [True, False], ids=["instruct", "base"])
-@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize(("name", "knows_its_stop"), [*product(TEMPLATES, [True, False]), *product(OWN_END, [True])])
 def test_a_call_is_read_and_its_result_follows_as_the_template_would_write_it(with_template, name, knows_its_stop):
     (tokenizer, stop), call = with_template(name, knows_its_stop), ToolCall("echo", {"text": "12", "times": 2})
-    assert tokenizer.chat.native_format == TEMPLATES[name][0]
+    assert tokenizer.chat.native_format == ALL[name][0]
     opening = tokenizer.render(Problem("row 1", [ASKED]))
     assert "The first, which is needed." in opening
     whole = tokenizer.chat.render([ASKED, assistant_message("", [call]), result := tool_message("echo", "1212")])
@@ -76,6 +93,53 @@ def test_an_observation_is_a_turn_of_the_user_and_the_reply_is_closed_once(with_
     text = AutoTokenizer.from_pretrained(tmp_path).decode(left_open)
     assert text.startswith(stop)
     assert text.partition("Too low.")[2] == tokenizer.render(Problem("row 1", [ASKED])).partition(ASKED["content"])[2]
+
+
+VALUES = st.recursive(
+    st.booleans() | st.integers(-99, 99) | st.text("ab :,{}[]\"'\\\né", max_size=8),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text("abc", min_size=1), inner, max_size=3),
+    max_leaves=5,
+)
+
+
+@pytest.mark.parametrize("name", [*OWN_END, "deepseekv3", "deepseekv3_v5", "deepseekv4_1_flash", "olmo3_instruct"])
+def test_any_arguments_that_a_template_writes_are_read_back(with_template, name):
+    tokenizer, stop = with_template(name)
+
+    @given(st.text('ab :,{}"\\\n12', max_size=8), st.lists(VALUES, max_size=3))
+    def check(text, values):
+        call = ToolCall("echo", {"text": text, "times": values})
+        whole = tokenizer.chat.render([ASKED, assistant_message("", [call]), tool_message("echo", "done")])
+        assert tokenizer.chat.calls_in(whole.partition(ASKED["content"])[2].rpartition(stop)[0]) == [call]
+
+    check()
+
+
+def test_each_of_several_results_gets_its_own_tools_name(with_template):
+    between = with_template("gemma4")[0].chat.between_replies([tool_message("add", "5"), tool_message("echo", "x")])
+    assert between.index("response:add") < between.index("response:echo")
+
+
+def test_gpt_oss_calls_after_its_reasoning_and_mistral_in_a_list(with_template):
+    thought = "<|channel|>analysis<|message|>I write to=functions.echo<|end|><|start|>assistant<|channel|>"
+    chat, call = with_template("gptoss")[0].chat, ToolCall("add", {"a": 1})
+    assert chat.calls_in(thought + 'commentary to=functions.add <|constrain|>json<|message|>{"a": 1}') == [call]
+    assert chat.calls_in(thought + "final<|message|>to=functions.add") == []
+    assert FORMATS["Mistral list"]('[TOOL_CALLS] [{"name": "add", "arguments": {"a": 1}, "id": "x"}]', {}) == [call]
+
+
+def test_a_format_that_cannot_be_read_is_refused_unless_the_tokenizer_has_its_grammar(with_template):
+    with pytest.raises(BadInput, match=r"teaches tool calls in a format .* `data.tool_formats=\[\]`"):
+        with_template("inkling")
+    assert "<tool_call>" in with_template("inkling", tool_formats=[])[0].render(Problem("row 1", [ASKED]))
+    calls = {"open": "<|content_invoke_tool_json|>", "close": "<|end_message|>", "repeats": True, "content": "json"}
+    calls["transform"] = {"function": {"name": "{content.name}", "arguments": "{content.args}"}}
+    chat = with_template("inkling", grammar={"start_anchor": "<|message_model|>", "fields": {"tool_calls": calls}})[
+        0
+    ].chat
+    assert chat.native_format == "tokenizer's own"
+    reply = 'add<|content_invoke_tool_json|>{"name":"add","args":{"a":1}}<|end_message|>'
+    assert chat.calls_in(reply) == [ToolCall("add", {"a": 1})]
 
 
 def test_an_observation_cannot_pose_as_another_turn_and_is_cut_in_its_middle(with_template):
@@ -116,6 +180,19 @@ PIECES = [
     "[TOOL_CALLS]",
     "[ARGS]",
     "<function=add>",
+    *(
+        "<arg_key>",
+        "<|tool_call>call:",
+        '<|"|>',
+        "to=",
+        "<|message|>",
+        "<function_calls>",
+        "add(a=",
+        ")",
+        "b''",
+        "1e999",
+    ),
+    *("<\uff5ctool\u2581call\u2581begin\uff5c>", '<\uff5cDSML\uff5cinvoke name="', '<\uff5cDSML\uff5cparameter name="'),
     "<parameter=a>",
     '"name"',
     '"parameters"',
@@ -194,7 +271,7 @@ def test_every_template_takes_a_usual_conversation_and_goes_on_from_the_start_of
     thinking = Problem(
         "", [ASKED, assistant_message(start := "<think>\nLet me add them one at a time, with care.", [])]
     )
-    assert tokenizer.render(thinking).count("<think>") == 1
+    assert tokenizer.render(thinking).partition(ASKED["content"])[2].count("<think>") == 1
     assert tokenizer.leaves_reasoning_open(tokenizer.encode(thinking), start)
 
 

@@ -13,6 +13,8 @@ from safetensors.torch import load_file, save_file
 from tests.support.models import COMMON, EOS, STOPS, byte_tokenizer
 
 WINDOW = 6
+_CONTROL_TOKEN = r"<[|\uff5c][\w\u2581]+[|\uff5c]?>|<\w+\|>|<\w+_of_turn>"
+_ENDS_OF_A_CALL = ("<|observation|>", "<|tool_response>", "<|call|>")
 _TEXT = COMMON | {"vocab_size": 384, "attention_dropout": 0.0}
 _SLIDING = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 _ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "first_k_dense_replace": 1}
@@ -225,6 +227,9 @@ def save_family(name, folder):
     tensors = family.as_published(load_file(folder / "model.safetensors"), config)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config))
-    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": STOPS}))
-    byte_tokenizer(template_named(family.template)).save_pretrained(folder)
+    tokenizer = byte_tokenizer(template := template_named(family.template))
+    tokenizer.add_tokens(sorted({*re.findall(_CONTROL_TOKEN, template)}), special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    ends = [at for token, at in tokenizer.get_added_vocab().items() if token in _ENDS_OF_A_CALL]
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": STOPS + ends}))
     return folder

@@ -1,0 +1,70 @@
+"""Every family in the table, from its maker's files to a published model."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from checkpoints.journal.group_files import GroupReader
+from gpu.trainers.fsdp import FsdpTrainer
+from tests.gpu.generator_checks import check_parity
+from tests.gpu.test_trainer import gradient_of, relative_gap
+from tests.gpu.test_vllm_generator import on_cpu  # noqa: F401
+from tests.support.families import FAMILIES, WINDOW
+from tests.support.parts import made_up_groups, plain_logprobs, plain_loss, plain_model, plan_for
+from tests.support.vllm_cpu import ENGINE_ON_CPU
+
+TOWERS = ("vision", "visual", "projector")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FAMILIES)
+def test_it_is_checked_trained_and_published_whole(project, grpoflow, family_model, name):
+    family, ordinary = FAMILIES[name], family_model(name)
+    given = ordinary.with_name("published")
+    settings = [f"model.name={given}", "steps=2", "tools=tests.support.environments:add", "optimizer.weight_decay=0.1"]
+    settings += ["rollout.prompts=2", "data.eval=null", "evaluate={}"]
+    shown = " ".join(grpoflow("check", str(project.recipe), *settings).split())
+    assert "groups packed as trees" in shown
+    assert f"in the {family.tool_format} format" in shown if family.tool_format else "explained in the prompt" in shown
+    assert ("dequantized into fp32 master weights" in shown) == (given != ordinary)
+
+    project.flow(*settings)
+    assert max(line["logprob_error"] for line in project.learning() if line["step"]) < 1.001
+    journal, model = project.folder.rollouts, plain_model(ordinary)
+    group = GroupReader(journal.folder).read(journal.entry(1).groups[0].location)
+    for sampled in group.completions[:2]:
+        expected = plain_logprobs(model, group.prompt_ids, sampled.ids).detach()
+        np.testing.assert_allclose(sampled.logprobs, expected, atol=1e-3)
+
+    published = project.path / "run" / "model"
+    assert "is whole" in grpoflow("verify", str(published))
+    before = {key: t for file in ordinary.glob("*.safetensors") for key, t in load_file(file).items()}
+    after = load_file(published / "model.safetensors")
+    assert {key: t.shape for key, t in after.items()} == {key: t.shape for key, t in before.items()}
+    unchanged = {key for key, tensor in after.items() if torch.equal(tensor.float(), before[key].float())}
+    idle = {key for key in after if any(word in key for word in (*TOWERS, "mtp.", "eh_proj"))}
+    assert idle <= unchanged and not [key for key in unchanged - idle if after[key].ndim > 1]
+    config = json.loads((published / "config.json").read_text())
+    assert config["model_type"] == family.model_type and "quantization_config" not in config
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_its_tree_gradient_equals_that_of_plain_sequences(family_model, name):
+    folder, groups = family_model(name), made_up_groups()
+    assert len(groups[-1].prompt_ids) > 2 * WINDOW
+    plain_loss(model := plain_model(folder), groups).backward()
+    trainer = FsdpTrainer(folder, plan_for(folder, "trainer.activation_checkpointing=true"))
+    assert trainer._packer.as_trees
+    for trainer.microbatch_tokens in (40, 4096):
+        assert relative_gap(gradient_of(trainer, groups), model) < 1e-4
+        trainer.discard()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name, family in FAMILIES.items() if not family.no_vllm_on_cpu])
+def test_vllm_has_parity_over_a_refit(family_model, on_cpu, name):  # noqa: F811
+    replay = f"rollout.router_replay={'moe' in name}"
+    on_cpu(check_parity, family_model(name), "cpu", "generator.backend=vllm", ENGINE_ON_CPU, replay)
