@@ -11,6 +11,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 
 from checkpoints.model_config import read_config
+from gpu.generators.vllm_configs import bridging_arguments
 from gpu.generators.vllm_environment import prepare_process
 from grpo.errors import BadInput, suggestion
 from grpo.planning.plan import Plan
@@ -59,6 +60,7 @@ def engine_arguments(model_folder: Path, plan: Plan) -> dict[str, Any]:
         "enable_sleep_mode": plan.device == "cuda" and plan.recipe.generator.colocated,
         "enable_return_routed_experts": plan.recipe.rollout.router_replay,
     }
+    ours |= bridging_arguments(read_config(model_folder))
     if plan.architecture.is_wrapped and plan.architecture.trains_on_text_alone:
         ours |= {"language_model_only": True}
     elif plan.architecture.sees_images:

@@ -1,6 +1,7 @@
 """Every family in the table, from its maker's files to a published model."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -16,7 +17,9 @@ from tests.support.families import FAMILIES, WINDOW
 from tests.support.parts import made_up_groups, plain_logprobs, plain_loss, plain_model, plan_for
 from tests.support.vllm_cpu import ENGINE_ON_CPU
 
-TOWERS = ("vision", "visual", "projector")
+# Towers, heads for multi-token prediction, and the keys of layers that share those of others.
+UNUSED = r"vision|visual|projector|mtp\.|eh_proj"
+SHARING = r"|layers\.[23]\.self_attn\.[kv]_"
 
 
 @pytest.mark.slow
@@ -45,10 +48,11 @@ def test_it_is_checked_trained_and_published_whole(project, grpoflow, family_mod
     after = load_file(published / "model.safetensors")
     assert {key: t.shape for key, t in after.items()} == {key: t.shape for key, t in before.items()}
     unchanged = {key for key, tensor in after.items() if torch.equal(tensor.float(), before[key].float())}
-    idle = {key for key in after if any(word in key for word in (*TOWERS, "mtp.", "eh_proj"))}
+    idle = {key for key in after if re.search(UNUSED + SHARING * (name == "gemma4"), key)}
     assert idle <= unchanged and not [key for key in unchanged - idle if after[key].ndim > 1]
     config = json.loads((published / "config.json").read_text())
-    assert config["model_type"] == family.model_type and "quantization_config" not in config
+    assert config["architectures"] == json.loads((given / "config.json").read_text())["architectures"]
+    assert "quantization_config" not in config
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -39,7 +39,7 @@ def with_images():
 
 def _started(folder, device, *overrides):
     plan = plan_for(
-        folder, "optimizer.lr=3e-3", "generator.bucket_megabytes=0.05", *overrides, device=device, longest_prompt=768
+        folder, "optimizer.lr=3e-3", "generator.bucket_megabytes=0.05", *overrides, device=device, longest_prompt=512
     )
     trainer = InProcessWorker(folder, plan)
     generator = trainer if plan.shares_weights else InProcessWorker(folder, plan)
@@ -56,7 +56,7 @@ def check_images(folder, device, *overrides):
 
 
 def check_parity(folder, device, *overrides):
-    trainer, generator, plan = _started(folder, device, *overrides)
+    trainer, generator, plan = _started(folder, device, "data.chat_template=false", *overrides)
     sampling = Sampling(3, 12, 1.0, records_experts=plan.recipe.rollout.router_replay)
     for step in (1, 2):
         groups = scored(generator.generate_groups(step - 1, LONG_PROMPTS[:2], sampling))

@@ -64,6 +64,20 @@ def _as_gemma_3(tensors, config):
     return {re.sub(r"^vision_tower\.(vision_model\.)?", "vision_tower.vision_model.", n): t for n, t in tensors.items()}
 
 
+def _as_gemma_4(tensors, config):
+    """The layers that share another's keys still have their own, unused."""
+    for name, tensor in list(tensors.items()):
+        if found := re.fullmatch(r"(.*language_model.layers\.)(\d)(\.self_attn\.[kv]_.*)", name):
+            tensors[f"{found[1]}{int(found[2]) + 2}{found[3]}"] = tensor.clone()
+    return tensors
+
+
+def _as_mistral(tensors, config):
+    """transformers tells a Ministral by its `layer_types`."""
+    config |= {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
+    return tensors
+
+
 def in_fp8(block):
     def quantized(tensors, config):
         config["quantization_config"] = {
@@ -146,7 +160,7 @@ FAMILIES = {
         on_megatron=True,
     ),
     "ministral": Family(
-        "Ministral", "ministral", "mistral_medium_3_5", _SLIDING, tool_format="Mistral", on_megatron=True
+        "Ministral", "ministral", "mistral_medium_3_5", _SLIDING, None, _as_mistral, "Mistral", on_megatron=True
     ),
     "mistral3": Family(
         "Mistral 3",
@@ -158,7 +172,14 @@ FAMILIES = {
         "Mistral",
     ),
     "deepseek-v3": Family(
-        "DeepSeek-V3", "deepseek_v3", "deepseekv3_v5", _ROUTED | _LATENT, None, _as_deepseek, "DeepSeek"
+        "DeepSeek-V3",
+        "deepseek_v3",
+        "deepseekv3_v5",
+        _ROUTED | _LATENT,
+        None,
+        _as_deepseek,
+        "DeepSeek",
+        no_vllm_on_cpu="latent attention",
     ),
     "glm4-moe": Family(
         "GLM-4 MoE", "glm4_moe", "glm4moe", _ROUTED, None, _with_prediction_head("model.layers.2.eh_proj.weight"), "GLM"
@@ -178,7 +199,8 @@ FAMILIES = {
         "gemma4",
         _GEMMA_4 | {"num_kv_shared_layers": 2, "hidden_size_per_layer_input": 8},
         {"vision_config": _TOWER | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 16}},
-        tool_format="Gemma",
+        _as_gemma_4,
+        "Gemma",
     ),
     "gemma4-moe": Family(
         "Gemma 4 MoE",
@@ -199,7 +221,9 @@ FAMILIES = {
         _in_mxfp4,
         "gpt-oss",
     ),
-    "olmo3": Family("OLMo 3", "olmo3", "olmo3_instruct", _SLIDING, tool_format="OLMo"),
+    "olmo3": Family(
+        "OLMo 3", "olmo3", "olmo3_instruct", _SLIDING | {"head_dim": 32, "hidden_size": 128}, tool_format="OLMo"
+    ),
 }
 
 

@@ -9,6 +9,13 @@ class PlainTorchPlatform(CpuPlatform):
         """The CUDA wheel has none for a CPU."""
 
     @classmethod
+    def pre_register_and_update(cls, parser=None):
+        """vLLM starts a new Python to look at each architecture, which takes ten seconds."""
+        from vllm.model_executor.models import registry
+
+        registry._run_in_subprocess = lambda function: function()
+
+    @classmethod
     def check_and_update_config(cls, vllm_config):
         vllm_config.parallel_config.worker_cls = f"{__package__}.worker.PlainTorchWorker"
         overlaps_steps = vllm_config.scheduler_config.async_scheduling

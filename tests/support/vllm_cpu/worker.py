@@ -1,9 +1,16 @@
 from contextlib import nullcontext
+from itertools import pairwise
 from types import SimpleNamespace
 
 import torch
+from torch import Tensor
+from torch.nn import functional
+from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe import cpu_fused_moe
 from vllm.model_executor.layers.fused_moe.layer import MoERunner
+from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
+from vllm.utils.torch_utils import LayerNameType, _resolve_layer_name
 from vllm.v1.attention.backends.cpu_attn import ops
 from vllm.v1.worker.cpu_worker import CPUWorker
 
@@ -66,6 +73,33 @@ def _attend(*, query, key_cache, value_cache, output, query_start_loc, seq_lens,
         output[rows] = (scores.softmax(-1)[..., :length] @ values).transpose(0, 1)
 
 
+def _delta_net(mixed: Tensor, betas: Tensor, rates: Tensor, core_attn_out: Tensor, name: LayerNameType) -> None:
+    """Token by token. A request's slot holds the convolution's last inputs, and the state."""
+    context = get_forward_context()
+    if context.attn_metadata is None:
+        return
+    layer = context.no_compile_layers[_resolve_layer_name(name)]
+    requests, weight = context.attn_metadata[layer.prefix], layer.conv1d.weight[:, 0]
+    recent, states = layer.kv_cache[0] if is_conv_state_dim_first() else layer.kv_cache[0].mT, layer.kv_cache[1]
+    for at, (start, end) in enumerate(pairwise(requests.non_spec_query_start_loc.tolist())):
+        slot = requests.non_spec_state_indices_tensor[at]
+        if requests.has_initial_state is not None and not requests.has_initial_state[at]:
+            recent[slot], states[slot] = 0, 0
+        inputs = torch.cat([recent[slot], mixed[start:end].T], 1)
+        recent[slot], state = inputs[:, end - start :], states[slot]
+        convolved = functional.silu(functional.conv1d(inputs, weight[:, None], groups=len(weight))).T.contiguous()
+        queries, keys, values = (part[0] for part in layer.rearrange_mixed_qkv(convolved))
+        queries, keys = (part * (part.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for part in (queries, keys))
+        queries, keys = (part.repeat_interleave(len(state) // part.shape[1], 1) for part in (queries, keys))
+        for token, query, key, value in zip(range(start, end), queries, keys, values, strict=True):
+            state *= (-layer.A_log.exp() * functional.softplus(rates[token] + layer.dt_bias)).exp()[:, None, None]
+            state += ((value - (state @ key[..., None])[..., 0]) * betas[token].sigmoid()[:, None])[..., None] * key[
+                :, None
+            ]
+            core_attn_out[token] = (state @ query[..., None])[..., 0] * query.shape[-1] ** -0.5
+        states[slot] = state
+
+
 def _map_slots(query_start_loc, positions, block_table, slots, block_size):
     for request in range(len(query_start_loc) - 1):
         rows = slice(*query_start_loc[request : request + 2].tolist())
@@ -78,4 +112,7 @@ ops.cpu_attention_with_kv_cache = _attend
 ops.cpu_attn_get_scheduler_metadata = lambda **_: None
 torch.ops._C.compute_slot_mapping_kernel_impl = _map_slots
 torch.ops._C.init_cpu_memory_env = lambda *_: None
-torch.ops._C.silu_and_mul = torch.ops._C.gelu_quick = None  # Looked up when a layer is built, and never called.
+gdn_attention.cpu_gdn_attention_core = _delta_net
+# These are looked up when a layer is built, and never called.
+for kernel in ("silu_and_mul", "gelu_quick", "gelu_and_mul", "gelu_tanh_and_mul"):
+    setattr(torch.ops._C, kernel, None)
