@@ -11,7 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from checkpoints.model_config import auto_class
 from gpu.models.delta_net import delta_net_layers
-from gpu.models.transformers_model import attention, decoder_layers
+from gpu.models.transformers_model import attention, decoder_layers, without_head
 from grpo.planning.architecture import TokenMixing
 
 _IMPLEMENTATION = "grpoflow_trial"
@@ -26,6 +26,8 @@ class _Trial:
     options: set[str] = field(default_factory=set)
     """What any attention call was given, beside its tensors and mask."""
     is_replaceable: bool = True
+    calls: int = 0
+    is_complete: bool = False
 
 
 _trial: ContextVar[_Trial] = ContextVar("trial")
@@ -38,7 +40,7 @@ def survey_mixing(config: Any) -> TokenMixing:
     text = config.get_text_config()
     kinds = getattr(text, "layer_types", None) or []
     delta_nets = len(delta_net_layers(model))
-    if delta_nets != kinds.count("linear_attention") or (model._is_stateful and not delta_nets):
+    if delta_nets != kinds.count("linear_attention"):
         return TokenMixing("it has recurrent layers other than Gated DeltaNet", is_recurrent=True)
     if others := set(kinds) - {"full_attention", "sliding_attention", "linear_attention"}:
         return TokenMixing(f"it has {', '.join(sorted(others))} layers", is_recurrent=bool(delta_nets))
@@ -46,6 +48,8 @@ def survey_mixing(config: Any) -> TokenMixing:
     if sum(isinstance(module, torch.nn.Conv1d) for module in in_layers) > delta_nets:
         return TokenMixing("it has convolutions over its tokens", is_recurrent=True)
     trial = _followed_pass(model)
+    if trial.is_complete and trial.calls and trial.calls + delta_nets < len(decoder_layers(model)):
+        return TokenMixing("some of its layers do not attend", is_recurrent=True)
     unknown = {name for name in trial.options - {*_SCORE_OPTIONS, *_IDLE_OPTIONS} if not name.startswith("output_")}
     is_replaceable = (
         trial.is_replaceable
@@ -66,7 +70,10 @@ def _followed_pass(model: Any) -> _Trial:
     token = _trial.set(trial := _Trial())
     try:
         with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad(), attention(model.eval(), _IMPLEMENTATION):
-            model.base_model(input_ids=torch.zeros((1, 2), dtype=torch.long, device="meta"), use_cache=False, marker=1)
+            without_head(model)(
+                input_ids=torch.zeros((1, 2), dtype=torch.long, device="meta"), use_cache=False, marker=1
+            )
+        trial.is_complete = True
     except RuntimeError:  # Some other part needs values. The layers before it have been seen.
         pass
     except Exception:  # A model that works on its mask fails on ours, in any way.
@@ -87,7 +94,8 @@ def _attend(
 ) -> tuple[torch.Tensor, None]:
     trial = _trial.get()
     is_ours = isinstance(attention_mask, int | None)
-    trial.is_replaceable &= is_ours and options.pop("marker", None) is not None
+    trial.is_replaceable &= is_ours and getattr(module, "is_causal", True) and options.pop("marker", None) is not None
+    trial.calls += 1
     trial.windows |= {attention_mask} if is_ours else set()
     trial.options |= {name for name, given in options.items() if given is not None}
     return query.new_empty((*query.shape[:3], value.shape[-1])).transpose(1, 2).contiguous(), None

@@ -71,6 +71,16 @@ def sees_images(model: PreTrainedModel) -> bool:
     return model.config.model_type in FAMILIES
 
 
+def without_head(model: PreTrainedModel) -> PreTrainedModel:
+    """The part that gives the last hidden states. In Llama 4, `base_model` still has the output layer."""
+    head, parts = model.get_output_embeddings(), (part for part in model.modules() if isinstance(part, PreTrainedModel))
+    embedding = model.get_input_embeddings()
+    for part in (model.base_model, *parts):
+        if embedding in part.modules() and head not in part.modules():
+            return part
+    raise BadInput(f"{type(model).__name__} has no part that ends before its output layer.")
+
+
 def decoder_layers(model: PreTrainedModel) -> list[torch.nn.Module]:
     """Without those of a vision tower."""
     return layers_in(model.get_decoder() if is_wrapped(model.config) else model)

@@ -83,7 +83,10 @@ def _architecture(folder: Path, stored: Tensors, settings: Model | None, has_ima
     model = _built(folder)
     if stored:
         TensorNames(model, stored)
-    architecture = describe(model, bool(stored) and max(stored.values(), key=torch.numel).dtype == torch.float32)
+    try:
+        architecture = describe(model, bool(stored) and max(stored.values(), key=torch.numel).dtype == torch.float32)
+    except (AttributeError, TypeError) as error:
+        raise BadInput(f"`model.name`: {type(model).__name__} is not built like a language model: {error}") from None
     architecture = replace(architecture, trains_on_text_alone=not (has_images and architecture.sees_images))
     if settings and settings.freeze_vision and not architecture.is_wrapped:
         raise BadInput(f"`model.freeze_vision` is for a model with a vision tower, and {architecture.name} has none.")

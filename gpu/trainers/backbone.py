@@ -10,7 +10,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from gpu.models.delta_net import accept_trees, delta_net_layers
-from gpu.models.transformers_model import attention, decoder_layers, layers_in
+from gpu.models.transformers_model import attention, decoder_layers, layers_in, without_head
 from gpu.models.vision import seeing
 from gpu.trainers import tree_attention
 from gpu.trainers.rows import Rows
@@ -24,7 +24,7 @@ class Backbone:
     def __init__(self, sharded: ShardedModel, folder: Path, plan: Plan) -> None:
         self._processor = partial(processor_of, folder, plan.recipe.data.processor_args)
         self._sharded, self._model, config = sharded, sharded.model, sharded.model.config.get_text_config()
-        self._output = self._model.get_output_embeddings()
+        self._body, self._output = without_head(self._model), self._model.get_output_embeddings()
         self._scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         self._cap = getattr(config, "final_logit_softcapping", None)
         with torch.no_grad():  # Done before `torch.compile`, so that this check triggers no compilation.
@@ -59,7 +59,7 @@ class Backbone:
         recurrence = rows.trees.recurrence if rows.trees else None
         due = recurrence.calls + 2 * self._recurrent_layers if recurrence else 0
         with seeing(self._model, rows.shown(self._processor)):
-            output = self._model.base_model(input_ids=rows.ids, use_cache=False, **layout)
+            output = self._body(input_ids=rows.ids, use_cache=False, **layout)
         if recurrence and recurrence.calls != due:
             name = type(self._model).__name__
             raise UnsoundStep(
@@ -71,9 +71,12 @@ class Backbone:
     def _require_same_logits(self) -> torch.Tensor:
         model = self._model
         ids = torch.arange(1, 5, device=model.device)[None]
-        ours = self.logits(model.base_model(input_ids=ids, use_cache=False).last_hidden_state).float()
-        theirs = model(input_ids=ids, use_cache=False).logits.float()
-        if (ours - theirs).norm() > 0.02 * theirs.norm():
+        hidden, theirs = (
+            self._body(input_ids=ids, use_cache=False).last_hidden_state,
+            model(input_ids=ids, use_cache=False).logits.float(),
+        )
+        ours = self.logits(hidden).float() if hidden.shape[-1] == self._output.weight.shape[1] else None
+        if ours is None or (ours - theirs).norm() > 0.02 * theirs.norm():
             raise BadInput(f"{type(model).__name__} changes its logits in a way that the trainer does not know.")
         return ours
 

@@ -46,4 +46,4 @@ def _shortened(group: Group) -> Group:
     prompt = np.delete(group.prompt_ids, slice(_PROMPT_TOKENS // 2, -_PROMPT_TOKENS // 2))
     first, cut = group.completions[0], slice(_COMPLETION_TOKENS)
     short = Completion(first.ids[cut], first.logprobs[cut], first.loss_mask[cut], "", truncated=False)
-    return replace(group, prompt_ids=prompt, completions=(short,), images=())
+    return replace(group, prompt_ids=prompt, completions=(short,), images=(), prompt_experts=None)

@@ -7,6 +7,7 @@ from typing import get_args
 
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load
 
 from checkpoints.store import read_manifest
@@ -15,7 +16,7 @@ from flows.cli import main
 from gpu.models.megatron import acceptance
 from grpo.config.recipe import Generator, Trainer
 from tests.flows.test_lora_images_turns import turns
-from tests.flows.test_many_workers import kill
+from tests.flows.test_many_workers import VLLM, kill
 from tests.flows.test_resume import DEMANDING, undisturbed
 from tests.support.megatron_cpu import SITECUSTOMIZE
 from tests.support.needs import REPOSITORY, require_module
@@ -73,11 +74,13 @@ def test_every_combination_runs_or_is_refused_by_check(project, forked, tiny, ca
     )
 
 
-def test_gated_delta_net_refits_its_generator(project, forked, tiny, monkeypatch):
+def test_qwen3_5_refits_vllm_and_replays_its_experts(project, forked, family_model, monkeypatch):
     monkeypatch.setattr("megatron.core.ssm.gated_delta_net.common.HAVE_FLA", True)
     settings = (split("expert_parallel: 2, gdn_kernel_backend: torch"), "optimizer.lr=3e-3", "data.eval=null")
-    project.flow(f"model.name={tiny('recurrent')}", "steps=2", "generator.workers=1", *settings)
-    assert [line["logprob_error"] < 1.001 for line in project.learning()] == [True] * 2
+    project.flow(f"model.name={family_model('qwen3.5-moe')}", "steps=2", *VLLM, "rollout.router_replay=true", *settings)
+    assert [(line["logprob_error"] < 1.001, line["router_mismatch"] < 0.01) for line in project.learning()] == [
+        (True, True)
+    ] * 2
     in_force = project.folder.require_record().trainer_settings
     assert (in_force["gdn_kernel_backend"], in_force["expert_model_parallel_size"]) == ("torch", 2)
 
@@ -105,6 +108,24 @@ def test_a_killed_rank_changes_nothing(project, forked, tiny):
     project.flow(*settings)
     assert (project.weights(), project.learning()) == expected
     assert len(project.events("fault")) == 2
+
+
+def test_a_vision_language_run_learns_from_its_images_without_a_refit_and_survives_a_kill(project, forked, tiny):
+    for at, colour in enumerate(("red", "blue")):
+        Image.new("RGB", (32, 32), colour).save(project.path / f"{at}.png")
+    project.write_rows("train.jsonl", [{"prompt": "Which?", "image": f"{at}.png", "n": at} for at in range(2)])
+    # Only a model that looks can earn more than half.
+    project.write_reward("def letters(completion, n):\n    return float(completion[:1].isascii() == bool(n))")
+    settings = [f"model.name={tiny('idefics3')}", "data.processor_args.do_image_splitting=false", "data.eval=null"]
+    settings += ["trainer.backend=megatron", "generator.backend=megatron", "steps=24", "checkpoint.every=8"]
+    settings += ["rollout={prompts: 2, group: 48, max_new_tokens: 1}", "optimizer.lr=3e-3"]
+    expected = undisturbed(project, *settings)
+    forked.before("train", lambda: kill(project, "trainer", 0), call=11)
+    project.flow(*settings)
+    assert (project.weights(), project.learning(), len(project.events("fault"))) == (*expected, 1)
+    rewards = [line["reward/mean"] for line in project.learning()]
+    assert (sum(rewards[:3]) / 3 < 0.65, sum(rewards[-3:]) / 3 > 0.85) == (True, True), rewards
+    assert forked.calls.count("prepare_sending") == 0
 
 
 def test_a_run_moves_from_tensor_to_pipeline_parallel_and_to_fsdp_within_rounding(project, forked):

@@ -9,11 +9,14 @@ import torch
 from safetensors.torch import load_file
 
 from checkpoints.journal.group_files import GroupReader
+from gpu.models.megatron.acceptance import require_accepted
 from gpu.trainers.fsdp import FsdpTrainer
+from grpo.errors import BadInput
 from tests.gpu.generator_checks import check_parity
 from tests.gpu.test_trainer import gradient_of, relative_gap
 from tests.gpu.test_vllm_generator import on_cpu  # noqa: F401
 from tests.support.families import FAMILIES, WINDOW
+from tests.support.needs import require_module
 from tests.support.parts import made_up_groups, plain_logprobs, plain_loss, plain_model, plan_for
 from tests.support.vllm_cpu import ENGINE_ON_CPU
 
@@ -65,6 +68,22 @@ def test_its_tree_gradient_equals_that_of_plain_sequences(family_model, name):
     for trainer.microbatch_tokens in (40, 4096):
         assert relative_gap(gradient_of(trainer, groups), model) < 1e-4
         trainer.discard()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FAMILIES)
+def test_megatron_computes_what_transformers_does_or_refuses_it_by_name(family_model, on_ranks, name):
+    require_module("megatron")
+    folder, settings = family_model(name), ("trainer.backend=megatron", "generator.backend=megatron")
+    if FAMILIES[name].on_megatron:
+        on_ranks(1, "cpu", _check_megatron, folder, settings)
+    else:
+        with pytest.raises(BadInput, match=f"cannot run this model, which is a {FAMILIES[name].model_type}"):
+            require_accepted(folder, plan_for(folder, *settings), (), is_worker=False)
+
+
+def _check_megatron(_, folder, settings):
+    check_parity(folder, "cpu", *settings)
 
 
 @pytest.mark.slow

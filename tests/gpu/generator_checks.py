@@ -60,13 +60,19 @@ def check_parity(folder, device, *overrides):
     sampling = Sampling(3, 12, 1.0, records_experts=plan.recipe.rollout.router_replay)
     for step in (1, 2):
         groups = scored(generator.generate_groups(step - 1, LONG_PROMPTS[:2], sampling))
-        generator.sleep()
+        first, sampled = groups[0], groups[0].completions[0]
+        assert (np.abs(sampled.logprobs - _plain(plain_model(folder), first, sampled, plan)).max() < 1e-3) == (
+            step == 1
+        )
+        if not plan.shares_weights:
+            generator.sleep()
         metrics = trainer.train_on(step, groups)
         assert metrics["logprob_error"] < 1.001
         assert not sampling.records_experts or (
             groups[0].prompt_experts is not None and metrics["router_mismatch"] < 0.01
         )
-        refit(trainer, generator, step)
+        if not plan.shares_weights:
+            refit(trainer, generator, step)
 
 
 def check_episodes(folder, device, *overrides):

@@ -1,5 +1,7 @@
 """The GPU's attention with real values, on a CPU."""
 
+from itertools import chain
+
 import pytest
 import torch
 from hypothesis import example, given
@@ -8,17 +10,19 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 from gpu.trainers.block_mask import BLOCK, block_mask_of
 from gpu.trainers.fsdp import FsdpTrainer
+from grpo.planning.memory import compiles_layers
 from tests.gpu.test_trainer import gradient_of, relative_gap
 from tests.support.flex_on_cpu import flex_on_cpu
 from tests.support.parts import made_up_groups, plain_loss, plain_model, plan_for
 
 SIZES = st.integers(1, 400) | st.sampled_from([BLOCK, 2 * BLOCK])
+SHAPES = st.lists(st.tuples(SIZES, st.lists(SIZES | st.just(0), max_size=3)), min_size=1, max_size=3)
 TABLES = [
     f"{kind}{side}_{part}" for kind in ("", "full_") for side in ("kv", "q") for part in ("num_blocks", "indices")
 ]
 
 
-@given(st.lists(st.tuples(SIZES, st.lists(SIZES | st.just(0), max_size=3)), min_size=1, max_size=3), st.integers(0, 2))
+@given(SHAPES, st.integers(0, 2))
 @example([(200, [0, 400, 300])], 0)
 def test_the_blocks_are_those_that_torch_finds_by_testing_every_pair(shapes, padding):
     length = BLOCK * (padding - sum(prompt + sum(branches) for prompt, branches in shapes) // -BLOCK)
@@ -27,6 +31,35 @@ def test_the_blocks_are_those_that_torch_finds_by_testing_every_pair(shapes, pad
     assert ours.seq_lengths == theirs.seq_lengths
     for table in TABLES:
         torch.testing.assert_close(getattr(ours, table), getattr(theirs, table), atol=0, rtol=0)
+
+
+@given(SHAPES, SIZES)
+def test_with_a_window_no_block_is_skipped_or_left_unmasked_wrongly(shapes, window):
+    positions = torch.tensor(
+        [at for p, branches in shapes for at in chain(range(p), *(range(p, p + b) for b in branches))]
+    )
+    length, tokens = BLOCK * -(len(positions) // -BLOCK), len(positions)
+    plain, ours = (block_mask_of(shapes, length, torch.device("cpu"), size) for size in (None, window))
+    pairs = None, None, torch.arange(length)[:, None], torch.arange(length)
+    seen = ours.mask_mod(torch.tensor(0), *pairs[1:])
+    expected = plain.mask_mod(*pairs)[:tokens, :tokens] & (positions[:, None] - positions < window)
+    assert torch.equal(seen[:tokens, :tokens], expected) and seen.diagonal().all()
+    blocks = seen.view(length // BLOCK, BLOCK, -1, BLOCK).transpose(1, 2).flatten(2)
+    full = BlockMask.from_kv_blocks(ours.full_kv_num_blocks, ours.full_kv_indices).to_dense()[0, 0].bool()
+    assert blocks[full].all() and not blocks[~ours.to_dense()[0, 0].bool()].any()
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gemma4", "gpt-oss", "qwen3.5"])
+def test_the_flex_gradient_holds_with_windows_caps_sinks_and_recurrence(family_model, monkeypatch, family):
+    groups, model = made_up_groups(), plain_model(folder := family_model(family))
+    plain_loss(model, groups).backward()
+    plan = plan_for(folder, "trainer={microbatch_tokens: 128, activation_checkpointing: true}")
+    monkeypatch.setattr(type(plan), "compiles_layers", compiles_layers(plan.recipe, plan.architecture))
+    with flex_on_cpu() as graphs:
+        trainer = FsdpTrainer(folder, plan)
+        trainer._packer._flex = True
+        assert relative_gap(gradient_of(trainer, groups), model) < 1e-4
+    assert any("flex_attention" in graph.code for graph in graphs)
 
 
 def test_the_mask_of_a_long_row_needs_no_compiler(monkeypatch):

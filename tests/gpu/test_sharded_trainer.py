@@ -44,6 +44,16 @@ def test_one_two_and_three_workers_give_one_gradient_with_skewed_and_empty_share
             assert held < 1.4 * whole / len(shares)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "gpt-oss", "qwen3.5-moe"])
+def test_so_do_two_workers_from_a_makers_own_files(family_model, on_ranks, family, device):
+    folder, groups = family_model(family), made_up_groups()
+    plan = plan_for(folder, "trainer={microbatch_tokens: 60, activation_checkpointing: true}", device=device)
+    expected, *_ = _gradient(ranks.Ranks(), folder, plan, [groups])
+    results = on_ranks(2, device, _gradient, folder, plan, [groups[:1], groups[1:]])
+    torch.testing.assert_close(dict(ChainMap(*(found for found, _, _ in results))), expected, atol=1e-4, rtol=1e-3)
+
+
 def _step(own, folder, plan, groups, restore_from, save_to):
     trainer = FsdpTrainer(folder, plan, own)
     if restore_from:

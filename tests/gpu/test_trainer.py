@@ -36,12 +36,12 @@ def as_sampled(groups, trainer):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("kind", ["llama", "qwen3", "moe", "sliding", "recurrent", "gpt2"])
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "moe", "sliding", "recurrent", "chunked", "gpt2"])
 def test_gradient_equals_the_plain_one_at_any_microbatch_size(tiny, kind, device):
     groups, model = made_up_groups(), plain_model(tiny(kind))
     plain_loss(model, groups, temperature=0.6).backward()
     plan = plan_for(tiny(kind), "rollout.temperature=0.6", device=device)
-    assert plan.architecture.mixing.why_no_trees is None
+    assert (plan.architecture.mixing.why_no_trees is None) == (kind != "chunked")
     trainer = FsdpTrainer(tiny(kind), plan)
     for trainer.microbatch_tokens in (1, 30, 64, 4096):
         assert relative_gap(gradient_of(trainer, groups), model) < 1e-4

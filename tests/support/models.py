@@ -68,6 +68,11 @@ KINDS = {
     # Its router is a linear layer.
     "linear-router": ("phimoe", COMMON | {"num_local_experts": 4, "num_experts_per_tok": 2}),
     "recurrent": ("qwen3_next", COMMON | _EXPERTS | _RECURRENT),
+    # Its `base_model` has the output layer, and its attention goes in chunks.
+    "chunked": (
+        "llama4_text",
+        COMMON | {"intermediate_size_mlp": 64, "num_local_experts": 2, "attention_chunk_size": 8},
+    ),
     "gpt2": (
         "gpt2",
         {"vocab_size": VOCABULARY, "n_embd": 64, "n_layer": 2, "n_head": 2, "bos_token_id": BOS, "eos_token_id": EOS},
