@@ -20,11 +20,12 @@ def read_config(folder: Path) -> Any:
 
 def is_wrapped(config: Any) -> bool:
     """Whether the language model stands inside a larger one, beside towers for images or sound."""
-    return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
+    return auto_class(config) is AutoModelForImageTextToText and config.get_text_config() is not config
 
 
 def auto_class(config: Any) -> Any:
-    return AutoModelForImageTextToText if is_wrapped(config) else AutoModelForCausalLM
+    takes_images = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
+    return AutoModelForImageTextToText if takes_images else AutoModelForCausalLM
 
 
 def building_options(config: Any, dtype: torch.dtype) -> dict[str, Any]:

@@ -81,6 +81,8 @@ def read_architecture(folder: Path, settings: Model | None = None) -> Architectu
 
 def _architecture(folder: Path, stored: Tensors, settings: Model | None, has_images: bool) -> Architecture:
     model = _built(folder)
+    if model.get_output_embeddings() is None:
+        raise BadInput(f"`model.name`: {type(model).__name__} has no output layer for tokens.")
     if stored:
         TensorNames(model, stored)
     try:

@@ -108,7 +108,7 @@ def attend(
         # A CPU's fused attention is faster in fp32.
         return _attend_by_runs(query.float(), key.float(), value.float(), mask, scale, cap, sinks).to(query.dtype)
     # Flex attention is fused only when compiled, by itself or as part of a layer.
-    flex = flex_attention if torch.compiler.is_compiling() else _compiled_flex_attention()
+    flex: Any = flex_attention if torch.compiler.is_compiling() else _compiled_flex_attention()
     capped = (lambda score, *_: (score / cap).tanh() * cap) if cap else None
     options = {"score_mod": capped, "block_mask": mask, "scale": scale, "enable_gqa": True}
     output: torch.Tensor

@@ -43,7 +43,8 @@ class DeltaNet(GatedDeltaNet):
         super().__init__(*arguments, **options)
         self._recurrence: TreeRecurrence | None = None
         self.kernel = self.gated_delta_rule
-        vars(self)["gated_delta_rule"] = self._delta_rule  # Transformer Engine's kernel is a submodule of that name.
+        # Past torch, for which Transformer Engine's kernel is a submodule of that name.
+        object.__setattr__(self, "gated_delta_rule", self._delta_rule)
 
     def forward(
         self, hidden_states: torch.Tensor, attention_mask: Any, inference_context: Any = None, **options: Any
