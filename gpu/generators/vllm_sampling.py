@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from vllm import SamplingParams
@@ -44,12 +45,12 @@ class VllmStream:
             self._drawn[name] = sample_id, [], []
 
     def advance(self) -> dict[SampleId, Sample]:
-        finished = {}
-        for output in self._engine.engine_core.get_output().outputs:
+        finished, step = {}, self._engine.engine_core.get_output()
+        for at, output in enumerate(step.outputs):
             sample_id, ids, logprobs = self._drawn[output.request_id]
             if output.new_token_ids:  # Always one token: speculative decoding is not allowed.
                 ids += output.new_token_ids
-                logprobs.append(output.new_logprobs.logprobs.item())
+                logprobs.append(_logprob(step, at))
             if self._sampling.records_experts and output.routed_experts is not None:
                 self._experts[output.request_id].append(output.routed_experts[:, self._expert_layers])
             if output.finish_reason is not None:
@@ -74,3 +75,10 @@ class VllmStream:
             detokenize=False,
             skip_clone=True,
         )
+
+
+def _logprob(step: Any, at: int) -> float:
+    """vLLM 0.26 has it in each output, and later releases in one array for the step."""
+    if packed := getattr(step, "packed_logprobs", None):
+        return float(packed.logprobs[packed.cu_num_generated_tokens[at], 0])
+    return float(step.outputs[at].new_logprobs.logprobs.item())

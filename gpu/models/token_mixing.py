@@ -12,6 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from checkpoints.model_config import auto_class
 from gpu.models.delta_net import delta_net_layers
 from gpu.models.transformers_model import attention, decoder_layers, without_head
+from gpu.models.windows import is_window_mask, window_mask, window_of
 from grpo.planning.architecture import TokenMixing
 
 _IMPLEMENTATION = "grpoflow_trial"
@@ -83,20 +84,20 @@ def _followed_pass(model: Any) -> _Trial:
     return trial
 
 
-def _mask(local_size: int | None = None, use_vmap: bool = False, **_: Any) -> int | None:
+def _mask(use_vmap: bool = False, **options: Any) -> torch.Tensor | None:
     """`use_vmap` marks a mask with rules of the model's own."""
     _trial.get().is_replaceable &= not use_vmap
-    return local_size
+    return window_mask(**options)
 
 
 def _attend(
     module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any, **options: Any
 ) -> tuple[torch.Tensor, None]:
     trial = _trial.get()
-    is_ours = isinstance(attention_mask, int | None)
+    is_ours = is_window_mask(attention_mask)
     trial.is_replaceable &= is_ours and getattr(module, "is_causal", True) and options.pop("marker", None) is not None
     trial.calls += 1
-    trial.windows |= {attention_mask} if is_ours else set()
+    trial.windows |= {window_of(attention_mask)} if is_ours else set()
     trial.options |= {name for name, given in options.items() if given is not None}
     return query.new_empty((*query.shape[:3], value.shape[-1])).transpose(1, 2).contiguous(), None
 

@@ -9,6 +9,7 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from gpu.models.windows import window_mask, window_of
 from gpu.trainers.tree_recurrence import TreeRecurrence
 from grpo.algorithm.packing import Shapes
 
@@ -72,17 +73,12 @@ def _compiled_flex_attention() -> Any:
     return torch.compile(flex_attention, dynamic=False)
 
 
-def _window(local_size: int | None = None, **_: Any) -> int | None:
-    """Stands in for a mask, so that the model itself tells each layer how far back it sees."""
-    return local_size
-
-
 def _attend(
     module: torch.nn.Module,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    attention_mask: int | None,
+    attention_mask: torch.Tensor | None,
     *,
     trees: Trees,
     scaling: float | None = None,
@@ -90,7 +86,7 @@ def _attend(
     s_aux: torch.Tensor | None = None,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
-    output = attend(query, key, value, trees.masks[attention_mask], scaling, softcap, s_aux)
+    output = attend(query, key, value, trees.masks[window_of(attention_mask)], scaling, softcap, s_aux)
     return output.transpose(1, 2).contiguous(), None
 
 
@@ -164,4 +160,4 @@ def _with_sinks(output: torch.Tensor, log_sums: torch.Tensor, sinks: torch.Tenso
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)
-AttentionMaskInterface.register(IMPLEMENTATION, _window)
+AttentionMaskInterface.register(IMPLEMENTATION, window_mask)

@@ -38,6 +38,7 @@ class Tokenizer:
         self.processor = processor_of(model_folder, settings.processor_args) if family_of(model_folder) else None
         if self.processor and self.processor.chat_template:
             self._tokenizer.chat_template = self.processor.chat_template
+        self._tokenizer.chat_template = _on_a_fixed_date(self._tokenizer.chat_template)
         template = self._tokenizer.chat_template if settings.chat_template else None
         if self.processor and not template:
             raise BadInput("A model that takes images needs its chat template, which says where they go.")
@@ -220,8 +221,16 @@ class Tokenizer:
             return applied(with_calls_as_text(messages))
 
     def _applied(self, messages: Messages, **options: Any) -> str:
-        options |= {"tokenize": False, "strftime_now": _TEMPLATE_DATE.strftime} | self._template_args
+        options |= {"tokenize": False} | self._template_args
         return str(self._tokenizer.apply_chat_template(in_parts(messages) if self.processor else messages, **options))
+
+
+def _on_a_fixed_date(template: Any) -> Any:
+    """Takes one template, several by name, or None."""
+    if isinstance(template, dict):
+        return {name: _on_a_fixed_date(one) for name, one in template.items()}
+    call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
+    return template and re.sub(call, lambda found: repr(_TEMPLATE_DATE.strftime(found[2])), template)
 
 
 def _rows(folder: Path) -> int | None:

@@ -113,6 +113,7 @@ def test_trainers_on_unequal_cards_all_take_the_smaller_ones_fit(project, null_g
         ]
         settings += [
             "generator.workers=1",
+            "publish.enabled=false",  # This GPU computes nothing, so the model could not be proved.
             "rollout={prompts: 256, max_new_tokens: 2}",
             "data.eval=null",
             "rewards=[rewards.py:noise]",

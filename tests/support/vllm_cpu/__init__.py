@@ -1,8 +1,15 @@
 """A vLLM platform plugin that runs the CUDA wheel's engine on a CPU, with torch in place of the missing kernels."""
 
 import os
+from importlib.metadata import distributions
 
 from tests.support.needs import REPOSITORY
+
+HAS_FIRST_RUNNER = any(found.version.startswith("0.26.") for found in distributions(name="vllm"))
+"""Later releases have only the model runner that is made of Triton kernels."""
+# vLLM counts on Triton where CUDA_VISIBLE_DEVICES is empty.
+_WITHOUT_TRITON = {"CUDA_VISIBLE_DEVICES": "-1", "VLLM_USE_V2_MODEL_RUNNER": "0"}
+_WITH_INTERPRETED_TRITON = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 
 
 def platform():
@@ -17,13 +24,11 @@ def plugin_environment(folder):
     return {
         # On a host where nothing is installed, the packages are on the inherited path.
         "PYTHONPATH": os.pathsep.join(filter(None, [str(folder), str(REPOSITORY), os.environ.get("PYTHONPATH")])),
-        "CUDA_VISIBLE_DEVICES": "-1",  # With an empty one, vLLM counts on Triton.
         "TORCHDYNAMO_DISABLE": "1",
-        "VLLM_USE_V2_MODEL_RUNNER": "0",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
-    }
+    } | (_WITHOUT_TRITON if HAS_FIRST_RUNNER else _WITH_INTERPRETED_TRITON)
 
 
 ENGINE_ON_CPU = (

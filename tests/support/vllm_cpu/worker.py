@@ -6,28 +6,26 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from vllm.forward_context import get_forward_context
-from vllm.model_executor.layers.fused_moe import cpu_fused_moe
-from vllm.model_executor.layers.fused_moe.layer import MoERunner
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 from vllm.utils.torch_utils import LayerNameType, _resolve_layer_name
 from vllm.v1.attention.backends.cpu_attn import ops
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+from tests.support.vllm_cpu import HAS_FIRST_RUNNER, experts
+
 
 class PlainTorchWorker(CPUWorker):
     def init_device(self):
         """Async scheduling waits for CUDA's events, and on a CPU all work is done at once."""
-        torch.cuda.Event = lambda **_: SimpleNamespace(record=lambda: None, synchronize=lambda: None)
-        torch.cuda.current_stream, torch.cuda.stream = lambda: None, nullcontext
+        if HAS_FIRST_RUNNER:
+            torch.cuda.Event = lambda **_: SimpleNamespace(record=lambda: None, synchronize=lambda: None)
+            torch.cuda.current_stream, torch.cuda.stream = lambda: None, nullcontext
         super().init_device()
 
     def load_model(self, **options):
-        """On a GPU, a layer's router reports its choices. The CPU's experts choose without it."""
         super().load_model(**options)
-        for module in self.get_model().modules():
-            if isinstance(module, MoERunner):
-                module.register_forward_hook(_report_choices)
+        experts.report_choices_of(self.get_model())
 
     def sleep(self, level=1):
         """Loses all of the model but its buffers, as a GPU does at level 2."""
@@ -37,16 +35,6 @@ class PlainTorchWorker(CPUWorker):
         for tensor in (*model.parameters(), *plain, *getattr(model, "deepstack_input_embeds", ())):
             if torch.is_tensor(tensor) and tensor.is_floating_point():
                 tensor.data.fill_(torch.nan)
-
-
-def _select_experts(usual=cpu_fused_moe.select_experts, **options):
-    weights, _select_experts.latest = usual(**options)
-    return weights, _select_experts.latest
-
-
-def _report_choices(layer, *_):
-    if layer.router.capture_fn:
-        layer.router.capture_fn(_select_experts.latest)
 
 
 def _store(key, value, key_cache, value_cache, slots, *_, **__):
@@ -106,7 +94,6 @@ def _map_slots(query_start_loc, positions, block_table, slots, block_size):
         slots[rows] = block_table[request, positions[rows] // block_size] * block_size + positions[rows] % block_size
 
 
-cpu_fused_moe.select_experts = _select_experts
 ops.cpu_attn_reshape_and_cache = _store
 ops.cpu_attention_with_kv_cache = _attend
 ops.cpu_attn_get_scheduler_metadata = lambda **_: None
