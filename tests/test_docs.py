@@ -1,4 +1,4 @@
-"""Keeps the manual true to the code. Run as a module, it writes the table of settings in docs/recipe.md."""
+"""Keeps the manual true to the code. Run as a module, it writes the tables of settings and of families."""
 
 import json
 import re
@@ -6,9 +6,11 @@ from typing import Literal, get_args, get_origin
 
 from grpo.config.recipe_files import load_recipe
 from grpo.config.recipe_messages import recipe_fields
+from tests.support.families import FAMILIES
 from tests.support.needs import REPOSITORY
 
 RECIPE_PAGE = REPOSITORY / "docs" / "recipe.md"
+MODELS_PAGE = REPOSITORY / "docs" / "models.md"
 
 
 def choices(annotation):
@@ -34,6 +36,24 @@ def test_the_table_of_settings_is_current():
     assert RECIPE_PAGE.read_text() == recipe_page()
 
 
+def models_page():
+    rows = [
+        "| Family | `fsdp` and `torch` | `megatron` | vLLM | Tool calls | Real weights |",
+        "|---|---|---|---|---|---|",
+    ]
+    for family in FAMILIES.values():
+        vllm = f"Not tested, as it has no {family.no_vllm_on_cpu} on a CPU" if family.no_vllm_on_cpu else "Yes"
+        cells = [family.title, "Yes", "Yes" if family.on_megatron else "Refused", vllm]
+        cells += [family.tool_format or "Taught in the prompt", family.real_weights or "Not run"]
+        rows.append(f"| {' | '.join(cells)} |")
+    return re.sub(r"(?<=-->\n\n)(\|.*\n)+", "\n".join(rows) + "\n", MODELS_PAGE.read_text())
+
+
+def test_the_table_of_families_is_current():
+    assert MODELS_PAGE.read_text() == models_page()
+    assert "| Gemma 4 | Yes |" in models_page()
+
+
 def test_links_lead_somewhere_and_the_recipes_shown_load(tmp_path):
     recipes = 0
     for page in (REPOSITORY / "README.md", *(REPOSITORY / "docs").glob("*.md")):
@@ -49,3 +69,4 @@ def test_links_lead_somewhere_and_the_recipes_shown_load(tmp_path):
 
 if __name__ == "__main__":
     RECIPE_PAGE.write_text(recipe_page())
+    MODELS_PAGE.write_text(models_page())

@@ -58,6 +58,7 @@ assert os.path.exists("out/model.safetensors") and run.model.name == "model"
 
 @pytest.mark.slow
 @pytest.mark.ray
+@pytest.mark.long
 def test_a_notebook_trains_with_its_own_function_and_the_run_resumes_without_it(served):
     served.add_modules_named_like_ours()
     (served.path / "helpers.py").write_text("import os\nSCALE = 8\ndef is_down(): return os.path.exists('down')")

@@ -16,13 +16,16 @@ from tests.gpu.generator_checks import check_parity
 from tests.gpu.test_trainer import gradient_of, relative_gap
 from tests.gpu.test_vllm_generator import on_cpu  # noqa: F401
 from tests.support.families import FAMILIES, WINDOW
-from tests.support.needs import require_module
+from tests.support.needs import DEVICES, long, require_module
 from tests.support.parts import made_up_groups, plain_logprobs, plain_loss, plain_model, plan_for
 from tests.support.vllm_cpu import ENGINE_ON_CPU
 
 # Towers, heads for multi-token prediction, and the keys of layers that share those of others.
 UNUSED = r"vision|visual|projector|mtp\.|eh_proj"
 SHARING = r"|layers\.[23]\.self_attn\.[kv]_"
+ON_VLLM = [name for name, family in FAMILIES.items() if not family.no_vllm_on_cpu]
+BRIDGED = ("gemma4-moe", "mistral3")
+"""Those whose configs vLLM 0.26 misreads."""
 
 
 @pytest.mark.slow
@@ -58,12 +61,13 @@ def test_it_is_checked_trained_and_published_whole(project, grpoflow, family_mod
     assert "quantization_config" not in config
 
 
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", FAMILIES)
-def test_its_tree_gradient_equals_that_of_plain_sequences(family_model, name):
+def test_its_tree_gradient_equals_that_of_plain_sequences(family_model, name, device):
     folder, groups = family_model(name), made_up_groups()
     assert len(groups[-1].prompt_ids) > 2 * WINDOW
     plain_loss(model := plain_model(folder), groups).backward()
-    trainer = FsdpTrainer(folder, plan_for(folder, "trainer.activation_checkpointing=true"))
+    trainer = FsdpTrainer(folder, plan_for(folder, "trainer.activation_checkpointing=true", device=device))
     assert trainer._packer.as_trees
     for trainer.microbatch_tokens in (40, 4096):
         assert relative_gap(gradient_of(trainer, groups), model) < 1e-4
@@ -87,7 +91,7 @@ def _check_megatron(_, folder, settings):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name, family in FAMILIES.items() if not family.no_vllm_on_cpu])
+@pytest.mark.parametrize("name", [name if name in BRIDGED else long(name) for name in ON_VLLM])
 def test_vllm_has_parity_over_a_refit(family_model, on_cpu, name):  # noqa: F811
     replay = f"rollout.router_replay={'moe' in name}"
     on_cpu(check_parity, family_model(name), "cpu", "generator.backend=vllm", ENGINE_ON_CPU, replay)

@@ -124,11 +124,18 @@ class Family:
     on_megatron: bool = False
     no_vllm_on_cpu: str | None = None
     """Why vLLM cannot run it without a GPU."""
-    has_run_real_weights: bool = False
+    real_weights: str | None = None
 
 
 FAMILIES = {
-    "llama": Family("Llama", "llama", "llama3_1", tool_format="Llama", on_megatron=True, has_run_real_weights=True),
+    "llama": Family(
+        "Llama",
+        "llama",
+        "llama3_1",
+        tool_format="Llama",
+        on_megatron=True,
+        real_weights="SmolLM2, and SmolVLM with `fsdp`",
+    ),
     "qwen3": Family("Qwen3", "qwen3", "qwen3", tool_format="Hermes", on_megatron=True),
     "qwen3-moe": Family("Qwen3 MoE", "qwen3_moe", "qwen3", _EXPERTS, tool_format="Hermes", on_megatron=True),
     "qwen3-next": Family(
