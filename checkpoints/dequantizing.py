@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import accumulate, groupby
 from pathlib import Path
 
 import torch
@@ -10,9 +10,9 @@ from safetensors import safe_open
 
 from checkpoints.safetensors_index import stored_tensors
 from checkpoints.tensor_files import SAFETENSORS_DTYPES
-from checkpoints.tensor_names import layer_of
 from grpo.errors import Damaged
 
+_SHARD_BYTES = 2 * 10**9
 _FP8 = ("F8_E4M3", "F8_E5M2")
 _FP8_SCALES = "_scale_inv"
 _MX_VALUES, _MX_SCALES = "_blocks", "_scales"
@@ -39,9 +39,10 @@ class DequantizedFolder:
                 raise Damaged(f"it holds {name} as {tensor.dtype}, in a quantized form that cannot be read here")
             self.described[name] = torch.empty(shape, dtype=dtype, device="meta")
 
-    def layers(self) -> Iterator[dict[str, torch.Tensor]]:
-        for _, names in groupby(sorted(self.described), layer_of):
-            yield {name: self.read(name) for name in names}
+    def shards(self) -> Iterator[dict[str, torch.Tensor]]:
+        ends = accumulate(tensor.nbytes for tensor in self.described.values())
+        for _, members in groupby(zip(self.described, ends, strict=True), lambda member: member[1] // _SHARD_BYTES):
+            yield {name: self.read(name) for name, _ in members}
 
     def read(self, name: str) -> torch.Tensor:
         if name not in self._stored:

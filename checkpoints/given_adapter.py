@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from peft.utils import ModulesToSaveWrapper
 
 from checkpoints.adapters import PREFIX
 from checkpoints.config_changes import embedding_and_head
+from checkpoints.model_config import is_wrapped
 from checkpoints.model_files import ADAPTER_WEIGHTS, read_adapter_config
 from checkpoints.tensor_files import SafetensorsFolder, write_shards
 from checkpoints.tensor_names import TensorNames, empty_model, layer_of
@@ -50,7 +51,7 @@ class GivenAdapter:
             _set(model, name, torch.zeros(()).expand(parameter.shape))
         if self._was_tied:
             ends[1].weight = ends[0].weight
-        adapted = _load(model, folder)
+        adapted = _load(model, folder, self._tensors)
         if self._was_tied and ends != (model.get_input_embeddings(), model.get_output_embeddings()):
             self.config_changes["tie_word_embeddings"] = False  # The adapter changes one of them.
         self._has_own_embedding = isinstance(model.get_input_embeddings(), ModulesToSaveWrapper)
@@ -145,13 +146,17 @@ def _require_mergeable(config: dict[str, Any]) -> None:
             raise BadInput(f"`model.name`: the adapter {fault}. {_REMEDY}")
 
 
-def _load(model: torch.nn.Module, folder: Path) -> Any:
+def _load(model: Any, folder: Path, tensors: Collection[str]) -> Any:
     failure = "`model.name`: the adapter does not fit the model that it goes on"
     try:
         config = LoraConfig.from_pretrained(str(folder))
+        renamed = dict(getattr(model, "_checkpoint_conversion_mapping", {}))
+        if is_wrapped(model.config) and any(name.startswith("base_model.model.model.layers.") for name in tensors):
+            # It was trained on the language model alone, as AutoModelForCausalLM loads Qwen3.5.
+            path = next(name for name, module in model.named_modules() if module is model.get_decoder())
+            renamed[r"^model\.(?=layers|embed_tokens|norm)"] = f"{path}."
         adapted = PeftModel(model, config, low_cpu_mem_usage=True)
         options: dict[str, Any] = {"torch_device": "cpu", "low_cpu_mem_usage": True, "strict_adapter_check": "ignore"}
-        renamed = getattr(model, "_checkpoint_conversion_mapping", {})
         loaded = adapted.load_adapter(str(folder), "default", key_mapping=renamed, **options)
     except Exception as error:  # PEFT has no one class for files that it cannot use.
         raise BadInput(f"{failure}: {' '.join(str(error).split())[:400]}") from None

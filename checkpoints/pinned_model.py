@@ -113,7 +113,7 @@ def _write_dequantized(folder: Path, target: Path, config_changes: Mapping[str, 
     from checkpoints.tensor_files import write_shards
 
     describe_dequantized(folder, target, config_changes)
-    write_shards(DequantizedFolder(folder).layers(), target)
+    write_shards(DequantizedFolder(folder).shards(), target)
 
 
 def _link_or_copy(file: Path, target: Path) -> None:

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from checkpoints.base_model import as_code
+from checkpoints.model_config import auto_class, read_config
 from checkpoints.publishing.usage import usage_example
 from checkpoints.store import Manifest
 from grpo.algorithm.evaluations import Evaluation, percent
 from grpo.config.recipe_files import dump_recipe
+from grpo.data.images.families import family_of
 
 _SHOWN = {"steps", "seed", "skip_steps", "rollout", "algorithm", "optimizer", "evaluate"}
 
@@ -26,7 +28,12 @@ def lineage_of(manifest: Manifest) -> list[str]:
     return found + manifest.model.ancestry
 
 
-def trained_card(manifest: Manifest, *, adapter: bool = False, sees_images: bool = False) -> str:
+def trained_card(manifest: Manifest, files: Path, *, adapter: bool = False) -> str:
+    """`files` has the model's config."""
+    sees_images, kind = (
+        family_of(files) is not None,
+        auto_class(read_config(files)).__name__.removeprefix("AutoModelFor"),
+    )
     recipe, model = manifest.recipe, (adapter and manifest.model.adapts) or manifest.model
     own, parent, *ancestors = lineage_of(manifest)
     text = _header(model.name if model.commit else None, "peft" if adapter else "transformers", sees_images)
@@ -37,7 +44,7 @@ def trained_card(manifest: Manifest, *, adapter: bool = False, sees_images: bool
     elif recipe.model.lora:
         text += "Its LoRA adapter is merged into the weights.\n"
     text += "The base model's licence applies.\n"
-    example = _fenced(usage_example(manifest, adapter=adapter, sees_images=sees_images), "python")
+    example = _fenced(usage_example(manifest, adapter=adapter, sees_images=sees_images, kind=kind), "python")
     sections = {"Usage": [*_prompting(manifest), example, *_serving(manifest, adapter)]}
     if evaluations := [one for one in manifest.history if one.reward is not None]:
         sections["Evaluation"] = [*_evaluation(evaluations, is_a_later_stage=len(ancestors) > 0)]

@@ -21,7 +21,6 @@ from checkpoints.store import Manifest
 from checkpoints.tensor_files import SAFETENSORS_DTYPES, DcpFolder, SafetensorsFolder, TensorSource
 from checkpoints.tensor_names import empty_model
 from grpo.config.recipe import Lora
-from grpo.data.images.families import family_of
 from grpo.data.images.processor import processor_files
 from grpo.data.stop_tokens import stop_ids_in
 from grpo.errors import BadInput, PermanentError, some_of
@@ -39,7 +38,7 @@ def from_checkpoint(folder: Path, manifest: Manifest, *, adapter: bool = False) 
         dtypes={name: SAFETENSORS_DTYPES[dtype] for name, dtype in manifest.source_dtypes.items()},
         sources=[trained],
         companions=companion_files(files),
-        card=trained_card(manifest, adapter=adapter, sees_images=family_of(files) is not None),
+        card=trained_card(manifest, files, adapter=adapter),
         step=manifest.step,
         written=processor_files(files, recipe.data.processor_args) | _generation_config(files, manifest.stop_ids),
         rounding=None if lora else recipe.model.rounding_in_force,

@@ -5,8 +5,9 @@ from grpo.data.images.references import MARK
 from grpo.data.shapes import template_variables
 
 
-def usage_example(manifest: Manifest, *, adapter: bool, sees_images: bool) -> str:
-    loader, kind = ("AutoProcessor", "ImageTextToText") if sees_images else ("AutoTokenizer", "CausalLM")
+def usage_example(manifest: Manifest, *, adapter: bool, sees_images: bool, kind: str) -> str:
+    """`kind` is the end of the name of transformers' auto class."""
+    loader = "AutoProcessor" if sees_images else "AutoTokenizer"
     imports = [
         *["from jinja2 import Template"] * bool(manifest.recipe.data.template),
         *["from peft import PeftModel"] * adapter,

@@ -1,22 +1,37 @@
-"""Bridges the places where vLLM 0.26 expects an older transformers than 5.17."""
+"""Bridges the places where vLLM reads a model's config otherwise than transformers does."""
 
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from packaging.version import Version
 from vllm import ModelRegistry
 
+from checkpoints.model_config import read_config
+from checkpoints.model_files import has_weights
+from checkpoints.safetensors_index import stored_tensors
+from grpo.errors import BadInput
 
-def bridging_arguments(config: Any) -> dict[str, Any]:
+
+def bridging_arguments(folder: Path) -> dict[str, Any]:
     """Prepares this process for that model, and returns further arguments of the engine."""
-    if Version(version("vllm")) >= Version("0.27"):
-        return {}
-    if config.model_type == "mistral3":
+    config, is_oldest = read_config(folder), Version(version("vllm")) < Version("0.27")
+    text = config.get_text_config()
+    if is_oldest and config.model_type == "mistral3":
         _import_mistral3()
-    override = {"gemma4_text": _with_global_heads, "ministral3": _with_own_scaling}.get(
-        config.get_text_config().model_type
-    )
-    return {"hf_overrides": override} if override else {}
+    if is_oldest and text.model_type == "gemma4_text":
+        _require_unused_norms(folder, text.num_hidden_layers)
+        return {"hf_overrides": _with_global_heads}
+    return {"hf_overrides": _with_own_scaling} if text.model_type == "ministral3" else {}
+
+
+def _require_unused_norms(folder: Path, layers: int) -> None:
+    last = f"layers.{layers - 1}.self_attn.k_norm.weight"
+    if has_weights(folder) and not any(name.endswith(last) for name in stored_tensors(folder)):
+        raise BadInput(
+            "vLLM 0.26 needs tensors of Gemma 4 that transformers leaves out when it saves one. "
+            "Install a newer vLLM, or set `generator.backend=torch`."
+        )
 
 
 def _with_own_scaling(config: Any) -> Any:

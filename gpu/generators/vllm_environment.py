@@ -18,6 +18,7 @@ _DEFAULTS = {
     "VLLM_USE_FLASHINFER_SAMPLER": "0",  # It never serves a seeded request, but vLLM would import FlashInfer for it.
     "VLLM_USE_DEEP_GEMM": "0",  # It compiles with nvcc, and only quantized models use it.
     "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",  # It maps the other ranks' GPUs, and each rank sees only its own.
+    "VLLM_ALLREDUCE_USE_FLASHINFER": "0",  # So does this one, which vLLM 0.36 has on.
 }
 _FLASHINFER_SWITCHES = ("VLLM_USE_FLASHINFER_SAMPLER", "VLLM_ALLREDUCE_USE_FLASHINFER")
 _FLASHINFER_WORDS = ("flashinfer", "trtllm", "fuse_allreduce_rms")

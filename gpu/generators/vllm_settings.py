@@ -60,7 +60,7 @@ def engine_arguments(model_folder: Path, plan: Plan) -> dict[str, Any]:
         "enable_sleep_mode": plan.device == "cuda" and plan.recipe.generator.colocated,
         "enable_return_routed_experts": plan.recipe.rollout.router_replay,
     }
-    ours |= bridging_arguments(read_config(model_folder))
+    ours |= bridging_arguments(model_folder)
     if plan.architecture.is_wrapped and plan.architecture.trains_on_text_alone:
         ours |= {"language_model_only": True}
     elif plan.architecture.sees_images:

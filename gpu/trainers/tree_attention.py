@@ -16,6 +16,9 @@ from grpo.algorithm.packing import Shapes
 IMPLEMENTATION = "grpoflow_tree"
 # Short branches share one SDPA call. Beyond this, the scores that its mask throws away cost more than a call.
 _RUN_TOKENS = 128
+# torch's own blocks overflow a GPU's shared memory for heads such as Gemma 4's 512 and DeepSeek's 192.
+_SMALL_BLOCKS = {"fwd_BLOCK_M": 32, "fwd_BLOCK_N": 16, "num_stages": 1, "num_warps": 4}
+_SMALL_BLOCKS |= {f"bwd_BLOCK_{side}": 16 for side in ("M1", "N1", "M2", "N2")}
 
 
 @dataclass(frozen=True)
@@ -106,7 +109,9 @@ def attend(
     # Flex attention is fused only when compiled, by itself or as part of a layer.
     flex: Any = flex_attention if torch.compiler.is_compiling() else _compiled_flex_attention()
     capped = (lambda score, *_: (score / cap).tanh() * cap) if cap else None
-    options = {"score_mod": capped, "block_mask": mask, "scale": scale, "enable_gqa": True}
+    options: dict[str, Any] = {"score_mod": capped, "block_mask": mask, "scale": scale, "enable_gqa": True}
+    if (size := query.shape[-1]) > 128 and size != 256:
+        options["kernel_options"] = _SMALL_BLOCKS
     output: torch.Tensor
     if sinks is None:
         output = flex(query, key, value, **options)

@@ -14,6 +14,7 @@ Schemas = Mapping[str, dict[str, Any]]
 Reader = Callable[[str, Schemas], list[ToolCall]]
 
 _MAX_NESTING = 50
+_CUT_OFF = ToolCall("", {}, "it ends in the middle of its arguments")
 _DEEPSEEK, _DSML = "<\uff5ctool\u2581{}\uff5c>", "\uff5cDSML\uff5c"
 _JSON = json.JSONDecoder(strict=False)  # Models write line breaks into strings.
 
@@ -76,7 +77,8 @@ def _dsml(reply: str, schemas: Schemas) -> list[ToolCall]:
         for field in re.split(rf'<{_DSML} ?parameter name="', body)[1:]:
             header, _, text = field.partition(f"</{_DSML}")[0].partition(">")
             arguments[header.partition('"')[0]] = text if 'string="true"' in header else _typed(text, {})
-        calls.append(ToolCall(body.partition('"')[0], arguments))
+        is_closed = re.search(rf"</{_DSML} ?invoke>", body)
+        calls.append(ToolCall(body.partition('"')[0], arguments) if is_closed else _CUT_OFF)
     return calls
 
 
@@ -88,7 +90,9 @@ def _glm(reply: str, schemas: Schemas) -> list[ToolCall]:
         for key, _, rest in (field.partition("</arg_key>") for field in fields):
             text = rest.partition("<arg_value>")[2].partition("</arg_value>")[0]
             arguments[key.strip()] = text if _is_text(kinds.get(key.strip(), {})) else _typed(text, {})
-        calls.append(ToolCall(name.strip(), arguments))
+        calls.append(
+            ToolCall(name.strip(), arguments) if all("</arg_value>" in field for field in fields) else _CUT_OFF
+        )
     return calls
 
 
@@ -119,7 +123,7 @@ def _python(opening: str, closing: str, reply: str, schemas: Schemas) -> list[To
             for line in ast.parse(body.strip()).body:
                 value: Any = line.value if isinstance(line, ast.Expr) else line
                 calls += map(_python_call, value.elts if isinstance(value, ast.List) else [value])
-        except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        except (SyntaxError, ValueError, TypeError, ArithmeticError, RecursionError, MemoryError):
             calls.append(ToolCall("", {}, "it is no call with named arguments that are plain values"))
     return calls
 

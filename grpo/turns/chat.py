@@ -38,7 +38,12 @@ class Chat:
         self._tools = [{"type": "function", "function": schema} for schema in schemas.values()] or None
         opening = self._opening() if schemas else ""
         self.lists_tools = bool(schemas) and all(name in opening for name in schemas)
+        # DeepSeek-V3's template writes calls only for a message whose content is None.
+        self._beside_calls: str | None = ""
         found, call = self._format_of_template() if schemas else (None, "")
+        if schemas and not found:
+            self._beside_calls = None
+            found, call = self._format_of_template()
         # DeepSeek's templates write calls, and leave it to the prompt to list the tools. Models that were distilled
         # from it have those templates too, but not the tokens.
         is_taught = self.lists_tools or (found == "DeepSeek" and _DEEPSEEK_CALLS in tokens)
@@ -68,7 +73,7 @@ class Chat:
         """The text between two replies: the end-of-turn token if any, the observations, and the next turn's header."""
         is_call = self.native_format and observations[0]["role"] == "tool"
         called = [ToolCall(result["name"], {"text": _SAID}) for result in observations] if is_call else []
-        reply = assistant_message("" if is_call else _SAID, called)
+        reply = assistant_message(self._beside_calls if is_call else _SAID, called)
         if is_call:  # Gemma's template finds the name for a result by its call's id.
             observations = [result | {"tool_call_id": f"call{at:05d}"} for at, result in enumerate(observations, 1)]
             for call, result in zip(reply["tool_calls"], observations, strict=True):
@@ -96,7 +101,7 @@ class Chat:
 
     def _format_of_template(self) -> tuple[str | None, str]:
         """Renders a call, and sees which reader gets it back. Also returns that call as it is written."""
-        called = [_OPENING, assistant_message("", [_TRIED_CALL]), tool_message(_SAID, _SEEN)]
+        called = [_OPENING, assistant_message(self._beside_calls, [_TRIED_CALL]), tool_message(_SAID, _SEEN)]
         try:
             whole = self._render(called, self._tools)
             end = self._end_of_call(whole)
@@ -113,7 +118,7 @@ def _first_after_reply(marked: str, marks: Collection[str]) -> int | None:
     return min((at for mark in marks if (at := marked.find(mark, start, end)) >= 0), default=None)
 
 
-def assistant_message(text: str, calls: list[ToolCall]) -> dict[str, Any]:
+def assistant_message(text: str | None, calls: list[ToolCall]) -> dict[str, Any]:
     listed = [
         {"type": "function", "id": CALL_ID, "function": {"name": call.name, "arguments": call.arguments}}
         for call in calls

@@ -49,7 +49,7 @@ KINDS = {
 
 
 def surveyed(model, tmp_path, *overrides):
-    return survey_model(model, load_recipe("quickstart", overrides), tmp_path / "scratch")
+    return survey_model(model, load_recipe("quickstart", overrides), tmp_path / "scratch", has_images=True)
 
 
 def merged(name, tmp_path, **options):

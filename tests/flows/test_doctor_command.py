@@ -47,6 +47,7 @@ def lines(shown):
 
 
 @pytest.mark.ray
+@pytest.mark.long
 def test_it_passes_on_this_cpu_and_says_what_it_left_out(untouched):
     shown = untouched.command("doctor")
     assert lines(shown) == ON_A_CPU and len(shown.splitlines()) == len(NAMES) + 1

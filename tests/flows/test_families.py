@@ -6,7 +6,9 @@ import re
 import numpy as np
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 from checkpoints.journal.group_files import GroupReader
 from gpu.models.megatron.acceptance import require_accepted
@@ -56,9 +58,22 @@ def test_it_is_checked_trained_and_published_whole(project, grpoflow, family_mod
     unchanged = {key for key, tensor in after.items() if torch.equal(tensor.float(), before[key].float())}
     idle = {key for key in after if re.search(UNUSED + SHARING * (name == "gemma4"), key)}
     assert idle <= unchanged and not [key for key in unchanged - idle if after[key].ndim > 1]
+    assert ("AutoModelForImageTextToText" in (published / "README.md").read_text()) == bool(family.wrapper)
     config = json.loads((published / "config.json").read_text())
     assert config["architectures"] == json.loads((given / "config.json").read_text())["architectures"]
     assert "quantization_config" not in config
+
+
+@pytest.mark.slow
+def test_an_adapter_of_the_bare_language_model_starts_a_run_with_lora_of_its_own(project, inline, family_model):
+    folder, ids = family_model("qwen3.5"), torch.arange(20)[None]
+    bare = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    adapted = get_peft_model(bare, LoraConfig(target_modules=["q_proj", "in_proj_qkv"], init_lora_weights=False))
+    adapted.save_pretrained(project.path / "adapter")
+    project.flow(f"model.name={project.path / 'adapter'}", "model.lora.rank=2", "steps=2", "data.eval=null")
+    merged = plain_model(project.path / "run" / "base-model")
+    torch.testing.assert_close(merged(ids).logits, adapted.eval()(ids).logits, atol=1e-4, rtol=0)
+    assert max(line["logprob_error"] for line in project.learning()) < 1.001
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -36,7 +36,7 @@ def as_sampled(groups, trainer):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("kind", ["llama", "qwen3", "moe", "sliding", "recurrent", "chunked", "gpt2"])
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "moe", "sliding", "recurrent", "chunked", "wide-heads", "gpt2"])
 def test_gradient_equals_the_plain_one_at_any_microbatch_size(tiny, kind, device):
     groups, model = made_up_groups(), plain_model(tiny(kind))
     plain_loss(model, groups, temperature=0.6).backward()

@@ -71,6 +71,8 @@ def pageable_bytes(action):
         ("llama", ["model.lora.rank=4", "trainer.compile=true"]),
         ("sliding", []),
         ("recurrent", []),
+        long("wide-heads", ["model.dtype=bfloat16"]),
+        long("sinks", ["rollout.router_replay=true"]),
         ("idefics3", []),
         ("llama", [MEGATRON, "generator.backend=megatron"]),
         ("moe", [MEGATRON, "generator.backend=megatron", "trainer.activation_checkpointing=true"]),

@@ -50,7 +50,11 @@ OWN_END = {
     "gemma4": ("Gemma", "<|tool_response>"),
     "gptoss": ("gpt-oss", "<|call|>"),
 }
-ALL = TEMPLATES | OWN_END | {"inkling": (None, "<|content_model_end_sampling|>")}
+ALL = (
+    TEMPLATES
+    | OWN_END
+    | {"deepseekv3_v3": ("DeepSeek", END_OF_SENTENCE), "inkling": (None, "<|content_model_end_sampling|>")}
+)
 
 
 @pytest.fixture
@@ -113,6 +117,26 @@ def test_any_arguments_that_a_template_writes_are_read_back(with_template, name)
         assert tokenizer.chat.calls_in(whole.partition(ASKED["content"])[2].rpartition(stop)[0]) == [call]
 
     check()
+
+
+def test_a_template_that_writes_calls_only_without_content_is_read(with_template):
+    chat = with_template("deepseekv3_v3")[0].chat
+    between = chat.between_replies([tool_message("add", "the sum")])
+    assert (chat.native_format, between.startswith(END_OF_SENTENCE), "the sum" in between) == ("DeepSeek", True, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "reply"),
+    [
+        ("GLM", "<tool_call>echo<arg_key>text</arg_key><arg_value>half of"),
+        ("DeepSeek DSML", '<\uff5cDSML\uff5cinvoke name="ech'),
+        ("Gemma", '<|tool_call>call:echo{text:<|"|>half of'),
+        ("OLMo", f"<function_calls>add(a={'9' * 400}+1j)"),
+    ],
+    ids=range(4),
+)
+def test_a_call_that_is_cut_off_or_absurd_is_not_made(name, reply):
+    assert [bool(call.flaw) for call in FORMATS[name](reply, SCHEMAS)] == [True]
 
 
 def test_each_of_several_results_gets_its_own_tools_name(with_template):

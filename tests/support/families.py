@@ -28,6 +28,8 @@ _DELTA_NET = {
     "linear_num_value_heads": 4,
 }
 _MROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]}
+_MISTRAL_ROPE = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 32.0, "original_max_position_embeddings": 64}
+_MISTRAL_ROPE |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
 _TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 _QWEN_TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
 _GEMMA_4 = {
@@ -173,7 +175,7 @@ FAMILIES = {
         "Mistral 3",
         "mistral3",
         "mistral_medium_3_5",
-        {"model_type": "ministral3"},
+        {"model_type": "ministral3", "rope_parameters": _MISTRAL_ROPE},
         {"vision_config": _TOWER | {"head_dim": 16, "image_size": 28, "patch_size": 14}, "image_token_index": 383},
         in_fp8(None),
         "Mistral",
@@ -181,7 +183,7 @@ FAMILIES = {
     "deepseek-v3": Family(
         "DeepSeek-V3",
         "deepseek_v3",
-        "deepseekv3_v5",
+        "deepseekv3_v3",
         _ROUTED | _LATENT,
         None,
         _as_deepseek,

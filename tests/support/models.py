@@ -73,6 +73,8 @@ KINDS = {
         "llama4_text",
         COMMON | {"intermediate_size_mlp": 64, "num_local_experts": 2, "attention_chunk_size": 8},
     ),
+    "wide-heads": ("llama", COMMON | {"head_dim": 512}),
+    "sinks": ("gpt_oss", COMMON | {"sliding_window": 4, "num_local_experts": 4, "num_experts_per_tok": 2}),
     "gpt2": (
         "gpt2",
         {"vocab_size": VOCABULARY, "n_embd": 64, "n_layer": 2, "n_head": 2, "bos_token_id": BOS, "eos_token_id": EOS},
