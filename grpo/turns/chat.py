@@ -38,20 +38,17 @@ class Chat:
         self._tools = [{"type": "function", "function": schema} for schema in schemas.values()] or None
         opening = self._opening() if schemas else ""
         self.lists_tools = bool(schemas) and all(name in opening for name in schemas)
-        # DeepSeek-V3's template writes calls only for a message whose content is None.
-        self._beside_calls: str | None = ""
-        found, call = self._format_of_template() if schemas else (None, "")
-        if schemas and not found:
-            self._beside_calls = None
+        found, call, self._calling = None, "", _with_calls
+        for self._calling in (_with_calls, _with_two_calls_alone) if schemas else ():
             found, call = self._format_of_template()
+            if found:
+                break
         # DeepSeek's templates write calls, and leave it to the prompt to list the tools. Models that were distilled
         # from it have those templates too, but not the tokens.
         is_taught = self.lists_tools or (found == "DeepSeek" and _DEEPSEEK_CALLS in tokens)
         self.native_format = found if is_taught else None
         """None if the template knows no tools. The format is then Hermes."""
-        self._example = (
-            call[call.find(_DEEPSEEK_CALLS) :].replace(_SAID, "NAME") if self.native_format else _HERMES_CALL
-        )
+        self._example = _deepseek_example(call) if self.native_format else _HERMES_CALL
         self.is_unreadable = self.lists_tools and not found and "<tool_call>" not in opening
         """The template teaches the model a format that none of the readers takes."""
 
@@ -72,12 +69,10 @@ class Chat:
     def between_replies(self, observations: Messages) -> str:
         """The text between two replies: the end-of-turn token if any, the observations, and the next turn's header."""
         is_call = self.native_format and observations[0]["role"] == "tool"
-        called = [ToolCall(result["name"], {"text": _SAID}) for result in observations] if is_call else []
-        reply = assistant_message(self._beside_calls if is_call else _SAID, called)
+        reply = assistant_message(_SAID, [])
         if is_call:  # Gemma's template finds the name for a result by its call's id.
-            observations = [result | {"tool_call_id": f"call{at:05d}"} for at, result in enumerate(observations, 1)]
-            for call, result in zip(reply["tool_calls"], observations, strict=True):
-                call["id"] = result["tool_call_id"]
+            observations = [result | {"tool_call_id": _call_id(at)} for at, result in enumerate(observations)]
+            reply = self._calling([ToolCall(result["name"], {"text": _SAID}) for result in observations])
         try:
             marked = self.render([_OPENING, reply, *(message | {"content": _SEEN} for message in observations)])
             end = self._end_of_call(marked) if is_call else _first_after_reply(marked, self._stops)
@@ -101,7 +96,7 @@ class Chat:
 
     def _format_of_template(self) -> tuple[str | None, str]:
         """Renders a call, and sees which reader gets it back. Also returns that call as it is written."""
-        called = [_OPENING, assistant_message(self._beside_calls, [_TRIED_CALL]), tool_message(_SAID, _SEEN)]
+        called = [_OPENING, self._calling([_TRIED_CALL]), tool_message(_SAID, _SEEN)]
         try:
             whole = self._render(called, self._tools)
             end = self._end_of_call(whole)
@@ -109,8 +104,28 @@ class Chat:
             return None, ""
         text = whole[:end].rpartition(_OPENING["content"])[2] if end else ""
         forms = (text, text[max(text.find("{"), 0) :])  # With and without the header of the turn.
-        found = (name for form in forms for name, read in self._readers.items() if read(form, {}) == [_TRIED_CALL])
+        found = (name for form in forms for name, read in self._readers.items() if read(form, {})[:1] == [_TRIED_CALL])
         return next(found, None), text
+
+
+def _deepseek_example(written: str) -> str:
+    start = written.find(_DEEPSEEK_CALLS)
+    first = "".join(written[start:].partition("<\uff5ctool\u2581call\u2581end\uff5c>")[:2])
+    return first.replace(_SAID, "NAME") + _DEEPSEEK_CALLS.replace("begin", "end")
+
+
+def _call_id(at: int) -> str:
+    return f"call{at + 1:05d}"
+
+
+def _with_calls(calls: list[ToolCall]) -> dict[str, Any]:
+    message = assistant_message("", calls)
+    return message | {"tool_calls": [call | {"id": _call_id(at)} for at, call in enumerate(message["tool_calls"])]}
+
+
+def _with_two_calls_alone(calls: list[ToolCall]) -> dict[str, Any]:
+    """DeepSeek-V3's template writes calls only if there is no content, and ends the turn only after a second one."""
+    return _with_calls(calls[:1] * 2) | {"content": None}
 
 
 def _first_after_reply(marked: str, marks: Collection[str]) -> int | None:
@@ -118,7 +133,7 @@ def _first_after_reply(marked: str, marks: Collection[str]) -> int | None:
     return min((at for mark in marks if (at := marked.find(mark, start, end)) >= 0), default=None)
 
 
-def assistant_message(text: str | None, calls: list[ToolCall]) -> dict[str, Any]:
+def assistant_message(text: str, calls: list[ToolCall]) -> dict[str, Any]:
     listed = [
         {"type": "function", "id": CALL_ID, "function": {"name": call.name, "arguments": call.arguments}}
         for call in calls
