@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
@@ -11,11 +12,16 @@ from transformers import (
     AutoModelForImageTextToText,
     PreTrainedModel,
 )
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 
 def read_config(folder: Path) -> Any:
     """Never runs code from the folder, which transformers would otherwise offer to do."""
-    return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    # vLLM registers classes of its own for some families, from which transformers cannot build a model.
+    if type(config).__module__.startswith("vllm.") and config.model_type in CONFIG_MAPPING_NAMES:
+        return getattr(transformers, CONFIG_MAPPING_NAMES[config.model_type]).from_pretrained(folder)
+    return config
 
 
 def is_wrapped(config: Any) -> bool:
@@ -37,5 +43,5 @@ def building_options(config: Any, dtype: torch.dtype) -> dict[str, Any]:
 def pretrained_model(folder: Path, dtype: torch.dtype) -> PreTrainedModel:
     config = read_config(folder)
     options = building_options(config, dtype)
-    model: PreTrainedModel = auto_class(config).from_pretrained(folder, use_safetensors=True, **options)
+    model: PreTrainedModel = auto_class(config).from_pretrained(folder, config=config, use_safetensors=True, **options)
     return model

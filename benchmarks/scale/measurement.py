@@ -19,14 +19,14 @@ from checkpoints.run_log import RunLog
 from gpu.cluster import client
 from gpu.preflight import preflight
 from grpo.data.lengths import Examined
-from grpo.planning.architecture import Architecture
+from grpo.planning.architecture import Architecture, TokenMixing
 from grpo.planning.plan import Gpu, Hardware, make_plan
 
 _GPUS_PER_NODE = 4
 # Memory is not what is measured, and eight real GPUs could not hold the model.
 _HARDWARE = Hardware(1, Gpu("stand-in", 2**50, 2**50), has_bfloat16=True, has_vllm=True)
 _MODEL = Architecture(
-    "Qwen3MoeForCausalLM", 235 * 10**9, 40960, 94, 4096, 12288, 151936, 64, 4, 128, False, None, 25 * 10**8
+    "Qwen3MoeForCausalLM", 235 * 10**9, 40960, 94, 4096, 12288, 151936, 64, 4, 128, False, TokenMixing(), 25 * 10**8
 )
 
 

@@ -39,8 +39,8 @@ def test_check_tries_the_rewards(project, check):
 
 def test_check_says_when_trees_are_not_possible_and_when_prompts_are_skipped(project, check, tiny):
     project.write_rows("train.jsonl", [{"prompt": "short"}, {"prompt": "long " * 900}])
-    shown = check(f"model.name={tiny('sliding')}", status=0)
-    assert "plain sequences, not trees, as it has sliding_attention layers" in shown
+    shown = check(f"model.name={tiny('chunked')}", status=0)
+    assert "plain sequences, not trees, as it has chunked_attention layers" in shown
     assert "Skipping 1 prompt(s) of more than 2,040 tokens, the first in" in shown
 
 

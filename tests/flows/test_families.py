@@ -26,8 +26,8 @@ from tests.support.vllm_cpu import ENGINE_ON_CPU
 UNUSED = r"vision|visual|projector|mtp\.|eh_proj"
 SHARING = r"|layers\.[23]\.self_attn\.[kv]_"
 ON_VLLM = [name for name, family in FAMILIES.items() if not family.no_vllm_on_cpu]
-BRIDGED = ("gemma4-moe", "mistral3")
-"""Those whose configs vLLM 0.26 misreads."""
+BRIDGED = ("gemma4-moe", "mistral3", "qwen3.5")
+"""Those whose configs vLLM 0.26 reads in a way of its own."""
 
 
 @pytest.mark.slow

@@ -8,12 +8,14 @@ from hypothesis import strategies as st
 
 from grpo.config.recipe_files import load_recipe
 from grpo.errors import BadInput
-from grpo.planning.architecture import Architecture
+from grpo.planning.architecture import Architecture, TokenMixing
 from grpo.planning.memory import GB, Fit
 from grpo.planning.plan import Gpu, Hardware, make_plan
 from tests.grpo.test_method import QWEN, plan_on
 
-QWEN3_8B = Architecture("Qwen3", 8_190_000_000, 40960, 36, 4096, 12288, 151936, 32, 8, 128, False, None, 193_000_000)
+QWEN3_8B = Architecture(
+    "Qwen3", 8_190_000_000, 40960, 36, 4096, 12288, 151936, 32, 8, 128, False, TokenMixing(), 193_000_000
+)
 
 
 def cards(count, gigabytes=80, host_bytes=None):

@@ -14,7 +14,7 @@ from grpo.algorithm.seeding import ProblemOrder, sampling_seed
 from grpo.config.recipe import Optimizer
 from grpo.config.recipe_files import load_recipe
 from grpo.errors import BadInput, UnsoundStep
-from grpo.planning.architecture import Architecture
+from grpo.planning.architecture import Architecture, TokenMixing
 from grpo.planning.memory import GB
 from grpo.planning.plan import Gpu, Hardware, make_plan
 
@@ -92,7 +92,7 @@ def test_one_odd_token_does_not_stop_a_run_and_a_general_gap_does():
             checked_logprob_error(gaps, 0.01)
 
 
-QWEN = Architecture("Qwen2", 1_544_000_000, 32768, 28, 1536, 8960, 151936, 12, 2, 128, False, None, 46_800_000)
+QWEN = Architecture("Qwen2", 1_544_000_000, 32768, 28, 1536, 8960, 151936, 12, 2, 128, False, TokenMixing(), 46_800_000)
 
 
 def plan_on(gigabytes, *overrides, has_vllm=True):

@@ -9,10 +9,10 @@ from unittest import mock
 import numpy as np
 import torch
 from PIL import Image
-from transformers import AutoConfig, AutoProcessor, TopKLogitsWarper, TopPLogitsWarper
+from transformers import AutoProcessor, TopKLogitsWarper, TopPLogitsWarper
 
 from checkpoints.base_model import fetch_model
-from checkpoints.model_config import auto_class
+from checkpoints.model_config import auto_class, read_config
 from checkpoints.saving import join_shares, write_share
 from checkpoints.store import CheckpointStore, Manifest
 from gpu.environments.pool import NO_ENVIRONMENTS
@@ -80,8 +80,12 @@ def scored(groups):
 
 
 def plain_model(folder):
-    kind = auto_class(AutoConfig.from_pretrained(folder))
-    return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+    config = read_config(folder)
+    return (
+        auto_class(config)
+        .from_pretrained(folder, config=config, dtype=torch.float32, attn_implementation="eager")
+        .eval()
+    )
 
 
 def _plain_image_inputs(model, sequence, images):
