@@ -18,7 +18,7 @@ from tests.support.parts import plan_for
 pytestmark = pytest.mark.slow
 
 
-def check(folder, *settings, trained=None):
+def check(folder, *settings, trained=()):
     require_module("megatron")
     plan = plan_for(folder, "trainer.backend=megatron", "cluster.kind=ray", *settings)
     acceptance.require_accepted(folder, plan, trained, is_worker=False)
@@ -34,7 +34,7 @@ def given_as(split, workers=1):
         (
             "gpt2",
             "seed=0",
-            "is a gpt2, and none of llama, qwen2, qwen3, qwen3_moe, qwen3_next. Use `trainer.backend=fsdp`",
+            "is a gpt2, and none of llama, mistral, ministral, qwen2",
         ),
         ("llama", "cluster.kind=local", "computes only on GPUs"),
         ("llama", "trainer.optimizer_offload=true", "is for the fsdp backend"),
@@ -99,8 +99,8 @@ def test_a_variant_that_megatron_would_compute_differently_is_refused(tmp_path, 
 
 def test_tensors_that_no_rule_knows_are_refused(tiny):
     check(tiny("moe"), trained=["model.norm.weight"])
-    with pytest.raises(BadInput, match=r"unusual names \(model.layers.0.mlp.experts.gate_up_proj\)"):
-        check(tiny("moe"), trained=["model.norm.weight", "model.layers.0.mlp.experts.gate_up_proj"])
+    with pytest.raises(BadInput, match=r"unusual names \(model.layers.0.mlp.experts.all_in_one\)"):
+        check(tiny("moe"), trained=["model.norm.weight", "model.layers.0.mlp.experts.all_in_one"])
 
 
 def test_gdn_kernels_need_their_library_and_a_version_that_knows_the_setting(tiny, monkeypatch):

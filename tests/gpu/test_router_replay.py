@@ -29,9 +29,9 @@ REPLAY = "rollout.router_replay=true"
 RECORDING = Sampling(4, 24, 1.0, records_experts=True)
 
 
-def sampled(folder, plan, trainer=None):
+def sampled(folder, plan, trainer=None, prompts=3):
     generator = new_generator(folder, plan, (), GroupRank(), trainer)
-    return scored(roll_out(generator, Tokenizer(folder, plan.recipe.data), assignments(5), RECORDING))
+    return scored(roll_out(generator, Tokenizer(folder, plan.recipe.data), assignments(prompts), RECORDING))
 
 
 def without_experts(groups):
@@ -56,7 +56,7 @@ def tokens_with_other_experts(trainer, groups, given):
 def test_no_tokens_experts_differ_where_some_do_without_it(family_model, family, device):
     folder = family_model(family)
     require_replayable(empty_model(folder))
-    groups = sampled(folder, plan_for(folder, REPLAY, "model.dtype=bfloat16", device=device))
+    groups = sampled(folder, plan_for(folder, REPLAY, "model.dtype=bfloat16", device=device), prompts=8)
     plan = plan_for(folder, REPLAY, "trainer={microbatch_tokens: 65536, activation_checkpointing: true}", device=device)
     trainer = new_trainer(folder, plan, Ranks())
     assert tokens_with_other_experts(trainer, groups, without_experts(groups)) > 0

@@ -251,6 +251,8 @@ def save_family(name, folder):
     for own, tensor in model.state_dict().items():
         if own.endswith("A_log"):  # With the usual first values, a layer would forget a token at once.
             tensor.uniform_(-4, -1)
+        elif own.endswith("correction_bias"):  # A larger one would decide most of the routing by itself.
+            tensor.normal_(std=0.03)
         elif tensor.ndim == 1:  # So that mixing up two norms or biases shows.
             tensor.add_(0.2 * torch.randn_like(tensor))
         elif not tensor.any():
