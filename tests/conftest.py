@@ -1,4 +1,5 @@
 import functools
+import gc
 import importlib
 import os
 import shutil
@@ -12,6 +13,9 @@ import pytest
 from hypothesis import settings
 
 from gpu.processes.variables import NO_TELEMETRY
+
+# By default, a quarter of the large libraries' import time goes to collections that find nothing.
+gc.set_threshold(50_000)
 
 # Before Prefect is imported, so that no test sees the developer's own profile or server.
 for name in [name for name in os.environ if name.startswith("PREFECT_")]:

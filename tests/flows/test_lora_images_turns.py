@@ -70,7 +70,7 @@ def test_a_run_whose_workers_are_killed_ends_as_an_undisturbed_one(project, fork
     assert all(line["logprob_error"] < 1.001 and line["grad_norm"] > 0 for line in project.learning()[1:])
 
 
-@pytest.mark.parametrize("feature", [lora, images, long(turns)])
+@pytest.mark.parametrize("feature", [lora, long(images), long(turns)])
 def test_a_killed_flow_resumes_exactly_and_publishes_what_it_trained(project, inline, tiny, feature):
     settings = (*DEMANDING, "optimizer.lr=1e-2", *feature(project, tiny))
     project.flow(*settings, output="undisturbed")
@@ -85,7 +85,7 @@ def test_a_killed_flow_resumes_exactly_and_publishes_what_it_trained(project, in
     np.testing.assert_allclose(found[own], sampled.logprobs[: len(found)][own], atol=1e-4)
 
 
-@pytest.mark.parametrize("feature", [turns, all_three])
+@pytest.mark.parametrize("feature", [long(turns), all_three])
 def test_the_ranks_of_one_vllm_engine_play_together(project, forked, tiny, feature):
     split = ("trainer.workers=2", "generator.tensor_parallel=2", "steps=2", "data.eval=null", "publish.enabled=false")
     project.flow(*feature(project, tiny), *VLLM, *split)

@@ -38,7 +38,7 @@ def kill(project, role, rank):
 
 
 @pytest.mark.parametrize(
-    "placement", [(), long((APART, "generator.workers=2")), STALE], ids=["colocated", "apart", "stale"]
+    "placement", [long(()), long((APART, "generator.workers=2")), STALE], ids=["colocated", "apart", "stale"]
 )
 def test_a_dead_rank_restarts_its_group_and_changes_nothing(project, forked, placement):
     settings = (*DEMANDING, "trainer.workers=2", *placement)

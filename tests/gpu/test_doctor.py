@@ -111,6 +111,7 @@ def test_full_storage_is_found_and_weights_that_never_change_prove_no_refit(doct
     assert "prove nothing" in results["refit"].detail
 
 
+@pytest.mark.long
 def test_megatron_with_experts_and_the_real_vllm_pass(doctor):
     require_module("megatron")
     trainer = "trainer={backend: megatron, workers: 2, megatron: {tensor_parallel: 2, expert_parallel: 2}}"

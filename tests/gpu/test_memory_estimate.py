@@ -13,7 +13,7 @@ from gpu.workers.ranks import Ranks
 from grpo.config.recipe_files import load_recipe
 from grpo.planning.memory import GB
 from grpo.planning.plan import make_plan
-from tests.support.needs import require_module
+from tests.support.needs import long, require_module
 from tests.support.null_gpu import counter
 from tests.support.real_shapes import full_groups, save_hollow_model
 
@@ -29,10 +29,6 @@ MODELS = {
     "30B": ("Qwen3-30B-A3B", {"num_hidden_layers": 12, "num_experts": 16}),
 }
 PROMPT_TOKENS = 128
-
-
-def long(*case):
-    return pytest.param(*case, marks=pytest.mark.long)
 
 
 @pytest.fixture
@@ -74,8 +70,8 @@ def estimated_and_allocated(ranks, folder, settings):
     [
         ("dense", []),
         ("dense", [RECOMPUTING]),
-        ("dense", [MEGATRON, "trainer.compile=false"]),
-        ("moe", ["trainer.compile=false"]),
+        long("dense", [MEGATRON, "trainer.compile=false"]),
+        long("moe", ["trainer.compile=false"]),
         long("1.5B", []),
         long("1.5B", [RECOMPUTING]),
         long("1.5B", ["model.lora.rank=16"]),
@@ -113,7 +109,7 @@ def microbatches_of_steps(folder, gigabytes, settings, taken=0):
     return plan.fit.microbatch_tokens, used
 
 
-@pytest.mark.parametrize("settings", [[], [MEGATRON]], ids=str)
+@pytest.mark.parametrize("settings", [[], long([MEGATRON])], ids=str)
 def test_running_out_of_memory_halves_the_microbatch(on_null_gpu, hollow, settings):
     folder, settings = hollow("dense"), [*settings, "trainer.compile=false"]
     assert on_null_gpu(microbatches_of_steps, folder, 80, settings, 58) == (16384, [8192, 8192])

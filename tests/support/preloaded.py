@@ -1,5 +1,6 @@
 """What the fork server imports, so that its children need not."""
 
+import gc
 import importlib
 import importlib.util
 import os
@@ -13,5 +14,8 @@ if importlib.util.find_spec("vllm") and "VLLM_CPU_OMP_THREADS_BIND" in os.enviro
 if importlib.util.find_spec("megatron"):
     _NAMES += [f"megatron.core.{part}" for part in ("models.gpt", "models.mimo", "ssm.gated_delta_net", "optimizer")]
     megatron_cpu.when_needed()
+gc.disable()
 for _name in _NAMES:
     importlib.import_module(_name)
+gc.freeze()  # Or each child would copy every page that its collections look at.
+gc.enable()
