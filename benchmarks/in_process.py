@@ -33,7 +33,7 @@ class InProcessWorker(ModelWorker):
         locations = {summary.id: location for summary, location in stored}
         (share,) = replica_shares([*map(summary_of, groups)], self._plan.recipe)
         located: list[list[tuple[GroupPart, Location]]] = [[(p, locations[p.id]) for p in parts] for parts in share]
-        return self.train(step, self._journal.folder, located, False)
+        return self.train(step, self._journal.folder, located)
 
     @cached_property
     def _journal(self) -> Journal:

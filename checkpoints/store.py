@@ -15,6 +15,7 @@ from checkpoints.files import FileRecord, put_in_place, remove_folder, verify_fi
 from checkpoints.migration import StoredRecipe, migrated
 from checkpoints.versions import FORMAT
 from grpo.algorithm.evaluations import Evaluation
+from grpo.algorithm.rollouts import GroupId
 from grpo.config.recipe import ComputeDtype
 from grpo.config.redaction import redacted
 from grpo.errors import Damaged
@@ -52,6 +53,8 @@ class Manifest(BaseModel):
     evaluation_series: list[str] = []
     changed: list[str] = []
     """The settings that earlier steps had other values of."""
+    out_of_turn: list[GroupId] = []
+    """With partial rollouts: the trained groups whose ids are of later steps, and the untrained of earlier ones."""
     versions: dict[str, str]
     model: SourceModel
     recipe: StoredRecipe

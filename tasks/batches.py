@@ -1,7 +1,10 @@
 """What a step's rollouts, or its evaluation, still need: the groups to generate, and those to score."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import cached_property
+from itertools import takewhile
+from pathlib import Path
 
 from checkpoints.inputs import Inputs, Survey
 from checkpoints.journal.entry import Entry, Stamp, StoredGroup
@@ -12,7 +15,8 @@ from grpo.algorithm.rollouts import Assignment, GroupId, Sampling
 from grpo.algorithm.seeding import ProblemOrder, evaluation_seed, sampling_seed
 from grpo.data.data_set import DataSet
 from grpo.errors import Damaged
-from grpo.planning.schedule import Schedule
+from grpo.planning.intake import Intake, Wave
+from grpo.planning.schedule import Schedule, in_waves
 from grpo.rewards.arguments import ScoringContext
 
 
@@ -65,13 +69,21 @@ class Batches(ABC):
         self._folder.set_step_aside(self.journal, step, reason)
         return None
 
-    def to_generate(self, step: int) -> list[GroupId]:
-        """The missing groups. An unfinished entry starts over if no engine can get the weights that began it."""
-        missing = self.missing(step)
-        if missing and self.stamp(step).version < self.version(step):  # Trainers start from the last checkpoint.
-            self._folder.set_step_aside(self.journal, step, "The weights that began to sample it are gone.")
-            return self.missing(step)
-        return missing
+    def intake(self, step: int) -> Intake | None:
+        """What the engines are to generate now, if anything."""
+        plan, size = self._survey.plan, 0
+        waves: list[Wave] = []
+        for own in self._sampled_together(step):
+            missing, round = set(self.missing(own)), self.current_round(own)
+            # Cut from the whole round, so that a repeated wave is as it was.
+            whole = in_waves(round, plan.groups_in_a_wave(self.sampling.completions), plan.engines) if missing else ()
+            waves += filter(None, ([group for group in wave if group in missing] for wave in whole))
+            size += len(round) * bool(missing)
+        return Intake(waves, size) if waves else None
+
+    def workspace(self, intake: Intake) -> Path:
+        """The folder that the engines read from and write to. The last step's is there the longest."""
+        return self.journal.commits(max(intake.free))
 
     def stamp(self, step: int) -> Stamp:
         entry = self.entry(step)
@@ -83,12 +95,15 @@ class Batches(ABC):
         stored = {summary.id for summary in entry.summaries} if entry else set()
         return [group for group in self.current_round(step) if group not in stored]
 
+    def lacking(self, step: int) -> int:
+        return len(self.missing(step))
+
     def unscored(self, step: int) -> list[StoredGroup]:
         entry = self.entry(step)
         return entry.unscored(self._inputs.rewards.fingerprint) if entry else []
 
     def are_generated_and_scored(self, step: int) -> bool:
-        return not (self.unscored(step) or self.missing(step))
+        return not (self.unscored(step) or self.lacking(step))
 
     def has_gaps(self, step: int) -> bool:
         """Whether a round has begun, and some of its groups are not there."""
@@ -101,6 +116,10 @@ class Batches(ABC):
 
     def scoring_context(self, step: int) -> ScoringContext:
         return ScoringContext(step, self._recipe.steps, self.sampling.max_new_tokens)
+
+    def _sampled_together(self, step: int) -> Sequence[int]:
+        """The steps from this one on that one version of the policy samples."""
+        return [step]
 
     @cached_property
     def _environment(self) -> str | None:
@@ -122,13 +141,17 @@ class TrainingBatches(Batches):
 
     def are_needed_ahead(self, step: int) -> bool:
         """With staleness, the next step is sampled before this one is applied, and no checkpoint may pass it by."""
-        return self._schedule.generates_ahead_at(step) and bool(self.missing(step + 1))
+        return self._schedule.generates_ahead_at(step) and bool(self.lacking(step + 1))
 
     def can_be_replayed(self, step: int) -> bool:
         """With the scores that it was trained with, whatever the rewards are now."""
         entry = self.entry(step)
         is_whole = entry is not None and entry.stamp.scored == len(entry.groups) and not self.has_gaps(step)
         return is_whole if self._schedule.trains_at(step) else entry is None
+
+    def out_of_turn(self, step: int) -> frozenset[GroupId]:
+        """The groups that the steps up to this one have although their id is later, or lack although it is not."""
+        return frozenset()
 
     def current_round(self, step: int) -> list[GroupId]:
         entry = self.entry(step)
@@ -149,6 +172,19 @@ class TrainingBatches(Batches):
     def scoring_context(self, step: int) -> ScoringContext:
         epoch = (step - 1) * self._recipe.rollout.prompts / len(self.data)
         return ScoringContext(step, self._recipe.steps, self.sampling.max_new_tokens, epoch)
+
+    def _sampled_together(self, step: int) -> Sequence[int]:
+        later = takewhile(lambda own: self.version(own) == self.version(step), range(step, self._recipe.steps + 1))
+        versions = {
+            own: self._version_to_go_on(own) for own in filter(self._schedule.trains_at, later) if self.lacking(own)
+        }
+        return [*takewhile(lambda own: versions[own] == versions[min(versions)], versions)]
+
+    def _version_to_go_on(self, step: int) -> int:
+        """An unfinished entry starts over if no engine can get the weights that began it."""
+        if self.stamp(step).version < self.version(step):  # Trainers start from the last checkpoint.
+            self._folder.set_step_aside(self.journal, step, "The weights that began to sample it are gone.")
+        return self.stamp(step).version
 
 
 class EvaluationBatches(Batches):

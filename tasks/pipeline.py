@@ -3,16 +3,22 @@
 Generation and scoring go on while the flow waits for anything, and outlast a task, so that its retry joins them.
 """
 
+from collections.abc import Mapping, Sequence
 from functools import partial
 
-from checkpoints.journal.entry import Stamp, StoredGroup
+from checkpoints.journal.backlog import Placed
+from checkpoints.journal.entry import Stamp
+from checkpoints.journal.snapshots import Snapshot
 from gpu.cluster.context import RunContext
-from gpu.generators.dispatch import Generation
+from gpu.generators.dispatch import Commit, Generation, Occupancy
+from gpu.generators.partial_dispatch import PartialGeneration
 from gpu.scorers.dispatch import Scorers, Scoring
 from gpu.workers.manager import WorkerManager
+from grpo.algorithm.rollouts import GroupId
 from grpo.clock import awake
 from tasks.batches import Batches
 from tasks.compaction import Compactions
+from tasks.partial_batches import PartialBatches
 from tasks.recovery import Recovery
 from tasks.run import Run
 
@@ -23,27 +29,42 @@ class Pipeline:
     ) -> None:
         self._run, self._context, self._manager = run, context, manager
         self._recovery, self._compactions, self._scorers = recovery, compactions, Scorers(manager, context)
-        self._generations: dict[tuple[Batches, int], Generation] = {}
+        self._generations: dict[Batches, Generation] = {}
         self._scorings: dict[tuple[Batches, int], Scoring] = {}
+        self._occupancy = Occupancy()
 
     def begin_generating(self, batches: Batches, step: int) -> None:
-        """Starts generating the step's missing groups, without waiting."""
-        if (batches, step) in self._generations or not (missing := batches.to_generate(step)):
+        """Starts on the step's missing groups, and on those of later steps that the same weights may sample."""
+        if batches in self._generations or not (intake := batches.intake(step)):
             return
-        stamp = batches.stamp(step)
+        stamp = batches.stamp(min(intake.free))
+        occupancy = self._occupancy if batches is self._run.rollouts else Occupancy()
+        common = self._manager, self._context, intake, partial(self._record, batches, stamp), occupancy
+        generation = (
+            PartialGeneration(*common, batches.snapshots, partial(self._save, batches, stamp))
+            if isinstance(batches, PartialBatches)
+            else Generation(*common)
+        )
         engines = self._recovery.engines_with(stamp.version)
         self._manager.fill("scorer")
-        scoring = self._scoring(batches, step)
-        generation = Generation(self._manager, self._context, partial(self._record, batches, step, stamp, scoring))
-        folder, round = batches.journal.commits(step), batches.current_round(step)
-        generation.begin(engines, folder, stamp, batches.sampling, round, missing, batches.assignment)
-        self._generations[batches, step] = generation
+        generation.begin(engines, batches.workspace(intake), stamp, batches.sampling, batches.assignment)
+        self._generations[batches] = generation
 
     def generate(self, batches: Batches, step: int) -> None:
-        """Waits until the round under way is committed."""
+        """Waits until the step's round is committed."""
+        if (running := self._generations.get(batches)) and batches.lacking(step) and not running.lacks_groups(step):
+            self.end_generating(batches)  # The journal has lost a group since it began.
         self.begin_generating(batches, step)
-        if generation := self._generations.pop((batches, step), None):
-            generation.finish()
+        if generation := self._generations.pop(batches, None):
+            generation.wait_for(step)
+            self._generations[batches] = generation
+            if generation.is_over or self._run.plan.request.colocated:
+                self.end_generating(batches)
+
+    def end_generating(self, batches: Batches) -> None:
+        """Frees the engines: partial rollouts are paused, and others are waited for."""
+        if generation := self._generations.pop(batches, None):
+            generation.end()
 
     def score(self, batches: Batches, step: int) -> None:
         """Waits until all that is generated is scored."""
@@ -56,25 +77,39 @@ class Pipeline:
         for warning in scoring.outcome.warnings:
             self._run.log.warn(warning)
 
+    def take_occupancy(self) -> dict[str, float]:
+        """The metric, for the rollouts that were decoded since the last call."""
+        counts = self._occupancy
+        metric = {"time/decode_occupancy": counts.tokens / counts.slots} if counts.slots else {}
+        counts.tokens = counts.slots = 0
+        return metric
+
     def forget(self) -> None:
         """Drops the work under way, once the workers are released. What they have finished is in the journal."""
         self._generations, self._scorings, self._scorers = {}, {}, Scorers(self._manager, self._context)
 
     def _scoring(self, batches: Batches, step: int) -> Scoring:
         if (batches, step) not in self._scorings:
-            unscored, run = batches.unscored(step), self._run
-            problems = {summary.id: summary.problem_index for summary, _ in unscored}
-            problems |= {group: batches.problem_index(group) for group in batches.missing(step)}
-            folder, context = batches.journal.commits(step), batches.scoring_context(step)
+            unscored, rewards = batches.unscored(step), self._run.recipe.rewards
+            completions = (len(unscored) + batches.lacking(step)) * batches.sampling.completions
             self._compactions.expect(batches, step)
-            scoring = Scoring(folder, context, batches.data, problems, run.recipe.rewards, batches.sampling.completions)
+            folder, context = batches.journal.commits(step), batches.scoring_context(step)
+            scoring = Scoring(folder, context, batches.data, rewards, completions)
             scoring.add(unscored)
             self._scorings[batches, step] = scoring
         return self._scorings[batches, step]
 
-    def _record(
-        self, batches: Batches, step: int, stamp: Stamp, scoring: Scoring, groups: list[StoredGroup], seconds: float
-    ) -> None:
-        batches.journal.add_commit(step, groups, stamp, seconds)
+    def _record(self, batches: Batches, stamp: Stamp, commit: Commit) -> None:
+        scoring, groups = self._scoring(batches, commit.step), batches.journal.move_commit(commit.step, commit.groups)
+        batches.journal.add_commit(commit.step, groups, stamp, commit.seconds)
         scoring.add(groups)
         self._scorers.dispatch(scoring)
+
+    def _save(
+        self, batches: PartialBatches, stamp: Stamp, snapshots: Mapping[GroupId, Snapshot], commits: Sequence[Commit]
+    ) -> None:
+        moved = [one._replace(groups=batches.journal.move_commit(one.step, one.groups)) for one in commits]
+        placed = [Placed(one.step, s.id, place.file, place.sha256) for one in moved for s, place in one.groups]
+        batches.save_backlog(stamp, snapshots, placed)
+        for commit in moved:
+            self._record(batches, stamp, commit)

@@ -30,8 +30,8 @@ class Recovery:
         self._run.require_the_same_model()
 
     def engines_with(self, version: int) -> list[ModelWorkerGroup]:
-        """The live engines that hold that version. If there are none, new ones are started and refitted."""
-        if not self._policy.engines_with(version):
+        """The live engines that hold that version. If there are too few, new ones are started and refitted."""
+        if len(self._policy.engines_with(version)) < (self._run.plan.engines if self._run.plan.in_lockstep else 1):
             self.refit(version)
         return self._policy.engines_with(version)
 

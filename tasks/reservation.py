@@ -27,12 +27,13 @@ def hand_over(run: Run, workers: Workers, *, step: int) -> None:
 
 
 def stay_within_time_limit(run: Run, workers: Workers, step: int) -> None:
-    """Leaves an allocation that may not last for another step and a save."""
-    left, saves = workers.manager.reservation.seconds_left(), workers.saves
-    if not 0 < step < run.recipe.steps or left == float("inf"):
+    """Leaves an allocation that may not last until the next refit and a save. Only at a refit is nothing under way."""
+    left, saves, schedule = workers.manager.reservation.seconds_left(), workers.saves, run.schedule
+    if not 0 < step < run.recipe.steps or left == float("inf") or not schedule.may_refit_at(step):
         return
+    until = schedule.next_refit(step)
     if left > seconds_needed(
-        run.plan, run.log.metrics, run.schedule.evaluates_at(step + 1), saves.slowest, saves.is_under_way
+        run.plan, run.log.metrics, until - step, schedule.evaluates_at(until), saves.slowest, saves.is_under_way
     ):
         return
     hand_over(run, workers, step=step)

@@ -16,6 +16,7 @@ from grpo.planning.plan import Plan
 from grpo.planning.run_clock import RunClock
 from grpo.planning.schedule import Schedule
 from tasks.batches import EvaluationBatches, TrainingBatches
+from tasks.partial_batches import PartialBatches
 
 
 class Run:
@@ -42,7 +43,8 @@ class Run:
 
     @cached_property
     def rollouts(self) -> TrainingBatches:
-        return TrainingBatches(self.inputs, self.survey, self.folder, self.log)
+        kind = PartialBatches if self.recipe.rollout.partial else TrainingBatches
+        return kind(self.inputs, self.survey, self.folder, self.log)
 
     @cached_property
     def evaluations(self) -> EvaluationBatches:

@@ -63,7 +63,11 @@ class Saves:
         found = manager.call("checkpoint", trainers, lambda own, rank: own.witness(journal, [] if rank else samples))
         history = {"evaluation_series": run.log.record.evaluation_series, "changed": changed_settings(run.folder)}
         draft = draft_manifest(run.inputs, run.survey, step)
-        draft = draft.model_copy(update={"witness": found[-1]} | history | self._results(step))
+        draft = draft.model_copy(
+            update={"witness": found[-1], "out_of_turn": sorted(run.rollouts.out_of_turn(step))}
+            | history
+            | self._results(step)
+        )
         try:
             JsonLines(scratch / METRICS).replace([line for line in run.log.metrics if line["step"] < step])
             manager.call("checkpoint", trainers, lambda trainer, _: trainer.begin_save(scratch, step))

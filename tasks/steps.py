@@ -31,7 +31,7 @@ def train(run: Run, workers: Workers, *, step: int) -> None:
     began = awake()
     trained = workers.recovery.train(step)
     seconds = awake() - began - trained["time/refit"] - trained.get("time/checkpoint", 0)
-    metrics: dict[str, object] = {**trained, "time/train": seconds}
+    metrics: dict[str, object] = {**trained, "time/train": seconds, **workers.pipeline.take_occupancy()}
     if entry := run.rollouts.entry(step):
         metrics |= rollout_metrics(entry.summaries)
         metrics |= {f"time/{name}": seconds for name, seconds in entry.stamp.seconds.items()}
@@ -53,6 +53,7 @@ def refit(run: Run, workers: Workers, *, step: int) -> None:
         began = awake()
         if run.plan.shares_weights:
             get_run_logger().info("The generator uses the trainer's own weights, so there is nothing to move.")
+        workers.pipeline.end_generating(run.rollouts)
         workers.recovery.refit(step)
         run.log.add_seconds("refit", awake() - began)
 
@@ -81,10 +82,11 @@ def commit(run: Run, workers: Workers, *, step: int) -> None:
     if is_last := step == run.recipe.steps:
         workers.recovery.begin_save(step)  # In case its trainer has died since.
         workers.compactions.finish()
+        run.folder.rollouts.backlog.remove()
     workers.saves.finish(wait=is_last)
 
 
 def _generate_ahead(run: Run, workers: Workers, step: int) -> None:
-    """Sets the engines to work on the next step. That step's `generate` waits for the result."""
-    if run.rollouts.are_needed_ahead(step):
+    """Sets the engines to work on the next steps. Their `generate` waits for the result."""
+    if run.schedule.overlaps and step < run.recipe.steps:
         workers.pipeline.begin_generating(run.rollouts, step + 1)

@@ -43,6 +43,8 @@ INTERNALS = {
     "gpu/generators/vllm_sampling.py": [
         "vllm.v1.engine:EngineCoreOutput.routed_experts",
         "vllm.v1.engine.input_processor:InputProcessor.process_inputs",
+        "vllm.v1.engine.core_client:InprocClient.abort_requests",
+        "vllm.v1.core.sched.scheduler:Scheduler.has_requests",
     ],
     "gpu/generators/vllm_environment.py": ["vllm.utils.flashinfer:has_flashinfer"],
 }

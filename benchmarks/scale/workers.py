@@ -36,7 +36,7 @@ class StandIn:
     def start_trainer(self, *_):
         return {}
 
-    def generate(self, job, positions, has_more):
+    def generate(self, job, positions, has_more, snapshots):
         """Each group is a commit of its own, which makes for the most calls."""
         self._waiting.extend(positions)
         position, copies = self._waiting.popleft(), job.sampling.completions
@@ -52,7 +52,7 @@ class StandIn:
         file = f"{folder.name}/{self._name}-{next(self._commits)}.parquet"
         return Progress(write_commit(folder.parent, file, [group], job.stamp), room, [])
 
-    def train(self, step, journal, share, is_stale):
+    def train(self, step, journal, share):
         reader = GroupReader(journal)
         for part, location in (pair for update in share or () for pair in update):
             part.of(reader.read(location))

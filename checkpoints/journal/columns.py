@@ -40,8 +40,8 @@ def to_table(group: Group, optional: Collection[str], labels: Collection[str]) -
     if "images" in optional:  # In the group's first row only.
         columns["images"] = pa.array([list(group.images), *[None] * (count - 1)], pa.large_list(pa.large_binary()))
     if "experts" in optional:
-        columns["experts"] = pa.array([_as_npy(c.experts) for c in completions], pa.large_binary())
-        columns["prompt_experts"] = pa.array([_as_npy(group.prompt_experts), *[None] * (count - 1)], pa.large_binary())
+        columns["experts"] = pa.array([as_npy(c.experts) for c in completions], pa.large_binary())
+        columns["prompt_experts"] = pa.array([as_npy(group.prompt_experts), *[None] * (count - 1)], pa.large_binary())
     if "episode" in optional:
         columns["episode"] = pa.array([c.episode and _as_json(c.episode) for c in completions], pa.large_string())
     if "begins_in_reasoning" in optional:
@@ -72,7 +72,7 @@ def to_group(table: pa.Table, version: int) -> Group:
             score=Score(plain["reward"], parts),
             episode=_episode(plain["episode"]) if plain.get("episode") else None,
             begins_in_reasoning=plain.get("begins_in_reasoning", False),
-            experts=_from_npy(plain.get("experts")),
+            experts=from_npy(plain.get("experts")),
             **{"versions": np.full(len(ids), version, np.int32)} | own,
         )
 
@@ -86,18 +86,18 @@ def to_group(table: pa.Table, version: int) -> Group:
         tuple(map(completion, range(len(rows)))),
         first["answer"],
         images=tuple(first.get("images") or ()),
-        prompt_experts=_from_npy(first.get("prompt_experts")),
+        prompt_experts=from_npy(first.get("prompt_experts")),
     )
 
 
-def _as_npy(array: np.ndarray | None) -> bytes | None:
+def as_npy(array: np.ndarray | None) -> bytes | None:
     if array is None:
         return None
     np.save(stream := io.BytesIO(), array, allow_pickle=False)
     return stream.getvalue()
 
 
-def _from_npy(stored: bytes | None) -> np.ndarray | None:
+def from_npy(stored: bytes | None) -> np.ndarray | None:
     return None if stored is None else np.asarray(np.load(io.BytesIO(stored), allow_pickle=False))
 
 

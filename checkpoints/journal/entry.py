@@ -13,7 +13,7 @@ class Stamp:
     """What an entry was made with. One whose stamp no longer fits the run is set aside, or scored again."""
 
     version: int
-    """Of the policy that sampled the entry."""
+    """Of the policy that sampled the entry. With partial rollouts, the latest that did."""
     settings: str
     """`Plan.fingerprint` at the time."""
     rewards: str | None = None

@@ -38,7 +38,7 @@ def compact(
     """Writes those groups, with those scores, to one file. It holds one of them in memory at a time."""
     reader, columns = GroupReader(journal), set()
     for source in {location.file for location, _ in groups}:
-        with _opened(journal / source) as opened:
+        with opened_parquet(journal / source) as opened:
             columns |= set(opened.schema_arrow.names)
     scored = (reader.read(location).with_scores(scores) for location, scores in groups)
     _write(journal / file, scored, columns & set(OPTIONAL), labels, stamp)
@@ -53,7 +53,7 @@ def compaction_of(entry: Entry) -> tuple[list[tuple[Location, list[Score]]], lis
 def read_entry(journal: Path, file: str, sha256: str | None = None) -> Entry:
     """Reads all of the file, and so finds any damage."""
     reader, groups, row = GroupReader(journal), [], 0
-    with _opened(journal / file) as opened:
+    with opened_parquet(journal / file) as opened:
         stamp, ids = _stamp(opened, journal / file), opened.read(GroupId._fields, use_threads=False).to_pylist()
     for _, members in groupby(ids):
         location = Location(file, sha256, row, len(list(members)))
@@ -75,7 +75,7 @@ class GroupReader:
         path = self._journal / location.file
         footer, starts, version = self._footer(location)
         at = bisect_right(starts, location.row) - 1
-        with _opened(path, footer) as opened:
+        with opened_parquet(path, footer) as opened:
             if self._latest is None or self._latest[0] != (location.file, at):
                 self._latest = (location.file, at), opened.read_row_group(at, use_threads=False)
             return to_group(self._latest[1].slice(location.row - starts[at], location.rows), version)
@@ -83,7 +83,7 @@ class GroupReader:
     def _footer(self, location: Location) -> tuple[pq.FileMetaData, list[int], int]:
         if location.file not in self._footers:
             path = self._journal / location.file
-            with _opened(path) as opened:
+            with opened_parquet(path) as opened:
                 if location.sha256 and record_file(path).sha256 != location.sha256:
                     raise Damaged(f"{path} is damaged: its SHA-256 is not the recorded one.")
                 sizes = (opened.metadata.row_group(at).num_rows for at in range(opened.num_row_groups))
@@ -114,7 +114,7 @@ def _stamp(opened: pq.ParquetFile, path: Path) -> Stamp:
 
 
 @contextmanager
-def _opened(path: Path, footer: pq.FileMetaData | None = None) -> Iterator[pq.ParquetFile]:
+def opened_parquet(path: Path, footer: pq.FileMetaData | None = None) -> Iterator[pq.ParquetFile]:
     try:
         with path.open("rb") as stream:
             yield pq.ParquetFile(stream, metadata=footer, page_checksum_verification=True)

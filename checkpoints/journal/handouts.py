@@ -10,11 +10,11 @@ from checkpoints.files import writing_to
 
 
 def write_handouts(file: Path, items: Iterable[object]) -> list[int]:
-    """Returns each one's position."""
+    """Appends them, and returns each one's position."""
     positions = []
     with writing_to(file):
         file.parent.mkdir(parents=True, exist_ok=True)
-        with file.open("xb") as stream:
+        with file.open("ab") as stream:
             for item in items:
                 positions.append(stream.tell())
                 pickle.dump(item, stream)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from checkpoints.files import remove_folder, sync, writing_to
+from checkpoints.journal.backlog import Backlog
 from checkpoints.journal.entry import Entry, Stamp, StoredGroup, stored_in
 from checkpoints.journal.group_files import GroupReader, read_entry
 from checkpoints.lines import JsonLines
@@ -31,7 +32,7 @@ class Rollouts(NamedTuple):
 
 class Journal:
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self.folder, self.backlog = folder, Backlog(folder)
         self._entries: dict[int, tuple[object, Entry]] = {}
         self.damaged_commits: list[Damaged] = []
         """Those that reading entries has passed over."""
@@ -79,10 +80,21 @@ class Journal:
         reader = GroupReader(self.folder)
         return [reader.read(location).with_scores(c.score for c in summary.completions) for summary, location in stored]
 
+    def move_commit(self, step: int, groups: Sequence[StoredGroup]) -> list[StoredGroup]:
+        """Into that step's folder, if its engine wrote it elsewhere."""
+        source = self.folder / groups[0].location.file
+        if source.parent != (folder := self.commits(step)):
+            with writing_to(folder):
+                folder.mkdir(exist_ok=True)
+                source.rename(folder / source.name)
+                sync(folder)
+        file = f"{folder.name}/{source.name}"
+        return [StoredGroup(summary, location._replace(file=file)) for summary, location in groups]
+
     def add_commit(self, step: int, groups: Sequence[StoredGroup], stamp: Stamp, seconds: float) -> None:
-        """`stamp` is for a step that has no entry yet."""
+        """A step that has an entry takes only the version from `stamp`."""
         entry, (file, sha256, *_) = self.entry(step) or Entry([], stamp), groups[0].location
-        stamp = entry.stamp.having_spent("generate", seconds)
+        stamp = replace(entry.stamp, version=stamp.version).having_spent("generate", seconds)
         self._ledger(step).append({"commit": file, "sha256": sha256, "stamp": stamp.stored()})
         self._remember(step, Entry(sorted([*entry.groups, *groups], key=lambda group: group.summary.id), stamp))
 

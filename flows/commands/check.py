@@ -159,11 +159,13 @@ def _in_words(fit: Fit) -> str:
 
 
 def _generator(plan: Plan) -> str:
+    rollout = plan.recipe.rollout
+    stale = ", with partial rollouts" * rollout.partial
+    stale += f", up to {rollout.staleness} version(s) behind" * bool(rollout.staleness)
     if plan.shares_weights:
-        return f"{plan.generator}, on the trainer's own weights, so a refit moves nothing"
+        return f"{plan.generator}, on the trainer's own weights, so a refit moves nothing{stale}"
     share = f", {plan.engine_memory_share:.0%} of the GPU while awake" if plan.engine_memory_share else ""
     need, where = plan.request.generator, "beside the trainer" if plan.request.colocated else "apart from the trainer"
-    stale = ", one step ahead of it" if plan.recipe.rollout.staleness else ""
     engines = f"{need.slots // need.group} engine(s) of {need.group} worker(s)"
     return f"{plan.generator}, {engines} {where}{stale}, refit through {plan.refit}{share}"
 

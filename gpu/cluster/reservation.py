@@ -23,6 +23,7 @@ from gpu.scorers.limits import most_scorers
 from grpo.clock import awake
 from grpo.errors import BadInput, NeverScheduled, PermanentError, TimeLimit, Unavailable, some_of
 from grpo.planning.placement import Node, Placement, Shortage, nodes_needed, place
+from grpo.planning.schedule import Schedule
 
 _RAY_WAIT_SECONDS = 600.0
 _JOIN_SECONDS = 1800.0  # A container image can take this long to arrive.
@@ -245,8 +246,8 @@ class Reservation:
         ranks = []
         for role in ("trainer", "generator"):
             slots = getattr(placement, role)
-            # Trainer and generator take turns, unless the run is stale.
-            at_once = [*placement.trainer, *placement.generator] if self._plan.recipe.rollout.staleness else slots
+            # Trainer and generator take turns, unless the one works ahead of the other.
+            at_once = [*placement.trainer, *placement.generator] if Schedule(self._plan.recipe).overlaps else slots
             sharing = Counter(slot.node for slot in at_once)
             self.slots[role] = []
             for rank, (node, index) in enumerate(slots):

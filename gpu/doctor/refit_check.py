@@ -7,7 +7,7 @@ from gpu.cluster.context import RunContext
 from gpu.doctor.listener import DoctorListener
 from gpu.doctor.results import TimedOut, log_tail
 from gpu.doctor.tiny_recipe import GROUP, NEW_TOKENS, PROMPT_TOKENS
-from gpu.generators.dispatch import Generation
+from gpu.generators.dispatch import Generation, Occupancy
 from gpu.machine.fault import MachineFault
 from gpu.workers.manager import WorkerManager
 from gpu.workers.policy import PolicyWorkers
@@ -16,8 +16,10 @@ from grpo.algorithm.rollouts import Assignment, GroupId, Sampling, Score
 from grpo.algorithm.settings import Algorithm
 from grpo.data.problems import Problem
 from grpo.errors import TimeSpent
+from grpo.planning.intake import Intake
 from grpo.planning.plan import Plan
 from grpo.planning.run_clock import RunClock
+from grpo.planning.schedule import in_waves
 
 _REFITS = 3
 # The updates must move the model this many times further than trainer and generator may differ.
@@ -87,12 +89,11 @@ def _sample(run: RunContext, manager: WorkerManager, version: int) -> Entry:
         Stamp(version, "doctor"),
     )
     groups: list[StoredGroup] = []
-    generation, folder = (
-        Generation(manager, run, lambda own, _: groups.extend(own)),
-        run.folder.rollouts.commits(version + 1),
-    )
-    generation.begin(manager.engines, folder, stamp, Sampling(GROUP, NEW_TOKENS, 1.0), ids, ids, assignment)
-    generation.finish()
+    intake = Intake(in_waves(ids, run.plan.groups_in_a_wave(GROUP), run.plan.engines), len(ids))
+    generation = Generation(manager, run, intake, lambda commit: groups.extend(commit.groups), Occupancy())
+    folder = run.folder.rollouts.commits(version + 1)
+    generation.begin(manager.engines, folder, stamp, Sampling(GROUP, NEW_TOKENS, 1.0), assignment)
+    generation.end()
     scores = [Score(float(at)) for at in range(GROUP)]
     return Entry([StoredGroup(summary.with_scores(scores), location) for summary, location in groups], stamp)
 

@@ -1,11 +1,12 @@
 """The tools and the environment as all ranks of an engine see them. The first runs them, and tells the others."""
 
-from gpu.environments.processes import EpisodeProcesses
+from collections.abc import Hashable, Sequence
+
+from gpu.environments.processes import EpisodeProcesses, Exchange, Outcome
 from gpu.generators.protocol import SampleId
 from gpu.workers.ranks import Ranks
-from grpo.errors import EnvironmentFailed
 from grpo.turns.code import EnvironmentCode
-from grpo.turns.exchange import Answer, Question
+from grpo.turns.exchange import Question
 from grpo.turns.settings import Turns
 
 _ALONE = Ranks()
@@ -23,11 +24,19 @@ class EnvironmentPool:
         if self._processes:
             self._processes.ask(sample_id, question, seed)
 
-    def answers(self, patience: float, *, at_least_one: bool) -> list[tuple[SampleId, Answer | EnvironmentFailed]]:
+    def answers(self, patience: float, *, at_least_one: bool) -> list[tuple[SampleId, Outcome]]:
         """In the order of the sample_ids. See `EpisodeProcesses.answers`."""
         return sorted(
             self._ranks.each(self._processes.answers(patience, at_least_one) if self._processes else {})[0].items()
         )
+
+    def park(self, sample_id: SampleId, name: Hashable) -> None:
+        if self._processes:
+            self._processes.park(sample_id, name)
+
+    def resume(self, sample_id: SampleId, name: Hashable, exchanges: Sequence[Exchange]) -> None:
+        if self._processes:
+            self._processes.resume(sample_id, name, exchanges)
 
     def end(self, sample_id: SampleId) -> None:
         if self._processes:

@@ -4,11 +4,13 @@ import math
 import resource
 import signal
 import subprocess
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import send_handle
+from typing import NamedTuple
 
 from gpu.generators.protocol import SampleId
 from gpu.processes.reaper import stop_reaper
@@ -24,6 +26,19 @@ from grpo.turns.session import asked_of, overran
 _GRACE_SECONDS = 3.0
 _IMPORT_SECONDS = 600.0
 _OUTSIDE_KILLS = (-signal.SIGKILL, -signal.SIGTERM)
+
+
+class StateLost:
+    """In place of an answer: a new process has not come to the state in which the episode was saved."""
+
+
+Outcome = Answer | EnvironmentFailed | StateLost
+
+
+class Exchange(NamedTuple):
+    question: Question
+    seed: int
+    answer: Answer
 
 
 @dataclass(frozen=True)
@@ -43,6 +58,14 @@ class _History:
     answers: list[int] = field(default_factory=list)
     """Their hashes."""
     was_killed: bool = False
+    is_restoring: bool = False
+    """Its first process was another engine's, and the new one has not caught up yet."""
+
+
+class _Parked(NamedTuple):
+    line: tuple[int, Connection] | None
+    asked: _Asked | None
+    history: _History
 
 
 class EpisodeProcesses:
@@ -62,17 +85,37 @@ class EpisodeProcesses:
         self._lines: dict[SampleId, tuple[int, Connection]] = {}
         self._asked: dict[SampleId, _Asked] = {}
         self._histories: dict[SampleId, _History] = {}
+        self._parked: dict[Hashable, _Parked] = {}
         self._control.send((list(code.tools), code.environment, seconds))
         self.schemas = self._schemas()
 
     def ask(self, sample_id: SampleId, question: Question, seed: int) -> None:
-        questions = self._histories.setdefault(sample_id, _History()).questions
-        questions.append((question, seed))
-        self._send(sample_id, len(questions) - 1)
+        if sample_id in self._asked:  # It was asked before a pause.
+            return
+        if isinstance(question, Close) and sample_id not in self._lines:
+            self._histories.pop(sample_id, None)  # No state is worth restoring only to be closed.
+        history = self._histories.setdefault(sample_id, _History())
+        history.questions.append((question, seed))
+        self._send(sample_id, 0 if history.is_restoring else len(history.questions) - 1)
 
-    def answers(self, patience: float, at_least_one: bool) -> dict[SampleId, Answer | EnvironmentFailed]:
+    def park(self, sample_id: SampleId, name: Hashable) -> None:
+        """Keeps the episode's process, with any call that is under way, until `resume` is given that name."""
+        line, asked = self._lines.pop(sample_id, None), self._asked.pop(sample_id, None)
+        self._parked[name] = _Parked(line, asked, self._histories.pop(sample_id, _History()))
+
+    def resume(self, sample_id: SampleId, name: Hashable, exchanges: Sequence[Exchange]) -> None:
+        """Without its process, an environment is given its actions again when it is next needed. Tools are not."""
+        if parked := self._parked.pop(name, None):
+            self._histories[sample_id] = parked.history
+            self._lines |= {sample_id: parked.line} if parked.line else {}
+            self._asked |= {sample_id: parked.asked} if parked.asked else {}
+        elif played := [one for one in exchanges if not isinstance(one.question, UseTools)]:
+            questions, answers = [one[:2] for one in played], [hash(repr(one.answer)) for one in played]
+            self._histories[sample_id] = _History(questions, answers, is_restoring=True)
+
+    def answers(self, patience: float, at_least_one: bool) -> dict[SampleId, Outcome]:
         """Waits for the calls that are younger than `patience`."""
-        found: dict[SampleId, Answer | EnvironmentFailed] = {}
+        found: dict[SampleId, Outcome] = {}
         while self._asked:
             lines = {self._lines[sample_id][1]: sample_id for sample_id in self._asked}
             youngest = max(asked.since for asked in self._asked.values())
@@ -90,6 +133,7 @@ class EpisodeProcesses:
 
     def end(self, sample_id: SampleId) -> None:
         self._histories.pop(sample_id, None)
+        self._asked.pop(sample_id, None)
         self._end_process(sample_id)
 
     def close(self) -> None:
@@ -139,7 +183,7 @@ class EpisodeProcesses:
             self.close()
             raise
 
-    def _answer(self, sample_id: SampleId, *, has_come: bool) -> Answer | EnvironmentFailed | None:
+    def _answer(self, sample_id: SampleId, *, has_come: bool) -> Outcome | None:
         """None if the episode has been asked an earlier question again."""
         turn, history = self._asked.pop(sample_id).turn, self._histories[sample_id]
         try:
@@ -150,10 +194,12 @@ class EpisodeProcesses:
             return self._after_death(sample_id, has_overrun=not has_come)
         if turn == len(history.questions) - 1:
             history.answers.append(hash(repr(answer)))
+            history.is_restoring = False
             return answer
         if hash(repr(answer)) != history.answers[turn]:
             self.end(sample_id)
-            return Answer([], failure="its process was killed from outside, and a new one gave other answers")
+            failure = "its process was killed from outside, and a new one gave other answers"
+            return StateLost() if history.is_restoring else Answer([], failure=failure)
         self._send(sample_id, turn + 1)
         return None
 

@@ -1,27 +1,31 @@
 """The sampling loop of the `torch` and `megatron` backends, over a model that keeps its own cache."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Protocol
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 import torch
 
 from gpu.generators.protocol import Request, Sample
-from gpu.models.vision import Shown
 from grpo.algorithm.rollouts import Sampling
 from grpo.algorithm.truncation import kept_tokens
 from grpo.errors import UnsoundStep
+
+Key = TypeVar("Key", bound=Hashable)
+
+# A batch that may be paused ends after this many tokens at the latest, so that they reach the journal.
+_MOST_STEPS_OF_A_WAVE = 1024
 
 
 class Decoder(Protocol):
     device: torch.device
 
-    def begin(self, prompts: torch.Tensor, mask: torch.Tensor, sampling: Sampling, requests: Sequence[Request]) -> None:
-        """Prefills the requests' prompts, which are padded on the left."""
+    def read(self, requests: Sequence[Request], sampling: Sampling) -> Sequence[np.ndarray | None]:
+        """Prefills the requests, and adds a row for each copy. Returns each request's experts, if they are recorded."""
 
     def keep(self, rows: torch.Tensor) -> None:
-        """Keeps only these rows of the batch. A repeated index copies its row."""
+        """Keeps only these rows of the batch, in this order."""
 
     def draw(self, draws: torch.Tensor, sampling: Sampling) -> tuple[torch.Tensor, torch.Tensor]:
         """`sample` on each row's latest logits."""
@@ -32,89 +36,114 @@ class Decoder(Protocol):
         """The routers' choices in the last pass, as rows x tokens x layers x choices."""
 
 
+@dataclass
+class _Row(Generic[Key]):
+    key: Key
+    random: np.random.Generator
+    """Its own, so that a completion does not depend on the rest of its batch."""
+    limit: int
+    experts: list[np.ndarray]
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+
+    def sample(self, *, is_paused: bool) -> Sample:
+        logprobs = np.array(self.logprobs, np.float32)
+        if not np.isfinite(logprobs).all():
+            raise UnsoundStep("The model's logits are not finite, so it has diverged or its weights are broken.")
+        experts = np.concatenate(self.experts) if self.experts and not is_paused else None
+        return Sample(np.array(self.ids, np.int32), logprobs, experts, is_paused)
+
+
+class Batch(Generic[Key]):
+    """The rows that a decoder has, with what they have drawn so far."""
+
+    def __init__(self, decoder: Decoder, sampling: Sampling, stop_ids: frozenset[int]) -> None:
+        self._decoder, self._sampling, self._stop_ids = decoder, sampling, stop_ids
+        self._rows: list[_Row[Key]] = []
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def add(self, requests: Mapping[tuple[Key, ...], Request]) -> None:
+        """Each request comes with a key for each of its copies."""
+        found = self._decoder.read(list(requests.values()), self._sampling)
+        for (keys, request), experts in zip(requests.items(), found, strict=True):
+            for copy, key in enumerate(keys):
+                random, limit = np.random.default_rng(request.seed + copy), request.limit_in(self._sampling)
+                self._rows.append(_Row(key, random, limit, [] if experts is None else [experts]))
+
+    def step(self) -> dict[Key, Sample]:
+        """Draws a token in each row, and returns the samples that this has finished."""
+        decoder, rows = self._decoder, self._rows
+        draws = torch.tensor([row.random.random() for row in rows], dtype=torch.float64, device=decoder.device)
+        tokens, logprobs = decoder.draw(draws, self._sampling)
+        ended = []
+        for at, (row, token, logprob) in enumerate(zip(rows, tokens.tolist(), logprobs.tolist(), strict=True)):
+            row.ids.append(token)
+            row.logprobs.append(logprob)
+            if token in self._stop_ids or len(row.ids) == row.limit:
+                ended.append(at)
+        finished = {rows[at].key: rows[at].sample(is_paused=False) for at in ended}
+        kept = _without(ended, len(rows))
+        self._rows = [rows[at] for at in kept]
+        if kept and ended:
+            decoder.keep(index := torch.tensor(kept, device=decoder.device))
+            tokens = tokens[index]
+        if kept:
+            self._feed(tokens)
+        return finished
+
+    def drawn(self) -> dict[Key, Sample]:
+        return {row.key: row.sample(is_paused=True) for row in self._rows}
+
+    def _feed(self, tokens: torch.Tensor) -> None:
+        self._decoder.advance(tokens)
+        if self._sampling.records_experts:
+            for row, own in zip(self._rows, self._decoder.experts(len(self), 1).short().cpu().numpy(), strict=True):
+                row.experts.append(own)
+
+
+def _without(ended: Sequence[int], rows: int) -> list[int]:
+    """The last rows fill the gaps, so that a cache has to move only those."""
+    kept = list(range(rows))
+    for at in reversed(ended):
+        kept[at] = kept[-1]
+        kept.pop()
+    return kept
+
+
 def decode(
-    decoder: Decoder, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int], max_batch: int
+    new_decoder: Callable[[], Decoder],
+    requests: Sequence[Request],
+    sampling: Sampling,
+    stop_ids: frozenset[int],
+    max_batch: int,
 ) -> list[list[Sample]]:
-    by_length = sorted(range(len(requests)), key=lambda at: len(requests[at].prompt_ids))
-    size = max_batch // sampling.completions
-    results: dict[int, list[Sample]] = {}
-    for start in range(0, len(requests), size):
-        batch = by_length[start : start + size]
-        results.update(zip(batch, _batch(decoder, [requests[at] for at in batch], sampling, stop_ids), strict=True))
-    return [results[at] for at in range(len(requests))]
+    """In batches that nothing joins. One that may be paused ends once half of its rows have, and is filled up anew."""
+    found: dict[tuple[int, int], Sample] = {}
+    for members in _batches(requests, max_batch):
+        batch = Batch[tuple[int, int]](new_decoder(), sampling, stop_ids)
+        batch.add({tuple((at, copy) for copy in range(requests[at].copies)): requests[at] for at in members})
+        least, steps = (len(batch) // 2, _MOST_STEPS_OF_A_WAVE) if sampling.may_pause else (0, float("inf"))
+        while len(batch) > least and steps:
+            found |= batch.step()
+            steps -= 1
+        found |= batch.drawn()
+        del batch  # Its cache makes room for the next one's.
+    return [[found[at, copy] for copy in range(request.copies)] for at, request in enumerate(requests)]
 
 
-def _batch(
-    decoder: Decoder, requests: list[Request], sampling: Sampling, stop_ids: frozenset[int]
-) -> list[list[Sample]]:
-    limits = [request.limit or sampling.max_new_tokens for request in requests]
-    device, limit, copies = decoder.device, max(limits), sampling.completions
-    prompts, mask = (t.to(device) for t in _padded_on_the_left([request.prompt_ids for request in requests]))
-    # Each completion has its own random stream, so it does not depend on the rest of its batch.
-    streams = [
-        np.random.default_rng(request.seed + copy).random(limit) for request in requests for copy in range(copies)
-    ]
-    draws = torch.from_numpy(np.stack(streams)).to(device)
-    stops = torch.tensor(sorted(stop_ids), dtype=torch.long, device=device)
-    ids = torch.full(draws.shape, -1, device=device)
-    logprobs = torch.zeros(draws.shape, device=device)
-    live = torch.arange(len(draws), device=device)
-    last = torch.tensor(limits, device=device).repeat_interleave(copies) - 1
-    decoder.begin(prompts, mask, replace(sampling, max_new_tokens=limit), requests)
-    routing = _Routing(decoder, requests, prompts.shape[1], copies, limit) if sampling.records_experts else None
-    decoder.keep(live // copies)
-    for at in range(limit):
-        tokens, logprobs[live, at] = decoder.draw(draws[live, at], sampling)
-        ids[live, at] = tokens
-        going_on = ((tokens[:, None] != stops).all(1) & (last[live] > at)).nonzero()[:, 0]
-        if not len(going_on):
-            break
-        if len(going_on) < len(live):
-            decoder.keep(going_on)
-            live, tokens = live[going_on], tokens[going_on]
-        decoder.advance(tokens)
-        if routing:
-            routing.note(live, at)
-    all_ids, all_logprobs = ids.int().cpu().numpy(), logprobs.cpu().numpy()
-    if not np.isfinite(all_logprobs).all():
-        raise UnsoundStep("The model's logits are not finite, so it has diverged or its weights are broken.")
-    rows = zip(all_ids, all_logprobs, strict=True)
-    samples = [Sample(row[row >= 0], values[row >= 0]) for row, values in rows]
-    if routing:
-        samples = [replace(one, experts=routing.of(row, len(one.ids))) for row, one in enumerate(samples)]
-    return [samples[start : start + copies] for start in range(0, len(samples), copies)]
-
-
-class _Routing:
-    """The experts of a batch. It is made after the pass over the prompts."""
-
-    def __init__(self, decoder: Decoder, requests: Sequence[Request], width: int, copies: int, limit: int) -> None:
-        self._decoder, self._copies, padded = decoder, copies, decoder.experts(len(requests), width).short()
-        self._prompts = [row[-len(one.prompt_ids) :] for row, one in zip(padded.cpu().numpy(), requests, strict=True)]
-        self._own = padded.new_zeros((len(requests) * copies, limit, *padded.shape[2:]))
-
-    def note(self, live: torch.Tensor, at: int) -> None:
-        self._own[live, at] = self._decoder.experts(len(live), 1)[:, 0].short()
-
-    def of(self, row: int, tokens: int) -> np.ndarray:
-        return np.concatenate([self._prompts[row // self._copies], self._own[row, : tokens - 1].cpu().numpy()])
-
-
-def shown_in(requests: Sequence[Request], width: int) -> list[Shown]:
-    """Where the images stand among prompts that are padded on the left to `width`."""
-    return [
-        Shown(row * width - len(request.prompt_ids), row * width, request.prompt_ids, request.pixels)
-        for row, request in enumerate(requests, 1)
-        if request.pixels
-    ]
-
-
-def _padded_on_the_left(prompts: list[np.ndarray]) -> tuple[torch.Tensor, torch.Tensor]:
-    width = max(map(len, prompts))
-    ids = torch.from_numpy(
-        np.stack([np.pad(prompt, (width - len(prompt), 0), constant_values=-1) for prompt in prompts])
-    )
-    return ids.long().clamp(min=0), (ids >= 0).long()
+def _batches(requests: Sequence[Request], most_rows: int) -> list[list[int]]:
+    """Requests of like length go together."""
+    batches: list[list[int]] = []
+    room = 0
+    for at in sorted(range(len(requests)), key=lambda at: len(requests[at].prompt_ids)):
+        if requests[at].copies > room:
+            batches.append([])
+            room = most_rows
+        batches[-1].append(at)
+        room -= requests[at].copies
+    return batches
 
 
 def sample(logits: torch.Tensor, draws: torch.Tensor, sampling: Sampling) -> tuple[torch.Tensor, torch.Tensor]:

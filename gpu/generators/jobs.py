@@ -10,7 +10,7 @@ from grpo.algorithm.rollouts import Sampling
 
 @dataclass(frozen=True)
 class GenerationJob:
-    """A round of a step's rollouts, or an evaluation."""
+    """The rollouts that one version of the policy samples, or an evaluation."""
 
     assignments: Path
     """The file that lists the groups to generate. Finished groups are committed to the same folder."""
@@ -24,3 +24,6 @@ class Progress(NamedTuple):
     """How many more waves the engine can use now."""
     losses: list[str]
     """For each episode that has lost its environment since the last report, the row and the cause."""
+    steps: int = 0
+    """How often it has drawn a token for its whole batch, since the last report."""
+    tokens: int = 0

@@ -8,12 +8,14 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.inference.model_inference_wrappers.gpt.gpt_inference_wrapper import GPTInferenceWrapper
 
-from gpu.generators.decoding import decode, sample, shown_in
+from gpu.generators.decoding import decode, sample
+from gpu.generators.padded_rows import PaddedRows
 from gpu.generators.protocol import Request, Sample, Stream
 from gpu.generators.waves import Waves
 from gpu.models.megatron.delta_net import DecodingCache
@@ -28,7 +30,7 @@ class MegatronGenerator:
         self._network, self._ranks, self._max_batch = network, ranks, max_batch
 
     def stream(self, sampling: Sampling, stop_ids: frozenset[int]) -> Stream:
-        return Waves(partial(self._generate, stop_ids=stop_ids), sampling)
+        return Waves(partial(self._generate, sampling=sampling, stop_ids=stop_ids))
 
     def _generate(
         self, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int]
@@ -39,10 +41,10 @@ class MegatronGenerator:
         decoder = _Decoder(self._network, self._ranks)
         routers = self._network.routers if sampling.records_experts else None
         with self._network.generating(), routers.recording() if routers else nullcontext():
-            own = decode(decoder, requests[copy::copies], sampling, stop_ids, self._max_batch)
+            own = decode(lambda: decoder, requests[copy::copies], sampling, stop_ids, self._max_batch)
             decoder.serve_experts()
         is_leader = decoder.leader == self._ranks.rank
-        del decoder
+        decoder.free()
         torch.cuda.empty_cache()
         shares = dict(filter(None, self._ranks.each((copy, own) if is_leader else None)))
         return [shares[at % copies][at // copies] for at in range(len(requests))]
@@ -88,9 +90,15 @@ class _Decoder:
         self._logits: torch.Tensor | None = None
         self._mask = torch.empty(0)
 
-    def begin(self, prompts: torch.Tensor, mask: torch.Tensor, sampling: Sampling, requests: Sequence[Request]) -> None:
+    def read(self, requests: Sequence[Request], sampling: Sampling) -> Sequence[np.ndarray | None]:
         self._any_is_busy(True)
-        self._read(prompts, mask, sampling, shown_in(requests, mask.shape[1]))
+        rows, room = PaddedRows(requests, self.device), max(request.limit_in(sampling) for request in requests)
+        self._read(rows.ids, rows.mask, sum(request.copies for request in requests), room, rows.shown)
+        return rows.fan_out(self, sampling)
+
+    def free(self) -> None:
+        self._logits = None
+        vars(self).pop("_wrapper", None)
 
     def keep(self, rows: torch.Tensor) -> None:
         self._wrapper.inference_context.keep(rows, self._mask.shape[1])
@@ -121,15 +129,18 @@ class _Decoder:
         """With expert parallelism, runs dummy passes while other replicas still route tokens to this one's experts."""
         token = torch.ones((1, 1), dtype=torch.long, device=self.device)
         while self._any_is_busy(False):
-            self._read(token, token, Sampling(1, 1, 0.0))
+            self._read(token, token, 1, 1)
 
     def _any_is_busy(self, is_busy: bool) -> bool:
         shares_experts = self._network.config.expert_model_parallel_size > 1
         return shares_experts and bool(self._ranks.total(torch.tensor(int(is_busy))))
 
-    def _read(self, prompts: torch.Tensor, mask: torch.Tensor, sampling: Sampling, shown: Sequence[Shown] = ()) -> None:
-        rows, width = prompts.shape
-        self._wrapper = _Wrapper(self._network, rows * sampling.completions, width + sampling.max_new_tokens)
+    def _read(
+        self, prompts: torch.Tensor, mask: torch.Tensor, rows: int, room: int, shown: Sequence[Shown] = ()
+    ) -> None:
+        """The cache is made for that many `rows`, with `room` for as many new tokens."""
+        width = prompts.shape[1]
+        self._wrapper = _Wrapper(self._network, rows, width + room)
         self._mask, itself = mask.bool(), torch.eye(width, dtype=torch.bool, device=self.device)
         # Padding attends to itself, so that no softmax row is fully masked.
         self._forward(prompts, (self._mask[:, None, None] | itself).tril(), shown)

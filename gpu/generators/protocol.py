@@ -22,6 +22,12 @@ class Request:
     pixels: Pixels | None = None
     limit: int | None = None
     """The most new tokens for this request, if lower than `Sampling.max_new_tokens`."""
+    copies: int = 1
+    shared: int | None = None
+    """How many of the first ids other requests begin with too, if not all."""
+
+    def limit_in(self, sampling: Sampling) -> int:
+        return self.limit or sampling.max_new_tokens
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,8 @@ class Sample:
     logprobs: np.ndarray
     experts: np.ndarray | None = None
     """If asked for: the choices for the prompt's ids and then for all but the last of `ids`."""
+    is_paused: bool = False
+    """It has not ended, and another request has to go on with it. It then has no experts."""
 
 
 class Stream(Protocol):
@@ -37,15 +45,24 @@ class Stream(Protocol):
 
     patience: float
     """How many seconds the caller should wait for further requests before it calls `advance`."""
+    steps: int
+    """How often it has drawn a token for its whole batch."""
+    tokens: int
 
     @property
     def is_busy(self) -> bool: ...
 
     def add(self, request: Request, sample_ids: Sequence[SampleId]) -> None:
-        """Draws one sample for each id."""
+        """There is an id for each of the request's copies."""
 
     def advance(self) -> dict[SampleId, Sample]:
-        """Does some of the work, and gives the samples that this has finished."""
+        """Does some of the work, and gives the samples that this has finished or paused."""
+
+    def drawn(self) -> dict[SampleId, Sample]:
+        """The unfinished samples, as far as they have come."""
+
+    def abort(self) -> None:
+        """Forgets all requests, after which the weights may change."""
 
 
 class Generator(Protocol):

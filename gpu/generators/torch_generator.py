@@ -1,24 +1,24 @@
 """The `torch` backend: samples from any transformers model."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from pathlib import Path
 
 import torch
-from transformers import Cache, PreTrainedModel
+from transformers import PreTrainedModel
 
 from checkpoints.tensor_files import SafetensorsFolder, TensorsInMemory
 from checkpoints.tensor_names import TensorNames
-from gpu.generators import decode_attention, group_cache
-from gpu.generators.decoding import Decoder, decode, sample, shown_in
+from gpu.generators.continuous_batch import ContinuousBatch
+from gpu.generators.decoding import Batch, decode
 from gpu.generators.protocol import Request, Sample, Stream
+from gpu.generators.torch_decoders import GroupDecoder, RowDecoder
 from gpu.generators.waves import Waves
 from gpu.models.cpu_linear import packed_weights
 from gpu.models.routers import routers_of
 from gpu.models.token_mixing import survey_mixing
 from gpu.models.transformers_model import attention
-from gpu.models.vision import position_shift, seeing
 from grpo.algorithm.rollouts import Sampling
 from grpo.errors import PermanentError
 
@@ -27,40 +27,48 @@ class TorchGenerator:
     def __init__(self, model: PreTrainedModel, model_folder: Path, max_batch: int) -> None:
         self._model, self._folder, self._max_batch = model, model_folder, max_batch
         self._has_plain_attention = survey_mixing(model.config).is_plain_attention
+        # On a GPU, a fused kernel gains more than sharing the prompt.
+        self._shares_prompts = self._has_plain_attention and model.device.type == "cpu"
 
     def stream(self, sampling: Sampling, stop_ids: frozenset[int]) -> Stream:
-        return Waves(partial(self._generate, stop_ids=stop_ids), sampling)
+        if sampling.may_pause and self._shares_prompts:
+            return ContinuousBatch(
+                lambda: Batch(self._decoder(), sampling, stop_ids),
+                self._max_batch,
+                in_use=partial(packed_weights, self._model),
+                in_a_pass=partial(self._decoding, sampling),
+            )
+        return Waves(partial(self._generate, sampling=sampling, stop_ids=stop_ids))
 
     def _generate(
         self, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int]
     ) -> list[list[Sample]]:
         """Out of memory, halves the batch size for the rest of the run. Random streams do not depend on the batch."""
+        copies = [request.copies for request in requests]
         while True:
             try:
-                return self._decode(requests, sampling, stop_ids)
+                with self._decoding(sampling), packed_weights(self._model):
+                    return decode(self._decoder, requests, sampling, stop_ids, self._max_batch)
             except torch.OutOfMemoryError as error:
-                rows = min(self._max_batch, len(requests) * sampling.completions)
-                if rows < 2 * sampling.completions:
+                rows = min(self._max_batch, sum(copies))
+                if rows < 2 * max(copies):
                     raise PermanentError(
-                        f"The GPU is out of memory even for the {sampling.completions} completions of one prompt. "
+                        f"The GPU is out of memory even for the {max(copies)} completions of one prompt. "
                         f"Lower `max_new_tokens`, or use vLLM. {error}"
                     ) from None
                 self._max_batch = rows // 2
 
-    def _decode(self, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int]) -> list[list[Sample]]:
-        model = self._model
-        decoder, implementation = _decoder(model, self._has_plain_attention)
+    def _decoder(self) -> GroupDecoder | RowDecoder:
+        return GroupDecoder(self._model) if self._shares_prompts else RowDecoder(self._model, self._has_plain_attention)
+
+    @contextmanager
+    def _decoding(self, sampling: Sampling) -> Iterator[None]:
+        model, implementation = self._model, self._decoder().attention
         decoding = attention(model, implementation) if implementation else nullcontext()
         recording = routers_of(model).recording() if sampling.records_experts else nullcontext()
         # The trainer may have compiled these layers, and decoding has a new shape at every token.
-        with (
-            torch.inference_mode(),
-            torch.compiler.set_stance("force_eager"),
-            decoding,
-            packed_weights(model),
-            recording,
-        ):
-            return decode(decoder, requests, sampling, stop_ids, max(self._max_batch, sampling.completions))
+        with torch.inference_mode(), torch.compiler.set_stance("force_eager"), decoding, recording:
+            yield
 
     @cached_property
     def _names(self) -> TensorNames:
@@ -106,79 +114,3 @@ class TorchGenerator:
 
     def readable(self) -> dict[str, torch.Tensor]:
         return dict(self._names.to_stored(dict(self._model.named_parameters())))
-
-
-def _decoder(model: PreTrainedModel, has_plain_attention: bool) -> tuple[Decoder, str | None]:
-    """The decoder and its attention implementation. On a GPU, a fused kernel gains more than sharing the prompt."""
-    if not has_plain_attention:
-        return _RowDecoder(model), None
-    if model.device.type == "cpu":
-        return _GroupDecoder(model), group_cache.IMPLEMENTATION
-    return _RowDecoder(model), decode_attention.IMPLEMENTATION
-
-
-def _shifts(model: PreTrainedModel, requests: Sequence[Request]) -> torch.Tensor:
-    return torch.tensor([[position_shift(model, r.prompt_ids, r.pixels)] for r in requests], device=model.device)
-
-
-class _ModelDecoder:
-    def __init__(self, model: PreTrainedModel) -> None:
-        self._model, self.device = model, model.device
-        self._logits = torch.empty(0)
-
-    def draw(self, draws: torch.Tensor, sampling: Sampling) -> tuple[torch.Tensor, torch.Tensor]:
-        return sample(self._logits, draws, sampling)
-
-    def experts(self, rows: int, tokens: int) -> torch.Tensor:
-        return routers_of(self._model).latest(rows * tokens).unflatten(0, (rows, tokens))
-
-
-class _GroupDecoder(_ModelDecoder):
-    def begin(self, prompts: torch.Tensor, mask: torch.Tensor, sampling: Sampling, requests: Sequence[Request]) -> None:
-        self._cache = group_cache.GroupCache(mask, sampling.completions)
-        with seeing(self._model, shown_in(requests, mask.shape[1])):
-            self._forward(prompts, (mask.cumsum(1) - 1).clamp(min=0))
-        self._shifts = _shifts(self._model, requests)
-
-    def keep(self, rows: torch.Tensor) -> None:
-        self._cache.keep(rows)
-        self._logits, self._shifts = self._logits[rows], self._shifts[rows]
-
-    def advance(self, tokens: torch.Tensor) -> None:
-        self._forward(tokens[:, None], self._cache.next_positions() + self._shifts)
-
-    def _forward(self, ids: torch.Tensor, positions: torch.Tensor) -> None:
-        options = {"use_cache": False, "logits_to_keep": 1, "group_cache": self._cache}
-        self._logits = self._model(input_ids=ids, position_ids=positions, **options).logits[:, -1]
-
-
-class _RowDecoder(_ModelDecoder):
-    """Decodes with transformers' own KV cache, in which each row has a copy of its prompt."""
-
-    _cache: Cache | None
-
-    def begin(self, prompts: torch.Tensor, mask: torch.Tensor, sampling: Sampling, requests: Sequence[Request]) -> None:
-        self._mask, self._cache, self._shifts = mask, None, _shifts(self._model, requests)
-        with seeing(self._model, shown_in(requests, mask.shape[1])):
-            self._forward(prompts, (mask.cumsum(1) - 1).clamp(min=0))
-
-    def keep(self, rows: torch.Tensor) -> None:
-        assert self._cache is not None
-        self._cache.reorder_cache(rows)
-        self._mask, self._logits, self._shifts = self._mask[rows], self._logits[rows], self._shifts[rows]
-
-    def advance(self, tokens: torch.Tensor) -> None:
-        positions = self._mask.sum(1, keepdim=True) + self._shifts
-        self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
-        self._forward(tokens[:, None], positions)
-
-    def _forward(self, ids: torch.Tensor, positions: torch.Tensor) -> None:
-        output = self._model(
-            input_ids=ids,
-            attention_mask=self._mask,
-            position_ids=positions,
-            past_key_values=self._cache,
-            use_cache=True,
-            logits_to_keep=1,
-        )
-        self._cache, self._logits = output.past_key_values, output.logits[:, -1]

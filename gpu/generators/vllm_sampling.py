@@ -30,6 +30,7 @@ class VllmStream:
         self._engine, self._sampling, self._stop_ids, self._names = engine, sampling, sorted(stop_ids), names
         self._drawn: dict[str, tuple[SampleId, list[int], list[float]]] = {}
         self._expert_layers, self._experts = list(expert_layers), defaultdict[str, list[np.ndarray]](list)
+        self.steps = self.tokens = 0
 
     @property
     def is_busy(self) -> bool:
@@ -46,6 +47,8 @@ class VllmStream:
 
     def advance(self) -> dict[SampleId, Sample]:
         finished, step = {}, self._engine.engine_core.get_output()
+        drawn = sum(len(output.new_token_ids) for output in step.outputs)
+        self.steps, self.tokens = self.steps + bool(drawn), self.tokens + drawn
         for at, output in enumerate(step.outputs):
             sample_id, ids, logprobs = self._drawn[output.request_id]
             if output.new_token_ids:  # Always one token: speculative decoding is not allowed.
@@ -63,13 +66,28 @@ class VllmStream:
                 finished[sample_id] = Sample(np.array(ids, np.int32), np.array(logprobs, np.float32), experts)
         return finished
 
+    def drawn(self) -> dict[SampleId, Sample]:
+        return {
+            sample_id: Sample(np.array(ids, np.int32), np.array(logprobs, np.float32), is_paused=True)
+            for sample_id, ids, logprobs in self._drawn.values()
+        }
+
+    def abort(self) -> None:
+        client: Any = self._engine.engine_core
+        client.abort_requests(list(self._drawn))
+        # A pass may still be in flight, and must not meet a sleep or a refit.
+        while client.engine_core.scheduler.has_requests() or client.engine_core.batch_queue:
+            client.get_output()
+        self._drawn.clear()
+        self._experts.clear()
+
     def _parameters(self, request: Request, copy: int) -> SamplingParams:
         return SamplingParams(
             seed=request.seed + copy,
             temperature=self._sampling.temperature,
             top_p=self._sampling.top_p,
             top_k=self._sampling.top_k or 0,
-            max_tokens=request.limit or self._sampling.max_new_tokens,
+            max_tokens=request.limit_in(self._sampling),
             stop_token_ids=self._stop_ids,
             logprobs=0,
             detokenize=False,

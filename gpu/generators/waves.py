@@ -1,18 +1,16 @@
 """A `Stream` for backends without continuous batching. Requests added during a batch (a wave) wait for the next."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from gpu.generators.protocol import Request, Sample, SampleId
-from grpo.algorithm.rollouts import Sampling
 
 
 class Waves:
     # Batch shape affects rounding. Waiting for fast tool calls keeps batches, and so runs, reproducible bit for bit.
     patience = 1.0
 
-    def __init__(self, decode: Callable[[Sequence[Request], Sampling], list[list[Sample]]], sampling: Sampling) -> None:
-        self._decode, self._sampling = decode, sampling
+    def __init__(self, decode: Callable[[Sequence[Request]], list[list[Sample]]]) -> None:
+        self._decode, self.steps, self.tokens = decode, 0, 0
         self._waiting: dict[tuple[SampleId, ...], Request] = {}
 
     @property
@@ -23,11 +21,16 @@ class Waves:
         self._waiting[tuple(sample_ids)] = request
 
     def advance(self) -> dict[SampleId, Sample]:
-        copies = max(map(len, self._waiting))
-        wave = sorted(sample_ids for sample_ids in self._waiting if len(sample_ids) == copies)
-        results = self._decode([*map(self._waiting.pop, wave)], replace(self._sampling, completions=copies))
-        return {
-            s: sample
-            for sample_ids, row in zip(wave, results, strict=True)
-            for s, sample in zip(sample_ids, row, strict=True)
-        }
+        wave = sorted(self._waiting)
+        rows = zip(wave, self._decode([*map(self._waiting.pop, wave)]), strict=True)
+        found = {one: sample for sample_ids, row in rows for one, sample in zip(sample_ids, row, strict=True)}
+        lengths = [len(sample.ids) for sample in found.values()]
+        self.steps, self.tokens = self.steps + max(lengths), self.tokens + sum(lengths)
+        return found
+
+    def drawn(self) -> dict[SampleId, Sample]:
+        """Nothing is under way between two waves."""
+        return {}
+
+    def abort(self) -> None:
+        self._waiting.clear()

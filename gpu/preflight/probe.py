@@ -26,10 +26,10 @@ from grpo.data.files import require_plain_number
 from grpo.data.lengths import Examined, PromptMeasurer, examine
 from grpo.data.problems import Problem
 from grpo.data.tokenizer import Tokenizer
-from grpo.errors import BadInput, EnvironmentFailed, PermanentError, RewardFailed
+from grpo.errors import BadInput, PermanentError, RewardFailed
 from grpo.planning.plan import make_plan, prompt_limit
 from grpo.turns.calls import Schemas
-from grpo.turns.exchange import Close, Reset, Step
+from grpo.turns.exchange import Answer, Close, Reset, Step
 
 
 def survey(inputs: Inputs) -> Survey:
@@ -87,11 +87,11 @@ def _survey(inputs: Inputs, scratch: Path) -> Survey:
 
 def _try_environment(environments: EnvironmentPool, problem: Problem) -> str:
     """Plays one step with a reply that makes no sense, as an untrained model will. Returns the first observation."""
-    observations = []
+    observations: list[str] = []
     for question in (Reset(problem.row), Step(WRONG_REPLY), Close()):
         environments.ask((0, 0), question, 0)
         ((_, answer),) = environments.answers(0, at_least_one=True)
-        if isinstance(answer, EnvironmentFailed) or answer.failure:
+        if not isinstance(answer, Answer) or answer.failure:
             action = f"\nAction: {WRONG_REPLY!r}" if isinstance(question, Step) else ""
             raise BadInput(f"On {problem.origin}, {getattr(answer, 'failure', answer)}{action}")
         observations += answer.observations

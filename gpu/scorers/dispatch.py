@@ -1,6 +1,6 @@
 """Hands each group to a scorer as soon as it is committed, and collects the scores of a batch."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -31,26 +31,26 @@ class Scoring:
         folder: Path,
         context: ScoringContext,
         data: DataSet,
-        problems: dict[GroupId, int],
         rewards: Sequence[Reward],
         completions: int,
     ) -> None:
-        """`problems` has the row of each group, also of those that are yet to be generated."""
-        self.job = ScoringJob(new_handouts(folder, "problems"), context)
-        rows = (replace(data[at], images=()) for at in problems.values())
-        self._positions = dict(zip(problems, write_handouts(self.job.problems, rows), strict=True))
-        self._names = {group: f"{folder.parent.name} {group} {at}" for group, at in problems.items()}
-        self.outcome = BatchOutcome(rewards, len(problems) * completions)
+        """`completions` counts those that are yet to be generated too."""
+        self.job, self._data = ScoringJob(new_handouts(folder, "problems"), context), data
+        self._names: dict[GroupId, str] = {}
+        self.outcome = BatchOutcome(rewards, completions)
         self.began = awake()
         self.waiting: list[GroupToScore] = []
         self.fault: Exception | None = None
 
-    def add(self, groups: Iterable[StoredGroup]) -> None:
-        self.waiting += [GroupToScore(self._names[s.id], location, self._positions[s.id]) for s, location in groups]
+    def add(self, groups: Sequence[StoredGroup]) -> None:
+        rows = (replace(self._data[summary.problem_index], images=()) for summary, _ in groups)
+        for (summary, location), position in zip(groups, write_handouts(self.job.problems, rows), strict=True):
+            name = self._names[summary.id] = f"{self.job.problems.parents[1].name} {summary.id} {summary.problem_index}"
+            self.waiting.append(GroupToScore(name, location, position))
 
     @property
     def scores(self) -> dict[GroupId, list[Score]]:
-        return {group: self.outcome.scores[name] for group, name in self._names.items()}
+        return {group: self.outcome.scores[name] for group, name in sorted(self._names.items())}
 
 
 class Scorers:

@@ -11,9 +11,9 @@ import torch
 
 from gpu.trainers.protocol import Logprobs, Trainer
 from grpo.algorithm.learning_rate import learning_rate
-from grpo.algorithm.parity import checked_logprob_error, gap_limit
-from grpo.algorithm.rollouts import Group
-from grpo.errors import MicrobatchTooLarge, PermanentError
+from grpo.algorithm.parity import gap_metrics
+from grpo.algorithm.rollouts import Completion, Group
+from grpo.errors import MicrobatchTooLarge, PermanentError, UnsoundStep
 from grpo.planning.plan import Plan
 
 Result = TypeVar("Result")
@@ -21,9 +21,7 @@ Result = TypeVar("Result")
 _MOST_GAPS = 2**21
 
 
-def train_step(
-    trainer: Trainer, shares: Sequence[Sequence[Group]], step: int, plan: Plan, is_stale: bool = False
-) -> dict[str, float]:
+def train_step(trainer: Trainer, shares: Sequence[Sequence[Group]], step: int, plan: Plan) -> dict[str, float]:
     """`shares` has this rank's groups for each update."""
     recipe, ranks, (first, *later) = plan.recipe, trainer.ranks, shares
     lr, groups = learning_rate(recipe.optimizer, step, recipe.steps), [group for share in shares for group in share]
@@ -35,9 +33,10 @@ def train_step(
 
     old, seen = _within_memory(trainer, groups, begin)
     seen = seen if trainer.speaks_for_its_copy else {}
-    own = np.concatenate([np.zeros(0), *((logprobs - c.logprobs)[c.loss_mask] for c, logprobs in seen.items())])
-    gaps = np.concatenate(ranks.each(own[:: 1 + len(own) * ranks.size // _MOST_GAPS]))
-    error = checked_logprob_error(gaps, gap_limit(recipe, plan.dtype, is_stale))
+    own = [np.stack([found - c.logprobs, _ages(c, step, plan)])[:, c.loss_mask] for c, found in seen.items()]
+    both = np.concatenate([np.zeros((2, 0), np.float32), *own], 1)
+    gaps, ages = np.concatenate(ranks.each(both[:, :: 1 + both.shape[1] * ranks.size // _MOST_GAPS]), 1)
+    measured = gap_metrics(gaps, ages, recipe, plan.dtype) | _age_metrics(trainer, groups, step, plan)
     updates = [trainer.apply(lr)]
     for share in later:
         _within_memory(trainer, groups, partial(trainer.accumulate, share, old))
@@ -49,9 +48,27 @@ def train_step(
         "clip_fraction": fmean(update.clip_fraction for update in updates),
         "grad_norm": fmean(update.grad_norm for update in updates),
         "lr": lr,
-        "logprob_error": error,
+        **measured,
         "microbatch_tokens": trainer.microbatch_tokens,
     }
+
+
+def _ages(completion: Completion, step: int, plan: Plan) -> np.ndarray:
+    """For each token: by how many versions the policy that sampled it is behind the one that is now trained."""
+    if completion.versions is None or not plan.recipe.rollout.staleness:
+        return np.zeros(len(completion.ids), np.float32)
+    return (step - 1 - completion.versions).astype(np.float32)
+
+
+def _age_metrics(trainer: Trainer, groups: Sequence[Group], step: int, plan: Plan) -> dict[str, float]:
+    if not (limit := plan.recipe.rollout.staleness):
+        return {}
+    ages = [_ages(c, step, plan)[c.loss_mask] for group in groups for c in group.completions]
+    own = np.concatenate([np.zeros(0), *ages * trainer.speaks_for_its_copy])
+    sums = np.array(trainer.ranks.each((own.sum(), len(own), own.max(initial=0))))
+    if (oldest := int(sums[:, 2].max())) > limit:
+        raise UnsoundStep(f"A token is {oldest} versions old, and `rollout.staleness` is {limit}.")
+    return {"age/mean": float(sums[:, 0].sum() / max(sums[:, 1].sum(), 1)), "age/max": oldest}
 
 
 def _router_metrics(trainer: Trainer) -> dict[str, float]:

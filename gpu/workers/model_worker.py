@@ -11,6 +11,7 @@ import torch
 
 from checkpoints.files import FileRecord
 from checkpoints.journal.entry import Location
+from checkpoints.journal.snapshots import Snapshot
 from checkpoints.saving import join_shares, write_share
 from checkpoints.store import Manifest, Witness, verify_share
 from checkpoints.tensor_names import tensors_in_use
@@ -115,24 +116,29 @@ class ModelWorker:
         """Plans for this worker's own GPU, with the fit that the flow has chosen for all."""
         self._plan = self._plan.on(self._plan.hardware, fit or self._plan.fit, role)
 
-    def generate(self, job: GenerationJob, positions: Sequence[int], has_more: bool) -> Progress | None:
+    def generate(
+        self, job: GenerationJob, positions: Sequence[int], has_more: bool, snapshots: Sequence[Snapshot] = ()
+    ) -> Progress | None:
         """Submits those groups to the engine, and polls it. One call for both keeps the GPU's pause short."""
         _require_version("generator", self._trained if self._plan.shares_weights else self._sampling, job.stamp.version)
-        self._engine.submit(job, positions)
+        self._engine.submit(job, positions, snapshots)
         progress = self._engine.poll(has_more=has_more)
         return progress if self._is_first_of_engine else None
+
+    def save_unfinished(self, pauses: bool) -> list[Snapshot]:
+        return self._engine.save_unfinished(pauses=pauses)
 
     def sleep(self) -> None:
         self._sampling = None
         self._engine.generator.sleep()
 
     def train(
-        self, step: int, journal: Path, share: Sequence[Sequence[tuple[GroupPart, Location]]] | None, is_stale: bool
+        self, step: int, journal: Path, share: Sequence[Sequence[tuple[GroupPart, Location]]] | None
     ) -> dict[str, float]:
         """A skipped step has no updates in its share, and only moves the version on. Rank 0 returns the metrics."""
         _require_version("trainer", self._trained, step - 1)
         self._trained, updates = None, self._shares.share(journal, share)
-        metrics = train_step(self._trainer, updates, step, self._plan, is_stale) if updates else {}
+        metrics = train_step(self._trainer, updates, step, self._plan) if updates else {}
         self._trained = step
         return {} if self._trainer.ranks.rank else metrics
 

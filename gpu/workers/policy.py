@@ -96,16 +96,13 @@ class PolicyWorkers:
         recipe, trainers, groups = self.plan.recipe, self.trainers, entry.groups if entry else []
         batch = training_batch([group.summary for group in groups], recipe)
         locations = {summary.id: location for summary, location in groups}
-        is_stale = any(c.oldest_version not in (None, step - 1) for group in batch for c in group.completions)
         size, shares = recipe.trainer.workers, replica_shares(batch, recipe)
         readers = {recipe.trainer.megatron.replica_of(rank, size): rank for rank in reversed(range(size))}
         given = {
             readers[replica]: [[(part, locations[part.id]) for part in parts] for parts in share]
             for replica, share in enumerate(shares)
         }
-        metrics = self._manager.call(
-            "train", trainers, lambda own, at: own.train(step, journal, given.get(at), is_stale)
-        )
+        metrics = self._manager.call("train", trainers, lambda own, at: own.train(step, journal, given.get(at)))
         trainers.version = step
         return metrics[0]
 

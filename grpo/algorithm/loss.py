@@ -38,18 +38,27 @@ class TokenTargets:
     reference_logprobs: torch.Tensor | None
     mean_log_ratio: torch.Tensor | None = None
     """The mean over the token's completion. Precomputed, so that loss chunks may split a completion."""
+    mean_gap: torch.Tensor | None = None
+    """The same for the log-ratio of the old policy to the generator."""
 
     def __getitem__(self, rows: slice | torch.Tensor) -> "TokenTargets":
         return TokenTargets(*(None if values is None else values[rows] for values in vars(self).values()))  # type: ignore[arg-type]
 
     def needs_whole_completions(self, algorithm: Algorithm) -> bool:
-        return algorithm.method.ratio != "token" and self.old_logprobs is not None
+        return (
+            algorithm.method.ratio != "token" and self.old_logprobs is not None
+        ) or algorithm.importance_ratio != "token"
 
     def knowing(self, logprobs: torch.Tensor) -> "TokenTargets":
-        """A copy with `mean_log_ratio` filled in, from the current log-probabilities of all the tokens."""
-        assert self.old_logprobs is not None
-        shares = (logprobs - self.old_logprobs) * (self.weight > 0) / self.length
-        return replace(self, mean_log_ratio=torch.zeros_like(shares).index_add_(0, self.owner, shares)[self.owner])
+        """A copy with the completions' means filled in, from the current log-probabilities of all the tokens."""
+        old = logprobs if self.old_logprobs is None else self.old_logprobs
+        return replace(
+            self, mean_log_ratio=self._means(logprobs - old), mean_gap=self._means(old - self.generator_logprobs)
+        )
+
+    def _means(self, values: torch.Tensor) -> torch.Tensor:
+        shares = torch.where(self.weight > 0, values, 0) / self.length
+        return torch.zeros_like(shares).index_add_(0, self.owner, shares)[self.owner]
 
 
 def token_targets(
@@ -83,7 +92,7 @@ def summed_loss(
     method, current, advantage = algorithm.method, logprobs.sampled, targets.advantage
     old = current.detach() if targets.old_logprobs is None else targets.old_logprobs
     log_ratio = current - old
-    if targets.needs_whole_completions(algorithm):
+    if method.ratio != "token" and targets.old_logprobs is not None:
         assert targets.mean_log_ratio is not None
         # The sequence's log-ratio as the value, with the token's own gradient. These sum to the sequence's gradient.
         log_ratio = targets.mean_log_ratio + (current - current.detach())
@@ -96,7 +105,7 @@ def summed_loss(
         loss = -torch.minimum(ratio * advantage, ratio.clamp(low, high) * advantage)
         is_clipped = ((ratio > high) & (advantage > 0)) | ((ratio < low) & (advantage < 0))
     if isinstance(algorithm.importance_cap, float):
-        loss = loss * _bounded_exp(old - targets.generator_logprobs).clamp(max=algorithm.importance_cap)
+        loss = loss * _importance(old, targets, algorithm, algorithm.importance_cap)
     kl = torch.zeros_like(loss)
     if targets.reference_logprobs is not None:
         gap = (targets.reference_logprobs - logprobs.whole).clamp(max=_MAX_LOG_RATIO)
@@ -104,6 +113,16 @@ def summed_loss(
     total = ((loss + algorithm.kl * kl) * targets.weight).sum()
     clipped = (is_clipped & (targets.weight > 0)).sum()
     return total, torch.stack([total, (kl * targets.weight).sum(), clipped]).detach()
+
+
+def _importance(old: torch.Tensor, targets: TokenTargets, algorithm: Algorithm, cap: float) -> torch.Tensor:
+    """Corrects for the policy that sampled each token. PPO's clip is apart from that, around the old policy."""
+    gap = old - targets.generator_logprobs if algorithm.importance_ratio == "token" else targets.mean_gap
+    assert gap is not None
+    weight = _bounded_exp(gap * targets.length if algorithm.importance_ratio == "product" else gap)
+    if algorithm.importance_outliers == "mask":
+        return weight * ((weight <= cap) & (weight >= 1 / cap))
+    return weight.clamp(max=cap)
 
 
 def _bounded_exp(log_ratio: torch.Tensor) -> torch.Tensor:

@@ -6,13 +6,15 @@ from grpo.config.recipe import ComputeDtype, Recipe
 from grpo.errors import UnsoundStep
 
 _LIMITS: dict[ComputeDtype, float] = {"float32": 0.01, "bfloat16": 0.15}
-# Extra gap allowed for rollouts that are one step stale. Weights that were never refit are off by over twice this.
+# Extra gap allowed for each version by which a token is old. Weights that were never refit are off by over twice this.
 _ONE_STEP = 0.5
 _OUTLIER_SHARE = 0.02
+# Fewer tokens of one age say too little to be judged apart from the others.
+_FEW_TOKENS = 8
 
 
-def gap_limit(recipe: Recipe, dtype: ComputeDtype, is_stale: bool = False) -> float:
-    return recipe.algorithm.max_logprob_gap or rounding_limit(recipe, dtype, _ONE_STEP * is_stale)
+def gap_limit(recipe: Recipe, dtype: ComputeDtype, age: int = 0) -> float:
+    return recipe.algorithm.max_logprob_gap or rounding_limit(recipe, dtype, _ONE_STEP * age)
 
 
 def rounding_limit(recipe: Recipe, dtype: ComputeDtype, more: float = 0.0) -> float:
@@ -24,6 +26,19 @@ def typical_gap(gaps: np.ndarray) -> float:
     """The mean absolute gap without the largest 2%. A token can be far off harmlessly, as at a near tie in a router."""
     usual = np.sort(np.abs(gaps.astype(np.float64)))[: -max(1, int(len(gaps) * _OUTLIER_SHARE))]
     return float(usual.mean()) if usual.size else 0.0
+
+
+def gap_metrics(gaps: np.ndarray, ages: np.ndarray, recipe: Recipe, dtype: ComputeDtype) -> dict[str, float]:
+    """Raises if the gaps are too large. Each age has its own limit, so that old tokens cannot hide a broken refit."""
+    found = {"logprob_error": checked_logprob_error(gaps, gap_limit(recipe, dtype, int(ages.max(initial=0))))}
+    for age, tokens in zip(*np.unique(ages, return_counts=True), strict=True):
+        if _FEW_TOKENS <= tokens < len(gaps):
+            error = checked_logprob_error(gaps[ages == age], gap_limit(recipe, dtype, int(age)))
+            found |= {} if age else {"logprob_error/fresh": error}
+    if recipe.rollout.staleness and len(gaps):
+        weights = np.exp(gaps.astype(np.float64) - gaps.max())
+        found["effective_sample_size"] = float(weights.mean() ** 2 / (weights**2).mean())
+    return found
 
 
 def checked_logprob_error(gaps: np.ndarray, limit: float) -> float:

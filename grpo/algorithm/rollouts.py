@@ -28,6 +28,8 @@ class Sampling:
     top_p: float = 1.0
     top_k: int | None = None
     records_experts: bool = False
+    may_pause: bool = False
+    """With partial rollouts: a completion may be interrupted, and go on under other weights."""
 
 
 @dataclass(frozen=True)

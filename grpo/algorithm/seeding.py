@@ -27,6 +27,11 @@ def turn_seed(seed: int, copy: int, turn: int) -> int:
     return _hashed(f"turn {seed} {copy} {turn}")
 
 
+def continuation_seed(seed: int, sampled: int) -> int:
+    """For the rest of a reply that was paused after that many tokens. Its own seed would repeat their draws."""
+    return _hashed(f"continue {seed} {sampled}")
+
+
 def problem_order(seed: int, round: int, epoch: int, problems: int) -> np.ndarray:
     # NumPy keeps a bit generator's raw stream the same across releases, but not `permutation`.
     draws = np.random.PCG64(_hashed(f"order {seed} {round} {epoch}")).random_raw(problems)

@@ -69,10 +69,14 @@ class Algorithm(Settings):
     """Multiply the KL estimate by the token's ratio, which makes its gradient that of the divergence itself."""
     importance_cap: Annotated[float, Field(ge=1)] | Literal["auto"] | None = "auto"
     """Cap on the trainer/generator importance weight (TIS). `auto` is 2 with vLLM. Always on with staleness."""
+    importance_ratio: Ratio = "token"
+    """That weight: each token's own ratio, or the geometric mean or the product over its completion."""
+    importance_outliers: Literal["truncate", "mask"] = "truncate"
+    """A weight above the cap is cut down to it. `mask` instead leaves out what is above the cap, or below 1 / cap."""
     mask_truncated: bool = False
     """Completions that were cut off count in their group's baseline, and not in the loss."""
     max_logprob_gap: Positive | None = None
-    """Largest trainer/generator logprob gap, in nats a token. Unset: 0.01 (float32), 0.15 (bfloat16), +0.5 if stale."""
+    """Largest trainer/generator gap, in nats a token. Unset: 0.01 (float32), 0.15 (bfloat16), +0.5 a version of age."""
 
     @property
     def method(self) -> Method:
@@ -84,8 +88,13 @@ class Algorithm(Settings):
         """A copy with `importance_cap` resolved to a number or None."""
         cap = self.importance_cap
         if cap in ("auto", None):
-            cap = USUAL_IMPORTANCE_CAP if is_stale or (cap == "auto" and uses_vllm) else None
+            is_wanted = is_stale or self._shapes_importance or (cap == "auto" and uses_vllm)
+            cap = USUAL_IMPORTANCE_CAP if is_wanted else None
         return self.model_copy(update={"importance_cap": cap})
+
+    @property
+    def _shapes_importance(self) -> bool:
+        return (self.importance_ratio, self.importance_outliers) != ("token", "truncate")
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
@@ -96,6 +105,9 @@ class Algorithm(Settings):
                     method.clipping == "weight" and self.clip
                 ),
                 "`spread_of` needs `rounds` above 1": self.spread_of and method.rounds == 1,
+                "`importance_outliers: mask` needs an `importance_cap` above 1": (
+                    self.importance_outliers == "mask" and self.importance_cap == 1
+                ),
                 "`kl_corrected` needs `kl` above 0": self.kl_corrected and not self.kl,
             }
         )

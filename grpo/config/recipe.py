@@ -65,8 +65,10 @@ class Rollout(Settings):
     """Sample from the likeliest tokens that together have this probability. The trainer applies it too."""
     top_k: Annotated[int, Field(ge=2)] | None = None
     """Sample from this many of the likeliest tokens, before `top_p`. The trainer applies it too."""
-    staleness: Literal[0, 1] = 0
-    """1 generates the next step while this one trains, and corrects for that. It needs `generator.colocated: false`."""
+    staleness: Annotated[int, Field(ge=0, le=8)] = 0
+    """The most versions by which a token [may be old](long-rollouts.md). It needs `partial`, or engines apart."""
+    partial: bool = False
+    """A step takes the groups that finish first. The others [pause for the refit](long-rollouts.md), and go on."""
     router_replay: bool = False
     """For a model with experts: the trainer [uses the experts that the generator chose](models.md#router-replay)."""
 
@@ -328,8 +330,12 @@ class Recipe(Settings):
             "`algorithm.updates` is above `rollout.prompts`, and each update needs a group": (
                 self.algorithm.updates > self.rollout.prompts
             ),
-            "`rollout.staleness` needs `generator.colocated: false`": self.rollout.staleness
-            and self.generator.colocated,
+            "`rollout.staleness` needs `generator.colocated: false` or `rollout.partial: true`": (
+                self.rollout.staleness and self.generator.colocated and not self.rollout.partial
+            ),
+            "`rollout.partial` needs `rollout.staleness` of 1 or more, as a paused completion gets older": (
+                self.rollout.partial and not self.rollout.staleness
+            ),
             "`rollout.staleness` does not go with dynamic sampling. Set `algorithm.rounds: 1`": (
                 self.rollout.staleness and self.algorithm.method.rounds > 1
             ),

@@ -1,4 +1,4 @@
-"""How much of an allocation's time one more step needs."""
+"""How much of an allocation's time the next steps need."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,13 +12,20 @@ _SAVE_SECONDS_A_PARAMETER = 12 / 200e6
 
 
 def seconds_needed(
-    plan: Plan, metrics: Sequence[Mapping[str, Any]], evaluates: bool, slowest_save: float | None, is_saving: bool
+    plan: Plan,
+    metrics: Sequence[Mapping[str, Any]],
+    steps: int,
+    evaluates: bool,
+    slowest_save: float | None,
+    is_saving: bool,
 ) -> float:
-    """For a step, its evaluation if it has one, the save under way, and a last save."""
+    """For that many steps, an evaluation if they have one, the save under way, and a last save."""
     # From the stages, as `time/step` also holds recoveries and waits in the queue.
     stages = ("generate", "score", "train", "refit", "checkpoint")
     step = max(sum(line.get(f"time/{stage}", 0) for stage in stages) for line in metrics[-_RECENT_STEPS:])
     evaluation = next((line["time/evaluate"] for line in reversed(metrics) if "time/evaluate" in line), 0) * evaluates
     nodes = -(-plan.recipe.trainer.workers // (plan.recipe.cluster.gpus_per_node or 1))
     save = plan.architecture.parameters * _SAVE_SECONDS_A_PARAMETER / nodes if slowest_save is None else slowest_save
-    return float(_CAUTION * (step + evaluation + save * (1 + is_saving)) + plan.recipe.cluster.slurm.spare_seconds)
+    return float(
+        _CAUTION * (steps * step + evaluation + save * (1 + is_saving)) + plan.recipe.cluster.slurm.spare_seconds
+    )

@@ -42,7 +42,7 @@ def require_room_to_generate(plan: "Plan", spare: int) -> None:
     """For the backends other than vLLM. Megatron allocates a whole batch's KV cache; torch needs one row's."""
     recipe, split = plan.recipe, plan.recipe.trainer.megatron
     ranks, stages = (split.tensor_parallel, split.pipeline_parallel) if plan.shares_weights else (plan.engine_size, 1)
-    rows = min(recipe.generator.max_batch, recipe.rollout.prompts * recipe.rollout.group)
+    rows = min(recipe.generator.max_batch, _groups_at_once(plan) * recipe.rollout.group)
     cache = (rows if plan.generator == "megatron" else 1) * _cache_of_a_row(plan, ranks) // stages
     weights = 0 if plan.shares_weights else plan.architecture.parameters * value_bytes(plan.dtype) // ranks
     if weights + cache > spare:
@@ -70,10 +70,18 @@ def _cache_of_a_row(plan: "Plan", ranks: int) -> int:
 def _rows_of_an_engine(plan: "Plan") -> int:
     """The most sequences that one engine decodes at once, in a step or in an evaluation."""
     recipe, engines = plan.recipe, plan.request.generator.slots // plan.request.generator.group
-    batches = [(recipe.rollout.prompts, recipe.rollout.group)]
+    batches = [(_groups_at_once(plan), recipe.rollout.group)]
     if recipe.data.has_eval:
         batches.append((plan.evaluation_prompts, recipe.evaluate.samples))
     return min(max(-(-prompts // engines) * copies for prompts, copies in batches), recipe.generator.max_batch)
+
+
+def _groups_at_once(plan: "Plan") -> int:
+    """In all engines together."""
+    rollout = plan.recipe.rollout
+    if rollout.partial:
+        return rollout.prompts + plan.engines
+    return rollout.prompts * (1 if plan.decodes_in_waves else max(rollout.staleness, 1))
 
 
 def _bucket_bytes(plan: "Plan") -> int:

@@ -2,13 +2,15 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from grpo.algorithm.settings import Algorithm
 from grpo.config.recipe import ComputeDtype, Generator, Recipe
+from grpo.config.settings import Settings
 from grpo.data.settings import PROMPT_SETTINGS
 from grpo.errors import BadInput
 from grpo.planning.architecture import Architecture
@@ -124,14 +126,35 @@ class Plan:
         return self.generator != "vllm" or self.device == "cpu"
 
     @property
+    def in_lockstep(self) -> bool:
+        """Whether partial rollouts take a course that no clock decides, so that a run repeats bit for bit."""
+        return self.recipe.rollout.partial and self.device == "cpu" and self.request.colocated
+
+    @property
+    def rows_of_an_engine(self) -> int:
+        return self.recipe.generator.max_batch * self._batches_of_an_engine
+
+    @property
     def completions_in_an_engine(self) -> int:
         """An episode that waits for a tool takes no room in the batch, so more of them may be under way."""
         has_turns = bool(self.recipe.tools or self.recipe.environment)
-        return max(self.recipe.generator.max_batch, self.recipe.turns.concurrency * has_turns)
+        return max(self.rows_of_an_engine, self.recipe.turns.concurrency * has_turns)
+
+    @property
+    def completions_in_flight(self) -> int:
+        """The most in an engine, with partial rollouts. It begins a group when it is below its share of a step."""
+        rollout = self.recipe.rollout
+        return min((math.ceil(rollout.prompts / self.engines) + 1) * rollout.group - 1, self.completions_in_an_engine)
 
     def groups_in_a_wave(self, completions: int) -> int:
-        replicas = self.recipe.trainer.replicas if self.shares_weights else 1  # Each decodes a batch of its own.
-        return self.recipe.generator.max_batch // completions * replicas if self.decodes_in_waves else 1
+        return (
+            self.recipe.generator.max_batch // completions * self._batches_of_an_engine if self.decodes_in_waves else 1
+        )
+
+    @property
+    def _batches_of_an_engine(self) -> int:
+        """On the trainers' weights, each replica decodes a batch of its own."""
+        return self.recipe.trainer.replicas if self.shares_weights else 1
 
     @property
     def saves_in_place(self) -> bool:
@@ -151,13 +174,13 @@ class Plan:
         """A hash of the settings that decide what a step samples and learns. The others affect only speed."""
         recipe, method = self.recipe, asdict(self.recipe.algorithm.method)
         settings = recipe.model_dump(include={"rollout", "optimizer"})
-        if not recipe.rollout.router_replay:  # Format 1 did not have it.
-            del settings["rollout"]["router_replay"]
+        settings["rollout"] = _without_unused(settings["rollout"], recipe.rollout, "router_replay", "partial")
         settings["freeze_router"] = recipe.trainer.megatron.freeze_router
         settings["turns"] = recipe.turns.model_dump(exclude={"timeout", "concurrency"})
         if self.dtype == "bfloat16" and recipe.model.rounding_in_force != "nearest":
             settings["rounding"] = recipe.model.rounding_in_force
         algorithm = recipe.algorithm.model_dump(exclude={"name", "max_logprob_gap"}) | method
+        algorithm = _without_unused(algorithm, recipe.algorithm, "importance_ratio", "importance_outliers")
         data = recipe.data.model_dump(include={*PROMPT_SETTINGS, *recipe.data.readings})
         horizon = None if recipe.optimizer.schedule == "constant" else recipe.steps
         return _digest([settings, algorithm, data, self.dtype, horizon, prompt_limit(recipe, self.architecture)])
@@ -165,6 +188,12 @@ class Plan:
     @property
     def evaluation_fingerprint(self) -> str:
         return _digest([self.fingerprint, self.recipe.evaluate.model_dump(exclude={"every"})])
+
+
+def _without_unused(values: dict[str, Any], section: Settings, *keys: str) -> dict[str, Any]:
+    """Format 1 did not have those settings, so they enter a fingerprint only when they are not at their default."""
+    fields = type(section).model_fields
+    return {key: value for key, value in values.items() if key not in keys or value != fields[key].default}
 
 
 def _digest(described: object) -> str:

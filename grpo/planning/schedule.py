@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import Any, TypeVar
 
 from grpo.algorithm.batch import rounds_in, wants_another_round
@@ -27,13 +28,34 @@ class Schedule:
     def evaluates_at(self, step: int) -> bool:
         return self.recipe.data.has_eval and (step % self.recipe.evaluate.every == 0 or step == self.recipe.steps)
 
+    @property
+    def overlaps(self) -> bool:
+        """Whether the engines work while a step is trained."""
+        return bool(self.recipe.rollout.staleness) and not self.recipe.generator.colocated
+
+    def may_refit_at(self, step: int) -> bool:
+        """A refit waits for whole completions unless they can be paused. So then it comes as seldom as it may."""
+        rollout = self.recipe.rollout
+        is_due = rollout.partial or step % max(rollout.staleness, 1) == 0
+        return is_due or self.checkpoints_at(step) or self.evaluates_at(step)
+
+    def next_refit(self, step: int) -> int:
+        return next(filter(self.may_refit_at, count(step + 1)))
+
     def refits_at(self, step: int) -> bool:
         """Whether anything is sampled from that step's weights."""
-        return step + self.recipe.rollout.staleness < self.recipe.steps or self.evaluates_at(step)
+        return self.may_refit_at(step) and (step + self._lead < self.recipe.steps or self.evaluates_at(step))
 
     def generates_ahead_at(self, step: int) -> bool:
-        """With staleness, the next step is sampled while this one is trained."""
-        return bool(self.recipe.rollout.staleness) and 0 < step < self.recipe.steps and self.trains_at(step + 1)
+        """Whether the next step is sampled from the weights that this step's refit replaces."""
+        return (
+            bool(self._lead) and self.may_refit_at(step) and 0 < step < self.recipe.steps and self.trains_at(step + 1)
+        )
+
+    @property
+    def _lead(self) -> int:
+        """1 if the step after a refit is sampled before it, so that the trainers have work meanwhile."""
+        return int(self.overlaps and not self.recipe.rollout.partial)
 
     def remaining_steps(self, metrics: Sequence[Mapping[str, Any]], checkpoints: Collection[int]) -> range:
         """Step 0 is the first evaluation. The last step is not over until it is evaluated and has its checkpoint."""
@@ -44,7 +66,8 @@ class Schedule:
 
     def sampling_version(self, step: int, checkpoints: Collection[int]) -> int:
         """The policy version that samples `step`. No older than the last checkpoint, where a run may have changed."""
-        return max(step - 1 - self.recipe.rollout.staleness, 0, *(at for at in checkpoints if at < step))
+        refit = next(filter(self.may_refit_at, range(step - 1 - self._lead, 0, -1)), 0)
+        return max(refit, 0, *(at for at in checkpoints if at < step))
 
     def current_round(self, step: int, groups: Sequence[GroupSummary], *, are_scored: bool) -> list[GroupId]:
         """The first round that lacks groups. Else the latest, or the next if too few groups have proved useful."""
@@ -65,6 +88,7 @@ class Schedule:
             settings.top_p,
             settings.top_k,
             settings.router_replay,
+            settings.partial,
         )
 
     @property
@@ -76,5 +100,5 @@ class Schedule:
 
 def in_waves(groups: Sequence[Item], most_in_a_wave: int, engines: int) -> list[Sequence[Item]]:
     """Cuts a round into waves of equal size, as many for each engine. A wave is decoded and committed together."""
-    count = min(math.ceil(len(groups) / most_in_a_wave / engines) * engines, len(groups))
-    return [groups[at * len(groups) // count : (at + 1) * len(groups) // count] for at in range(count)]
+    waves = min(math.ceil(len(groups) / most_in_a_wave / engines) * engines, len(groups))
+    return [groups[at * len(groups) // waves : (at + 1) * len(groups) // waves] for at in range(waves)]

@@ -8,6 +8,7 @@ from grpo.data.tokenizer import Tokenizer
 from grpo.turns.chat import assistant_message, tool_message
 from grpo.turns.exchange import Answer, Question, Step, ToolCall, UseTools
 from grpo.turns.settings import Turns
+from grpo.turns.unfinished import EpisodeLog, Tokens
 
 MAX_CALLS_A_TURN = 16
 
@@ -17,7 +18,8 @@ class EpisodeState:
         """Without `turns` it is a plain completion, which ends with its first reply."""
         self._tokenizer, self._settings, self._has_environment = tokenizer, turns, has_environment
         self._room, self._reward, self.text, self._is_cut = most_tokens, 0.0, "", False
-        self._pieces: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
+        self._pieces: list[tuple[Tokens, bool]] = []
+        self.log = EpisodeLog()
         self._messages: Messages = []
         self._calls: list[ToolCall] = []
         self.turns = self._calls_made = self._errors = 0
@@ -29,15 +31,26 @@ class EpisodeState:
 
     @property
     def ids(self) -> np.ndarray:
-        return np.concatenate([ids for ids, _, _ in self._pieces])
+        return np.concatenate([*(tokens.ids for tokens, _ in self._pieces), self.log.begun.ids])
 
     @property
     def reply_limit(self) -> int:
-        return min(self._room, (self._settings and self._settings.max_reply_tokens) or self._room)
+        """The most tokens that the reply under way may still get."""
+        most = min(self._room, (self._settings and self._settings.max_reply_tokens) or self._room)
+        return most - len(self.log.begun.ids)
 
-    def after_reply(self, ids: np.ndarray, logprobs: np.ndarray) -> Question | None:
-        """Records a reply. Returns the request for the tools or the environment, or None if the episode is over."""
-        self._append(ids, logprobs, is_own=True)
+    def after_reset(self, answer: Answer) -> None:
+        self.log.opening, self.failure = answer, answer.failure
+
+    def extend_reply(self, tokens: Tokens) -> None:
+        self.log.begun = self.log.begun.followed_by(tokens)
+
+    def end_reply(self) -> Question | None:
+        """Returns the request for the tools or the environment, or None if the episode is over."""
+        reply, self.log.begun = self.log.begun, Tokens()
+        self.log.replies.append(reply)
+        self._append(reply, is_own=True)
+        ids = reply.ids
         self.turns += 1
         self.text, self._is_cut = self._tokenizer.decode(ids), int(ids[-1]) not in self._tokenizer.stop_ids
         self._calls = self._tokenizer.calls_in(ids, self.begins_in_reasoning)
@@ -56,6 +69,7 @@ class EpisodeState:
 
     def after_answer(self, answer: Answer) -> None:
         assert self._settings
+        self.log.answers.append(answer)
         self._reward, self._errors = self._reward + answer.reward, self._errors + answer.errors
         self._calls_made += len(self._calls)
         if answer.failure:
@@ -75,11 +89,13 @@ class EpisodeState:
             return
         self._messages += observations
         self.begins_in_reasoning = self._tokenizer.leaves_reasoning_open(ids)
-        self._append(ids, np.zeros(len(ids), np.float32), is_own=False)
+        versions = np.full(len(ids), self.log.replies[-1].versions[-1])
+        self._append(Tokens(ids, np.zeros(len(ids), np.float32), versions), is_own=False)
 
     def completion(self) -> Completion:
         assert self.ending
-        ids, logprobs, mask = map(np.concatenate, zip(*self._pieces, strict=True))
+        ids, logprobs, versions = map(np.concatenate, zip(*(tokens for tokens, _ in self._pieces), strict=True))
+        mask = np.concatenate([np.full(len(tokens.ids), is_own) for tokens, is_own in self._pieces])
         reward = self._reward if self._has_environment else None
         episode = Episode(self._messages, self.ending, reward, self._calls_made, self._errors, self.failure)
         return Completion(
@@ -90,12 +106,13 @@ class EpisodeState:
             self.ending == "tokens",
             episode=episode if self._settings else None,
             begins_in_reasoning=self.begins_in_reasoning,
+            versions=versions,
         )
 
     def _limit_reached(self) -> Ending | None:
         assert self._settings
         return "turns" if self.turns >= self._settings.max else None if self._room else "tokens"
 
-    def _append(self, ids: np.ndarray, logprobs: np.ndarray, *, is_own: bool) -> None:
-        self._pieces.append((ids, logprobs, np.full(len(ids), is_own)))
-        self._room -= len(ids)
+    def _append(self, tokens: Tokens, *, is_own: bool) -> None:
+        self._pieces.append((tokens, is_own))
+        self._room -= len(tokens.ids)

@@ -49,7 +49,7 @@ class Scripted(Waves):
         self._waves = 0
 
     def stream(self, sampling, stop_ids):
-        super().__init__(None, sampling)
+        super().__init__(None)
         return self
 
     def advance(self):

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from benchmarks.in_process import InProcessWorker
-from gpu.generators import decode_attention, rollout, torch_generator
+from gpu.generators import rollout, torch_generator
+from gpu.generators.torch_decoders import RowDecoder
 from gpu.models.megatron.acceptance import require_accepted
 from gpu.trainers.fsdp import FsdpTrainer
 from gpu.workers import ranks
@@ -55,8 +56,7 @@ def test_the_torch_generator_sees_what_the_trainer_sees(tiny, kind, device):
 
 @pytest.mark.parametrize("kind", ["idefics3", "qwen3_vl"])
 def test_so_does_its_way_on_a_gpu_with_weights_of_its_own(tiny, kind, monkeypatch):
-    by_row, attention = torch_generator._RowDecoder, decode_attention.IMPLEMENTATION
-    monkeypatch.setattr(torch_generator, "_decoder", lambda model, _: (by_row(model), attention))
+    monkeypatch.setattr(torch_generator.TorchGenerator, "_decoder", lambda own: RowDecoder(own._model, True))
     check_images(tiny(kind), "cpu", "generator.colocated=false", "model.lora.rank=4")
 
 

@@ -1,8 +1,9 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
-from gpu.generators import decode_attention, torch_generator
 from gpu.generators.protocol import Request
 from gpu.generators.torch_generator import TorchGenerator
 from gpu.models.transformers_model import load_model
@@ -50,7 +51,7 @@ def test_each_prompt_is_read_once_and_finished_rows_leave_the_batch(tiny):
     model.model.embed_tokens.register_forward_pre_hook(lambda _, inputs: shapes.append(tuple(inputs[0].shape)))
     groups = samples_of(generator, REQUESTS, Sampling(8, 20, 1.0), STOPS)
     lengths = [len(sample.ids) for samples in groups for sample in samples]
-    assert shapes == [(3, 13), *((sum(length > at for length in lengths), 1) for at in range(1, max(lengths)))]
+    assert shapes == [(1, 8 + 3 + 13), *((sum(length > at for length in lengths), 1) for at in range(1, max(lengths)))]
 
 
 def test_samples_do_not_depend_on_the_batch(tiny):
@@ -72,17 +73,38 @@ def test_tokens_come_as_often_as_their_probability_says(tiny):
 
 
 @pytest.mark.parametrize("kind", ["llama", "moe", "gpt2", "twice"])
-def test_a_shared_prompt_gives_what_a_copy_for_each_row_gives(tiny, kind, monkeypatch):
+def test_a_shared_prompt_gives_what_a_copy_for_each_row_gives(tiny, kind):
     """The latter is the GPU's way. The completions outgrow the shared cache's first room, and end one by one."""
 
-    def sampled():
+    def sampled(shares_prompts):
         generator = TorchGenerator(load_model(tiny(kind), plan_for(tiny(kind))), tiny(kind), 256)
+        generator._shares_prompts &= shares_prompts
         return [s for samples in samples_of(generator, REQUESTS, Sampling(5, 80, 1.0), STOPS[:6]) for s in samples]
 
-    shared = sampled()
-    by_row, attention = torch_generator._RowDecoder, decode_attention.IMPLEMENTATION
-    monkeypatch.setattr(torch_generator, "_decoder", lambda model, _: (by_row(model), attention))
+    shared = sampled(True)
     assert min(len(s.ids) for s in shared) < 20 < 64 < max(len(s.ids) for s in shared)
-    for ours, theirs in zip(shared, sampled(), strict=True):
+    for ours, theirs in zip(shared, sampled(False), strict=True):
         np.testing.assert_array_equal(ours.ids, theirs.ids)
         np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "twice"])
+def test_requests_that_join_a_running_batch_get_what_they_would_alone(tiny, kind):
+    generator, sampling = (
+        TorchGenerator(load_model(tiny(kind), plan_for(tiny(kind))), tiny(kind), 7),
+        Sampling(3, 50, 1.0),
+    )
+    branches = [Request(np.r_[1:9, 20 : 20 + more], seed=more, limit=5 + more, shared=8) for more in (0, 40, 3)]
+    requests = [*REQUESTS, *branches, *REQUESTS[::-1]]
+    alone = [samples_of(generator, [request], sampling, STOPS[:6])[0] for request in requests]
+    stream, found = generator.stream(replace(sampling, may_pause=True), frozenset(STOPS[:6])), {}
+    for at, request in enumerate(requests):
+        copies = 1 if request.shared else 3
+        stream.add(replace(request, copies=copies), [(at, copy) for copy in range(copies)])
+        found |= {} if request.shared else stream.advance()
+    while stream.is_busy:
+        found |= stream.advance()
+    assert len(found) == 21 and 4 < stream.tokens / stream.steps <= 7
+    for (at, copy), sample in found.items():
+        np.testing.assert_array_equal(sample.ids, alone[at][copy].ids)
+        np.testing.assert_allclose(sample.logprobs, alone[at][copy].logprobs, atol=1e-4)

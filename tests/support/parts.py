@@ -101,7 +101,7 @@ def samples_of(generator, requests, sampling, stop_ids=frozenset()):
     stream, found = generator.stream(sampling, frozenset(stop_ids)), {}
     sample_ids = [[(at, copy) for copy in range(sampling.completions)] for at in range(len(requests))]
     for request, own in zip(requests, sample_ids, strict=True):
-        stream.add(request, own)
+        stream.add(replace(request, copies=len(own)), own)
     while stream.is_busy:
         found |= stream.advance()
     return [[found[sample_id] for sample_id in own] for own in sample_ids]
