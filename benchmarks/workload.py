@@ -29,6 +29,14 @@ QWEN_7B = QWEN_1_5B | {
     "num_key_value_heads": 4,
     "tie_word_embeddings": False,
 }
+SMOLLM_135M = {
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+}
 REWARD = "import zlib\ndef noise(completion): return zlib.crc32(completion.encode()) / 2**32\n"
 
 
@@ -45,6 +53,8 @@ class Work:
     usual_tokens: int | None = None
     """If set, each token ends its completion with a chance of one in this many."""
     shape: dict = field(default_factory=QWEN_1_5B.copy)
+    median_tokens: int | None = None
+    """If set, the lengths are log-normal. The output layer must not be tied."""
 
 
 WORK = {
@@ -52,6 +62,10 @@ WORK = {
     "gpu": Work(None, 32, 8, 256, 512, True, (4, 8, 16, 32)),
     "gpu-long-prompts": Work(None, 32, 8, 2048, 256, True, (2, 4, 8)),
     "gpu-varied": Work(None, 32, 8, 256, 2000, True, (2, 4, 8), usual_tokens=600),
+}
+LONG_TAILS = {
+    "cpu": Work(None, 4, 8, 96, 240, False, (), shape=SMOLLM_135M, median_tokens=24),
+    "gpu": Work(None, 32, 8, 256, 4000, True, (), shape=QWEN_1_5B | {"tie_word_embeddings": False}, median_tokens=400),
 }
 
 
@@ -105,6 +119,8 @@ def save_model(work: Work, folder: Path, device: str = "cpu") -> None:
             model = AutoModelForCausalLM.from_config(Qwen2Config(**work.shape), dtype=torch.bfloat16).cpu()
     if work.usual_tokens:
         _stop_by_chance(model, 1 / work.usual_tokens)
+    if work.median_tokens:
+        _stop_log_normally(model, work.median_tokens, work.new_tokens)
     for config in (model.config, model.generation_config):
         config.eos_token_id = config.pad_token_id = STOP
     model.save_pretrained(folder)
@@ -132,3 +148,25 @@ def _stop_by_chance(model, chance: float) -> None:
     hidden = model.model(torch.randint(STOP + 1, len(embeddings), (1, 256))).last_hidden_state[0, 128:]
     total = model.lm_head(hidden).float().logsumexp(-1)
     embeddings[STOP, 0] = ((total + math.log(chance)) / hidden[:, 0]).mean()
+
+
+@torch.no_grad()
+def _stop_log_normally(model, median: int, longest: int) -> None:
+    """The layers compute as usual, and add nothing. Each token tells how far its completion is, and so what follows."""
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight.zero_()
+        layer.mlp.down_proj.weight.zero_()
+    words, width = model.lm_head.weight.shape
+    stages = min(longest, width)
+    stage_of = torch.arange(words) % stages
+    stage_of[2000:2010] = 0  # The prompts' digits.
+    lengths = torch.distributions.LogNormal(math.log(median), 1.0)
+    survival = 1 - lengths.cdf((torch.arange(stages + 1) * longest / stages).clamp(min=1e-9))
+    moves_on, stops = stages / longest, 1 - survival[1:] / survival[:-1]
+    to_stage = torch.diag(moves_on * (1 - stops[:-1]), -1) + (1 - moves_on) * torch.eye(stages)
+    to_stage[-1, -1] = 1
+    chances = to_stage[stage_of] / stage_of.bincount()[stage_of, None]
+    chances[STOP] = moves_on * stops
+    model.get_input_embeddings().weight.copy_(torch.nn.functional.one_hot(stage_of, width))
+    # The last norm makes a one into the square root of the width.
+    model.lm_head.weight[:, :stages] = chances.clamp(min=1e-20).log() / math.sqrt(width)

@@ -32,7 +32,11 @@ _CHARTS = {
     "Gradient norm": {"grad_norm": "before clipping"},
     "KL from the base model": {"kl": "kl"},
     "Clip fraction": {"clip_fraction": "share of tokens"},
-    "Trainer against generator": {"logprob_error": "logprob_error (1 is perfect)"},
+    "Trainer against generator": {
+        "logprob_error": "logprob_error (1 is perfect)",
+        "logprob_error/fresh": "on fresh tokens",
+    },
+    "Age of the tokens, in versions": {"age/mean": "mean", "age/max": "oldest"},
     "Routers against the generator's": {"router_mismatch": "share that would have chosen other experts"},
     "Learning rate": {"lr": "lr"},
     "Seconds": {f"time/{name}": name for name in ("step", "generate", "score", "train")},

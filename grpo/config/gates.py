@@ -15,7 +15,7 @@ Lines = Sequence[Mapping[str, Any]]
 LEAST_NIGHTS = 3
 NIGHTS_A_LEVEL = 10
 # Metrics that may first appear many steps into a run, so their absence is not taken for a typo.
-_LATE_METRICS = ("time/checkpoint",)
+_LATE_METRICS = ("time/checkpoint", "logprob_error/fresh")
 _SUMMARIES: dict[str, Callable[[list[float]], float]] = {
     "first": lambda values: values[0],
     "last": lambda values: values[-1],

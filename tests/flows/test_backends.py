@@ -17,6 +17,7 @@ from gpu.models.megatron import acceptance
 from grpo.config.recipe import Generator, Trainer
 from tests.flows.test_lora_images_turns import turns
 from tests.flows.test_many_workers import VLLM, kill
+from tests.flows.test_partial import PARTIAL, QUICK, require_a_sound_run
 from tests.flows.test_resume import DEMANDING, undisturbed
 from tests.support.megatron_cpu import SITECUSTOMIZE
 from tests.support.needs import REPOSITORY, require_module
@@ -92,6 +93,12 @@ def test_in_bfloat16_a_pipeline_computes_with_the_values_that_are_published(proj
     published = load(project.weights())
     assert witness.checksums == {name: checksum(published[name]) for name in witness.checksums} != {}
     assert len(witness.samples) == 3
+
+
+def test_the_replicas_of_megatron_pause_and_have_parity_on_fresh_tokens(project, forked):
+    project.flow(PARTIAL, "steps=4", *QUICK, "trainer={backend: megatron, workers: 2}", "generator.backend=megatron")
+    assert require_a_sound_run(project, steps=4) > 0
+    assert any("logprob_error/fresh" in line for line in project.learning())
 
 
 def test_the_ranks_of_megatron_play_episodes_together(project, forked, tiny):

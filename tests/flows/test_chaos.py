@@ -11,6 +11,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from tests.support.needs import long
 from tests.support.project import wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.ray, pytest.mark.timeout(0 if "CHAOS_FAULTS" in os.environ else 900)]
@@ -55,14 +56,21 @@ def victim(project, flow, who):
     return None
 
 
-@pytest.mark.parametrize(
-    "colocated", [pytest.param(True, marks=pytest.mark.long), False], ids=["shared weights", "real refit"]
-)
-def test_a_tormented_run_ends_bit_for_bit_as_an_undisturbed_one(served, forked, colocated):
+PLACEMENTS = {
+    "shared weights": [],
+    "real refit": ["generator.colocated=false"],
+    # Random weights differ too much from step to step to be judged by old tokens, where a step has no fresh ones.
+    "partial rollouts": ["rollout={partial: true, staleness: 2, max_new_tokens: 40}", "optimizer.lr=1e-4"],
+}
+
+
+@pytest.mark.parametrize("placement", [long("shared weights"), "real refit", long("partial rollouts")])
+def test_a_tormented_run_ends_bit_for_bit_as_an_undisturbed_one(served, forked, placement):
     rng, steps = random.Random(SEED), STEPS_A_FAULT * FAULTS + 12
-    # The second placement goes on with the kinds of fault that the first has not come to.
-    kinds = itertools.islice(itertools.cycle(rng.sample(KINDS, len(KINDS))), 0 if colocated else FAULTS, None)
-    rng = random.Random(f"{SEED} {colocated}")
+    # Each placement goes on with the kinds of fault that the one before has not come to.
+    first = FAULTS * list(PLACEMENTS).index(placement)
+    kinds = itertools.islice(itertools.cycle(rng.sample(KINDS, len(KINDS))), first, None)
+    rng = random.Random(f"{SEED} {placement == 'shared weights'}")
     served.write_reward(PACED_REWARD)
     command = [
         "run",
@@ -71,7 +79,7 @@ def test_a_tormented_run_ends_bit_for_bit_as_an_undisturbed_one(served, forked, 
         "algorithm.kl=0.05",
         "optimizer={schedule: cosine, warmup_steps: 2}",
     ]
-    command += [f"generator.colocated={colocated}", "checkpoint={every: 4, keep: 1}", "evaluate.every=5"]
+    command += [*PLACEMENTS[placement], "checkpoint={every: 4, keep: 1}", "evaluate.every=5"]
     command += [f"recovery={{retries: 20, silence_seconds: {SILENCE}}}"]
     served.flow(*command[2:], output="undisturbed")
 

@@ -17,7 +17,7 @@ from grpo.errors import UnsoundStep
 from tests.flows.test_many_workers import VLLM, kill
 from tests.flows.test_resume import APART, DEMANDING, interrupt, undisturbed
 from tests.support.inline_cluster import Killed
-from tests.support.needs import long, require_module
+from tests.support.needs import long
 
 pytestmark = pytest.mark.slow
 
@@ -92,12 +92,10 @@ def test_a_step_takes_the_groups_that_finish_first_and_the_others_go_on(project,
         ("moe", ("rollout.router_replay=true",)),
         ("moe", (*VLLM, "rollout.router_replay=true")),
         long("llama", (*VLLM, "trainer.workers=2", "generator.tensor_parallel=2")),
-        ("llama", ("trainer={backend: megatron, workers: 2}", "generator.backend=megatron")),
     ],
-    ids=["torch by rows", "torch, experts", "vllm, experts", "vllm in two parts", "megatron"],
+    ids=["torch by rows", "torch, experts", "vllm, experts", "vllm in two parts"],
 )
 def test_every_generator_pauses_and_has_parity_on_fresh_tokens(project, forked, tiny, kind, settings):
-    require_module("megatron")
     project.flow(PARTIAL, "steps=4", f"model.name={tiny(kind)}", *QUICK, *settings)
     assert require_a_sound_run(project, steps=4) > 0
     assert any("logprob_error/fresh" in line for line in project.learning())
