@@ -148,6 +148,11 @@ def input_warnings(inputs: Inputs, survey: Survey) -> list[str]:
         )
     if share := inputs.data.trained_on:
         warnings.append(f"{percent(share)} of the evaluation prompts are trained on, so they are no test on new ones.")
+    if inputs.recipe.rollout.partial and inputs.recipe.tools and not inputs.recipe.environment:
+        warnings.append(
+            "With `rollout.partial`, an episode goes on after its engine has died, in a new process. "
+            "Your tools must not rely on what an earlier call has left in theirs."
+        )
     if inputs.recipe.data.image_column is None and not inputs.data.has_images and survey.plan.architecture.sees_images:
         warnings.append("No row has an image. If they stand in a column of another name, set `data.image_column`.")
     return warnings

@@ -34,9 +34,8 @@ class EnvironmentPool:
         if self._processes:
             self._processes.park(sample_id, name)
 
-    def resume(self, sample_id: SampleId, name: Hashable, exchanges: Sequence[Exchange]) -> None:
-        if self._processes:
-            self._processes.resume(sample_id, name, exchanges)
+    def resume(self, sample_id: SampleId, name: Hashable, exchanges: Sequence[Exchange]) -> bool:
+        return self._ranks.each(not self._processes or self._processes.resume(sample_id, name, exchanges))[0]
 
     def end(self, sample_id: SampleId) -> None:
         if self._processes:

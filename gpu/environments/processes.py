@@ -103,15 +103,21 @@ class EpisodeProcesses:
         line, asked = self._lines.pop(sample_id, None), self._asked.pop(sample_id, None)
         self._parked[name] = _Parked(line, asked, self._histories.pop(sample_id, _History()))
 
-    def resume(self, sample_id: SampleId, name: Hashable, exchanges: Sequence[Exchange]) -> None:
-        """Without its process, an environment is given its actions again when it is next needed. Tools are not."""
+    def resume(self, sample_id: SampleId, name: Hashable, exchanges: Sequence[Exchange]) -> bool:
+        """Whether the episode can go on. Without its process, an environment gets its actions again when next needed.
+
+        Tools are never called again, so an environment that they may have changed cannot be restored.
+        """
         if parked := self._parked.pop(name, None):
             self._histories[sample_id] = parked.history
             self._lines |= {sample_id: parked.line} if parked.line else {}
             self._asked |= {sample_id: parked.asked} if parked.asked else {}
-        elif played := [one for one in exchanges if not isinstance(one.question, UseTools)]:
-            questions, answers = [one[:2] for one in played], [hash(repr(one.answer)) for one in played]
+        elif self._has_environment:
+            if any(isinstance(one.question, UseTools) for one in exchanges):
+                return False
+            questions, answers = [one[:2] for one in exchanges], [hash(repr(one.answer)) for one in exchanges]
             self._histories[sample_id] = _History(questions, answers, is_restoring=True)
+        return True
 
     def answers(self, patience: float, at_least_one: bool) -> dict[SampleId, Outcome]:
         """Waits for the calls that are younger than `patience`."""

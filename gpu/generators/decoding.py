@@ -8,14 +8,11 @@ import numpy as np
 import torch
 
 from gpu.generators.protocol import Request, Sample
-from grpo.algorithm.rollouts import Sampling
+from grpo.algorithm.rollouts import STEPS_BETWEEN_PAUSES, Sampling
 from grpo.algorithm.truncation import kept_tokens
 from grpo.errors import UnsoundStep
 
 Key = TypeVar("Key", bound=Hashable)
-
-# A batch that may be paused ends after this many tokens at the latest, so that they reach the journal.
-_MOST_STEPS_OF_A_WAVE = 1024
 
 
 class Decoder(Protocol):
@@ -124,7 +121,7 @@ def decode(
     for members in _batches(requests, max_batch):
         batch = Batch[tuple[int, int]](new_decoder(), sampling, stop_ids)
         batch.add({tuple((at, copy) for copy in range(requests[at].copies)): requests[at] for at in members})
-        least, steps = (len(batch) // 2, _MOST_STEPS_OF_A_WAVE) if sampling.may_pause else (0, float("inf"))
+        least, steps = (len(batch) // 2, STEPS_BETWEEN_PAUSES) if sampling.may_pause else (0, float("inf"))
         while len(batch) > least and steps:
             found |= batch.step()
             steps -= 1

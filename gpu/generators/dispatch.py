@@ -82,19 +82,16 @@ class Generation:
         self._positions = dict(
             zip(groups, write_handouts(file, self._for_engines(map(assignment, groups))), strict=True)
         )
-        self._job, copies = GenerationJob(file, stamp, sampling), sampling.completions
-        self._losses_allowed = losses_allowed(self._intake.usual_size * copies, copies)
+        self._job = GenerationJob(file, stamp, sampling)
         self._taken = {engine: [] for engine in engines}
-        self._began: float | None = awake() if self._intake.is_whole else None
-        self._last_commit = awake()
+        self._began = self._last_commit = awake()
         self._deal_first()
 
     def wait_for(self, step: int) -> None:
         """Until all the step's groups are committed."""
         self._wait(lambda: list(self._polls.values()) if self.lacks_groups(step) else [])
-        if self._began is not None:
-            self._manager.succeeded(self._kind, self._began)
-            self._began = None
+        if step in self._intake.free:
+            self._manager.succeeded(self._kind, self._began, is_whole=self._intake.is_whole)
 
     def end(self) -> None:
         """Waits until the engines are free for other work, or for a refit."""
@@ -175,7 +172,7 @@ class Generation:
         self._occupancy.tokens += progress.tokens
         self._occupancy.slots += progress.steps * self._slots
         self._lost_episodes += len(progress.losses)
-        if progress.losses and self._lost_episodes > self._losses_allowed:
+        if progress.losses and self._lost_episodes > self._losses_allowed():
             self.fault = self.fault or EnvironmentFailed(  # Its groups are not recorded, and so played again.
                 f"{self._lost_episodes} episodes have lost their environment, which is over a tenth. "
                 f"{progress.losses[-1]}. `turns.timeout` sets the time that a call has."
@@ -184,6 +181,11 @@ class Generation:
         finished = {group.summary.id for group in progress.committed}
         self._taken[engine] = [wave for wave in self._taken[engine] if wave[0] not in finished]
         return [self._placed(list(groups)) for _, groups in groupby(progress.committed, lambda one: one.location.file)]
+
+    def _losses_allowed(self) -> int:
+        """With partial rollouts, more than a step's groups may have begun."""
+        begun, copies = len(self._positions) - sum(map(len, self._waiting)), self._job.sampling.completions
+        return losses_allowed(max(begun, self._intake.usual_size) * copies, copies)
 
     def _placed(self, groups: list[StoredGroup]) -> Commit:
         (step,) = {self._intake.place(group.summary.id) for group in groups}

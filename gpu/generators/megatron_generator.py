@@ -22,7 +22,7 @@ from gpu.models.megatron.delta_net import DecodingCache
 from gpu.models.megatron.network import Network
 from gpu.models.vision import Shown
 from gpu.workers.ranks import Ranks
-from grpo.algorithm.rollouts import Sampling
+from grpo.algorithm.rollouts import STEPS_BETWEEN_PAUSES, Sampling
 
 
 class MegatronGenerator:
@@ -93,6 +93,7 @@ class _Decoder:
     def read(self, requests: Sequence[Request], sampling: Sampling) -> Sequence[np.ndarray | None]:
         self._any_is_busy(True)
         rows, room = PaddedRows(requests, self.device), max(request.limit_in(sampling) for request in requests)
+        room = min(room, STEPS_BETWEEN_PAUSES) if sampling.may_pause else room
         self._read(rows.ids, rows.mask, sum(request.copies for request in requests), room, rows.shown)
         return rows.fan_out(self, sampling)
 

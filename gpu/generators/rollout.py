@@ -135,11 +135,16 @@ class Rollout:
             if log.is_closed:
                 self._leave((at, copy))
                 continue
-            self._environments.resume((at, copy), (begun.id, copy), history)
-            if self._environments.has_environment and log.opening is None:
-                self._ask((at, copy), Reset(group.assignment.problem.row))
+            can_go_on = self._environments.resume((at, copy), (begun.id, copy), history) or group.episodes[copy].ending
+            if not can_go_on or (self._environments.has_environment and log.opening is None):
+                self._start_over((at, copy))
             else:
                 self._go_on((at, copy), question)
+
+    def _start_over(self, sample_id: SampleId) -> None:
+        group = self._pending[sample_id[0]]
+        group.start_over(sample_id[1])
+        self._ask(sample_id, Reset(group.assignment.problem.row))
 
     def _ask(self, sample_id: SampleId, question: Question) -> None:
         self._environments.ask(sample_id, question, self._pending[sample_id[0]].seed_of(sample_id[1], question))
@@ -170,8 +175,7 @@ class Rollout:
             action = f"\nAction: {episode.text[:500]!r}" if episode.turns else ""
             raise EnvironmentFailed(f"On {group.problem.origin}, {answer}{action}")
         if isinstance(answer, StateLost):
-            group.start_over(copy)
-            self._ask(sample_id, Reset(group.assignment.problem.row))
+            self._start_over(sample_id)
         elif episode.ending:
             self._leave(sample_id)
         elif self._environments.has_environment and episode.log.opening is None:

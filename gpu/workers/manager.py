@@ -127,9 +127,9 @@ class WorkerManager:
                 raise self._overrun(late, limit, kind, seconds)
             self.poll(waits=True)
 
-    def succeeded(self, kind: Hashable, began: float) -> None:
-        """Sets later time limits by this work. Work that failed, or was only a part, would make them too short."""
-        self._limits.finished(kind, awake() - began)
+    def succeeded(self, kind: Hashable, began: float, *, is_whole: bool = True) -> None:
+        """Sets later time limits by this work. A mere part of it would make them too short, and can only raise them."""
+        self._limits.finished(kind, awake() - began, is_whole=is_whole)
 
     def poll(self, *, waits: bool = False) -> None:
         """Collects the finished calls, and runs their callbacks. With `waits`, it first waits briefly for a reply."""

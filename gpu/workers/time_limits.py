@@ -27,8 +27,9 @@ class TimeLimits:
             return _FIRST_CALL_SECONDS
         return max(self._learned[kind], _FIRST_CALL_SECONDS) if kind in self._overran else self._learned[kind]
 
-    def finished(self, kind: Hashable, seconds: float) -> None:
-        self._learned[kind] = max(self._learned.get(kind, _LEAST_SECONDS), _SLOWDOWN * seconds)
+    def finished(self, kind: Hashable, seconds: float, *, is_whole: bool = True) -> None:
+        if is_whole or kind in self._learned:
+            self._learned[kind] = max(self._learned.get(kind, _LEAST_SECONDS), _SLOWDOWN * seconds)
         self._overran.discard(kind)
 
     def overran_again(self, kind: Hashable) -> bool:

@@ -11,7 +11,7 @@ _LIMITS: dict[ComputeDtype, float] = {"float32": 0.01, "bfloat16": 0.15}
 # Extra gap allowed for each version by which a token is old. Weights that were never refit are off by over twice this.
 _ONE_STEP = 0.5
 _OUTLIER_SHARE = 0.02
-# Fewer fresh tokens say too little to be judged alone.
+# Fewer tokens say too little to be judged alone.
 _FEW_TOKENS = 8
 
 
@@ -31,13 +31,12 @@ def typical_gap(gaps: np.ndarray) -> float:
 
 
 def gap_metrics(gaps: np.ndarray, ages: np.ndarray, recipe: Recipe, dtype: ComputeDtype) -> dict[str, float]:
-    """Raises if the gaps are too large. Fresh tokens are judged alone, as old ones would hide a broken refit."""
-    fresh, oldest = gaps[ages == 0], int(ages.max(initial=0))
-    if oldest and len(fresh) >= _FEW_TOKENS:
-        found = {"logprob_error": checked_logprob_error(gaps, math.inf)}
-        found["logprob_error/fresh"] = checked_logprob_error(fresh, gap_limit(recipe, dtype))
-    else:
-        found = {"logprob_error": checked_logprob_error(gaps, gap_limit(recipe, dtype, oldest))}
+    """Raises if the gaps are too large. The youngest tokens are judged alone, as old ones would hide a broken refit."""
+    age = int(np.sort(ages)[:_FEW_TOKENS].max(initial=0))
+    found = {"logprob_error": checked_logprob_error(gaps[ages <= age], gap_limit(recipe, dtype, age))}
+    if (ages > age).any():
+        found |= {} if age else {"logprob_error/fresh": found["logprob_error"]}
+        found["logprob_error"] = checked_logprob_error(gaps, math.inf)
     if recipe.rollout.staleness and len(gaps):
         weights = np.exp(gaps.astype(np.float64) - gaps.max())
         found["effective_sample_size"] = float(weights.mean() ** 2 / (weights**2).mean())

@@ -11,6 +11,8 @@ from grpo.data.problems import Messages, Problem
 Ending = Literal["answered", "done", "turns", "tokens", "lost"]
 TOKEN_ARRAYS = {"logprobs": np.float32, "loss_mask": np.bool_, "versions": np.int32}
 """A completion's arrays with a value for each id. The journal stores each in a column of that name."""
+STEPS_BETWEEN_PAUSES = 1024
+"""The most tokens that a generator without continuous batching draws in one go, if it may be paused."""
 
 
 class GroupId(NamedTuple):

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from grpo.algorithm.rollouts import STEPS_BETWEEN_PAUSES
 from grpo.errors import BadInput
 from grpo.planning.memory import GB, value_bytes
 
@@ -44,6 +45,8 @@ def require_room_to_generate(plan: "Plan", spare: int) -> None:
     ranks, stages = (split.tensor_parallel, split.pipeline_parallel) if plan.shares_weights else (plan.engine_size, 1)
     rows = min(recipe.generator.max_batch, _groups_at_once(plan) * recipe.rollout.group)
     cache = (rows if plan.generator == "megatron" else 1) * _cache_of_a_row(plan, ranks) // stages
+    if recipe.rollout.partial:  # A completion that has just begun is padded to one that has nearly ended.
+        cache += cache * min(recipe.rollout.max_new_tokens, STEPS_BETWEEN_PAUSES) // plan.longest_sequence
     weights = 0 if plan.shares_weights else plan.architecture.parameters * value_bytes(plan.dtype) // ranks
     if weights + cache > spare:
         by_backend = {"megatron": _WIDER if weights > spare else "Lower `generator.max_batch`, or use vLLM."}

@@ -46,7 +46,9 @@ def victim(project, flow, who):
         return Machine(project.processes())
     with suppress(psutil.Error, StopIteration):
         if who == "server":  # The one that all tests share.
-            return next(p for p in psutil.Process().children(recursive=True) if "uvicorn" in p.cmdline())
+            # `as_dict` gives None for a zombie, such as a killed raylet, where `cmdline` would raise.
+            own = psutil.Process().children(recursive=True)
+            return next(p for p in own if "uvicorn" in (p.as_dict(["cmdline"])["cmdline"] or ()))
         if who in RAY:
             return next(
                 p for p in project.processes() if any(word.endswith(RAY[who]) for word in (p.info["cmdline"] or [])[:4])
@@ -97,6 +99,7 @@ def test_a_tormented_run_ends_bit_for_bit_as_an_undisturbed_one(served, forked, 
         with suppress(psutil.NoSuchProcess):
             target.send_signal(signal.SIGKILL if how == "kill" else signal.SIGSTOP)
         done[how, who] += 1
+        print(f"Fault {number} at step {served.step()}: {how} {who}")
         if how == "freeze" and who in ("flow", "machine"):
             time.sleep(SILENCE + 2)
             target.send_signal(signal.SIGCONT)

@@ -18,3 +18,11 @@ def test_one_overrun_earns_a_generous_limit_and_the_next_in_a_row_is_final():
     assert (limits.overran_again("call"), limits.seconds("train", "call")) == (False, 7200)
     limits.finished("call", 1)
     assert [limits.overran_again("call") for _ in range(2)] == [False, True]
+
+
+def test_a_part_of_the_work_can_raise_a_limit_and_cannot_set_the_first():
+    limits, seen = TimeLimits(Timeouts()), []
+    for seconds, is_whole in (1, False), (40, True), (50, False):
+        limits.finished("call", seconds, is_whole=is_whole)
+        seen.append(limits.seconds("generate", "call"))
+    assert seen == [7200, 800, 1000]

@@ -87,14 +87,18 @@ class Project:
         """All that this project's commands have started, however far they have detached."""
         found = []
         for process in psutil.process_iter(["cmdline"]):
-            with suppress(psutil.Error):
-                if process.environ().get("TEST_PROJECT") == self._mark:
+            # Not `environ`, which finds nothing once Ray has overwritten the first variables with a process's title.
+            with suppress(OSError):
+                if self._mark.encode() in Path(f"/proc/{process.pid}/environ").read_bytes():
                     found.append(process)
         return found
 
     def require_no_processes(self, seconds=0):
         try:
-            wait_for(lambda: not self.processes(), seconds)
+            deadline = time.monotonic() + seconds
+            while (left := self.processes()) and time.monotonic() < deadline:
+                time.sleep(0.05)
+            assert not left, [process.info["cmdline"] for process in left]
         finally:
             for process in self.processes():
                 with suppress(psutil.Error):
