@@ -19,6 +19,7 @@ from gpu.generators import engine, partial_dispatch
 from gpu.generators.torch_generator import TorchGenerator
 from grpo.config.user_code import CodeReader
 from grpo.errors import UnsoundStep
+from grpo.planning.plan import Plan
 from grpo.turns.code import EnvironmentCode
 from grpo.turns.exchange import Answer, ToolCall, UseTools
 from tests.flows.test_many_workers import VLLM, kill
@@ -172,6 +173,15 @@ def test_with_engines_apart_kills_lose_no_prompt_and_a_replay_gives_the_same_wei
     assert (project.weights(), forked.calls.count("generate")) == (weights, generated)
 
 
+def test_colocated_engines_out_of_lockstep_as_on_a_gpu_lose_no_prompt_to_kills(project, inline, monkeypatch):
+    monkeypatch.setattr(Plan, "in_lockstep", False)
+    inline.kill_worker("generate", call=9)
+    inline.kill_worker("save_unfinished", call=2)
+    interrupt(project, inline, "save_unfinished", 3, PARTIAL, "steps=6", *QUICK)
+    project.flow(PARTIAL, "steps=6", *QUICK)
+    assert require_a_sound_run(project) > 0 and len(project.events("fault")) == 2
+
+
 def test_tokens_in_flight_are_saved_and_go_on_after_a_kill(project, inline, monkeypatch):
     monkeypatch.setattr(partial_dispatch, "_SECONDS_BETWEEN_SAVES", 0)
     monkeypatch.setattr(engine, "_STEPS_A_POLL", 2)
@@ -247,6 +257,14 @@ def test_a_branch_and_a_longer_run_go_on_with_the_prompts_that_are_left(project,
     assert sorted(g.id for groups in steps.values() for g in groups) == [
         (n, 0, s) for n in range(1, 9) for s in range(3)
     ]
+
+
+def test_an_engine_with_continuous_batching_samples_several_steps_at_once(project, inline, monkeypatch):
+    monkeypatch.setattr(Plan, "decodes_in_waves", False)
+    project.flow(APART, "rollout.staleness=3", "steps=5", "checkpoint.every=9", *QUICK)
+    require_a_sound_run(project, steps=5, staleness=3)
+    assert all(group.id.step == step for step, groups in batches(project).items() for group in groups)
+    assert inline.count("generate") == 2
 
 
 def test_deep_staleness_refits_seldom_and_resumes_exactly(project, inline):

@@ -15,6 +15,7 @@ from benchmarks.soundness import planned_microbatch, require_sound
 from benchmarks.workload import QWEN_1_5B, QWEN_7B, WORK, prepare, prepare_gsm8k, save_model
 from gpu.trainers.fsdp import FsdpTrainer
 from tests.flows.test_lora_images_turns import all_three, images, lora, turns
+from tests.flows.test_partial import require_a_sound_run
 from tests.support.needs import require_fla, require_module
 from tests.support.network import private_network
 from tests.support.parts import made_up_groups, plan_for
@@ -69,6 +70,14 @@ def test_the_generator_follows_the_trainer_through_sleep_and_refit(on_gpu, tiny,
     on_gpu.write_rows("train.jsonl", [{"prompt": "Tell me all about it. " * 12}])
     on_gpu.command("run", "recipe.yaml", f"model.name={tiny(kind)}", *LEARNING, *settings)
     assert max(errors(on_gpu)) < (1.001 if "model.dtype=float32" in settings else 1.1)
+    assert not on_gpu.events("fault")
+
+
+@pytest.mark.parametrize("backend", ["vllm", "torch"])
+def test_partial_rollouts_pause_for_the_sleep_and_go_on_after_the_refit(on_gpu, backend):
+    partial = "rollout={partial: true, staleness: 2, max_new_tokens: 200}"
+    on_gpu.command("run", "recipe.yaml", "steps=6", "optimizer.lr=3e-4", partial, f"generator.backend={backend}")
+    assert require_a_sound_run(on_gpu) > 0
     assert not on_gpu.events("fault")
 
 
