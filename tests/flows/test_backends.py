@@ -96,7 +96,7 @@ def test_in_bfloat16_a_pipeline_computes_with_the_values_that_are_published(proj
 
 
 def test_the_replicas_of_megatron_pause_and_have_parity_on_fresh_tokens(project, forked):
-    project.flow(PARTIAL, "steps=4", *QUICK, "trainer={backend: megatron, workers: 2}", "generator.backend=megatron")
+    project.flow(*PARTIAL, "steps=4", *QUICK, "trainer={backend: megatron, workers: 2}", "generator.backend=megatron")
     assert require_a_sound_run(project, steps=4) > 0
     assert any("logprob_error/fresh" in line for line in project.learning())
 

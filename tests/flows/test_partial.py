@@ -30,7 +30,9 @@ from tests.support.parts import plan_for
 
 pytestmark = pytest.mark.slow
 
-PARTIAL = "rollout={staleness: 2, partial: true, max_new_tokens: 60}"
+# At the usual rate, one update moves a random model further than old tokens may be off.
+GENTLE = "optimizer.lr=2e-4"
+PARTIAL = "rollout={staleness: 2, partial: true, max_new_tokens: 60}", GENTLE
 QUICK = "data.eval=null", "publish.enabled=false"
 GAME = """
 import os, pathlib, random
@@ -82,7 +84,7 @@ def require_a_sound_run(project, steps=6, staleness=2, prompts=3):
 
 
 def test_a_step_takes_the_groups_that_finish_first_and_the_others_go_on(project, inline):
-    project.flow(PARTIAL, "steps=6")
+    project.flow(*PARTIAL, "steps=6")
     assert require_a_sound_run(project) > 3
     assert any(group.id.step > step for step, groups in batches(project).items() for group in groups)
     lines = project.folder.metrics.read()[1:]
@@ -105,7 +107,7 @@ def test_a_step_takes_the_groups_that_finish_first_and_the_others_go_on(project,
     ids=["torch by rows", "torch, experts", "vllm, experts", "vllm in two parts"],
 )
 def test_every_generator_pauses_and_has_parity_on_fresh_tokens(project, forked, tiny, kind, settings):
-    project.flow(PARTIAL, "steps=4", f"model.name={tiny(kind)}", *QUICK, *settings)
+    project.flow(*PARTIAL, "steps=4", f"model.name={tiny(kind)}", *QUICK, *settings)
     assert require_a_sound_run(project, steps=4) > 0
     assert any("logprob_error/fresh" in line for line in project.learning())
     assert not project.events("fault")
@@ -119,12 +121,12 @@ def test_old_tokens_do_not_hide_a_fault_in_the_fresh_ones(project, inline, monke
 
     monkeypatch.setattr(TorchGenerator, "stream", slightly_off)
     with pytest.raises(UnsoundStep, match=r"`train` at step 2 failed.*the limit is 0\.01\."):
-        project.flow(PARTIAL, *QUICK)
+        project.flow(*PARTIAL, *QUICK)
     assert project.folder.rollouts.steps() == [1] and not project.folder.rollouts.backlog.folder.exists()
 
 
 def test_a_colocated_run_ends_bit_for_bit_wherever_it_is_killed(project, inline, monkeypatch):
-    settings = *DEMANDING, PARTIAL
+    settings = *DEMANDING, *PARTIAL
     expected, add_commit, commits = undisturbed(project, *settings), Journal.add_commit, Counter()
 
     def killed_between_two_ledger_lines(journal, *arguments):
@@ -146,7 +148,7 @@ def test_a_colocated_run_ends_bit_for_bit_wherever_it_is_killed(project, inline,
 
 
 def test_two_colocated_engines_end_bit_for_bit_after_one_has_died(project, forked):
-    settings = PARTIAL, "steps=4", "trainer.workers=2", "data.eval=null"
+    settings = *PARTIAL, "steps=4", "trainer.workers=2", "data.eval=null"
     expected = undisturbed(project, *settings)
     forked.before("generate", lambda: kill(project, "generator", 1), call=12)
     forked.before("save_unfinished", lambda: kill(project, "generator", 0), call=3)
@@ -156,7 +158,7 @@ def test_two_colocated_engines_end_bit_for_bit_after_one_has_died(project, forke
 
 def test_with_engines_apart_kills_lose_no_prompt_and_a_replay_gives_the_same_weights(project, forked, monkeypatch):
     monkeypatch.setattr(partial_dispatch, "_SECONDS_BETWEEN_SAVES", 0)
-    settings = PARTIAL, APART, "generator.workers=2", "steps=6", "checkpoint.every=100", "data.eval=null"
+    settings = *PARTIAL, APART, "generator.workers=2", "steps=6", "checkpoint.every=100", "data.eval=null"
     rng = random.Random(0)
     for method, role in ("generate", "generator"), ("save_unfinished", "generator"), ("train", "trainer"):
         forked.before(method, lambda role=role: kill(project, role, 0), call=rng.randint(2, 5))
@@ -177,29 +179,29 @@ def test_colocated_engines_out_of_lockstep_as_on_a_gpu_lose_no_prompt_to_kills(p
     monkeypatch.setattr(Plan, "in_lockstep", False)
     inline.kill_worker("generate", call=9)
     inline.kill_worker("save_unfinished", call=2)
-    interrupt(project, inline, "save_unfinished", 3, PARTIAL, "steps=6", *QUICK)
-    project.flow(PARTIAL, "steps=6", *QUICK)
+    interrupt(project, inline, "save_unfinished", 3, *PARTIAL, "steps=6", *QUICK)
+    project.flow(*PARTIAL, "steps=6", *QUICK)
     assert require_a_sound_run(project) > 0 and len(project.events("fault")) == 2
 
 
 def test_tokens_in_flight_are_saved_and_go_on_after_a_kill(project, inline, monkeypatch):
     monkeypatch.setattr(partial_dispatch, "_SECONDS_BETWEEN_SAVES", 0)
     monkeypatch.setattr(engine, "_STEPS_A_POLL", 2)
-    interrupt(project, inline, "generate", 4, PARTIAL, APART, "steps=6", *QUICK)
+    interrupt(project, inline, "generate", 4, *PARTIAL, APART, "steps=6", *QUICK)
     backlog = project.folder.rollouts.backlog
     saved = [engine.read_snapshot(backlog.folder, one) for one in backlog.read().snapshots.values()]
     begun = {(g.id, copy): log.begun.ids for g in saved for copy, log in enumerate(g.episodes) if len(log.begun.ids)}
     assert len(begun) > 4
     # With the usual seeds, starting over would draw the same tokens.
     monkeypatch.setattr("tasks.batches.sampling_seed", lambda *_: 7)
-    project.flow(PARTIAL, APART, "steps=6", *QUICK)
+    project.flow(*PARTIAL, APART, "steps=6", *QUICK)
     ended = {group.id: group for groups in batches(project).values() for group in groups}
     for (group, copy), ids in begun.items():
         np.testing.assert_array_equal(ended[group].completions[copy].ids[: len(ids)], ids)
 
 
 def test_episodes_keep_their_processes_over_refits_and_are_restored_after_a_kill(project, inline):
-    settings = PARTIAL, "steps=4", "data.eval=null", *game(project)
+    settings = *PARTIAL, "steps=4", "data.eval=null", *game(project)
     project.flow(*settings, output="undisturbed")
     calls = (project.path / "calls").read_text().splitlines()
     assert len(calls) == len(set(calls)) > 100
@@ -210,7 +212,7 @@ def test_episodes_keep_their_processes_over_refits_and_are_restored_after_a_kill
 
 
 def test_an_episode_whose_state_cannot_be_restored_starts_again_alone(project, inline):
-    settings = PARTIAL, "steps=3", *QUICK, *game(project, salt="os.getpid()")
+    settings = *PARTIAL, "steps=3", *QUICK, *game(project, salt="os.getpid()")
     interrupt(project, inline, "train", 1, *settings)
     backlog = project.folder.rollouts.backlog
     saved = [engine.read_snapshot(backlog.folder, one) for one in backlog.read().snapshots.values()]
@@ -238,19 +240,20 @@ def test_no_recorded_call_is_repeated_and_an_environment_that_a_tool_has_met_sta
 
 
 def test_a_damaged_backlog_costs_only_its_tokens(project, inline):
-    interrupt(project, inline, "train", 2, PARTIAL, "steps=6", *QUICK)
+    interrupt(project, inline, "train", 2, *PARTIAL, "steps=6", *QUICK)
     for file in project.folder.rollouts.backlog.folder.glob("*.parquet"):
         file.write_bytes(file.read_bytes()[:-9])
-    project.flow(PARTIAL, "steps=6", *QUICK)
+    project.flow(*PARTIAL, "steps=6", *QUICK)
     require_a_sound_run(project)
     assert "is damaged" in project.events("set aside")[0]["message"]
 
 
+@pytest.mark.long
 def test_a_branch_and_a_longer_run_go_on_with_the_prompts_that_are_left(project, inline):
-    project.flow(PARTIAL, "steps=6", "checkpoint={every: 1, keep: 6}", *QUICK, output="trunk")
+    project.flow(*PARTIAL, "steps=6", "checkpoint={every: 1, keep: 6}", *QUICK, output="trunk")
     trunk = batches(project, "trunk")
     at = next(step for step in trunk if any(group.id.step > step for group in trunk[step]))
-    settings = PARTIAL, f"branch_from={RunFolder(project.path / 'trunk').checkpoints.path(at)}", *QUICK
+    settings = *PARTIAL, f"branch_from={RunFolder(project.path / 'trunk').checkpoints.path(at)}", *QUICK
     project.flow(*settings, "steps=6")
     project.flow(*settings, "steps=8")
     steps = {step: trunk[step] for step in range(1, at + 1)} | batches(project)
@@ -261,14 +264,14 @@ def test_a_branch_and_a_longer_run_go_on_with_the_prompts_that_are_left(project,
 
 def test_an_engine_with_continuous_batching_samples_several_steps_at_once(project, inline, monkeypatch):
     monkeypatch.setattr(Plan, "decodes_in_waves", False)
-    project.flow(APART, "rollout.staleness=3", "steps=5", "checkpoint.every=9", *QUICK)
+    project.flow(APART, GENTLE, "rollout.staleness=3", "steps=5", "checkpoint.every=9", *QUICK)
     require_a_sound_run(project, steps=5, staleness=3)
     assert all(group.id.step == step for step, groups in batches(project).items() for group in groups)
     assert inline.count("generate") == 2
 
 
 def test_deep_staleness_refits_seldom_and_resumes_exactly(project, inline):
-    settings = APART, "rollout.staleness=3", "steps=9", "checkpoint.every=7", "data.eval=null"
+    settings = APART, GENTLE, "rollout.staleness=3", "steps=9", "checkpoint.every=7", "data.eval=null"
     expected = undisturbed(project, *settings)
     for method, call in ("generate", 6), ("train", 5), ("begin_save", 1):
         interrupt(project, inline, method, call, *settings)

@@ -76,7 +76,7 @@ def test_the_generator_follows_the_trainer_through_sleep_and_refit(on_gpu, tiny,
 @pytest.mark.parametrize("backend", ["vllm", "torch"])
 def test_partial_rollouts_pause_for_the_sleep_and_go_on_after_the_refit(on_gpu, backend):
     partial = "rollout={partial: true, staleness: 2, max_new_tokens: 200}"
-    on_gpu.command("run", "recipe.yaml", "steps=6", "optimizer.lr=3e-4", partial, f"generator.backend={backend}")
+    on_gpu.command("run", "recipe.yaml", "steps=6", "optimizer.lr=2e-4", partial, f"generator.backend={backend}")
     assert require_a_sound_run(on_gpu) > 0
     assert not on_gpu.events("fault")
 
