@@ -27,6 +27,8 @@ os.environ.update(
 
 # A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # So it is with `nohup`. A handler is not inherited.
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 os.environ["PREFECT_RESULTS_LOCAL_STORAGE_PATH"] = os.environ["PREFECT_HOME"] + "/storage"
 
