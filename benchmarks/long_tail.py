@@ -20,6 +20,7 @@ def tokens_a_second(folder: Path, choice: str, overrides: list[str], on_gpu: boo
     """Over the whole run but its checkpoint, so that no token is sampled outside the time that counts."""
     run, env = RunFolder(folder / choice), child_environment() | path_variable()
     settings = [f"output={run.path}", "publish.enabled=false", "checkpoint.every=1000", *CHOICES[choice], *overrides]
+    settings += ["optimizer.lr=0"]  # It costs the same, and any update would upset the model's lengths.
     env |= {} if on_gpu else {"CUDA_VISIBLE_DEVICES": "-1"}
     done = watch([*COMMAND, "run", str(folder / "recipe.yaml"), *settings], on_gpu=on_gpu, env=env)
     if done.status:
