@@ -4,6 +4,7 @@ Generation and scoring go on while the flow waits for anything, and outlast a ta
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 from checkpoints.journal.backlog import Placed
@@ -56,7 +57,8 @@ class Pipeline:
             self.end_generating(batches)  # The journal has lost a group since it began.
         self.begin_generating(batches, step)
         if generation := self._generations.pop(batches, None):
-            generation.wait_for(step)
+            with self._training_early(batches, step):
+                generation.wait_for(step)
             self._generations[batches] = generation
             if generation.is_over or self._run.plan.request.colocated:
                 self.end_generating(batches)
@@ -71,7 +73,8 @@ class Pipeline:
         if not batches.unscored(step):
             return
         began, scoring = awake(), self._scoring(batches, step)
-        self._scorers.finish(scoring)
+        with self._training_early(batches, step):
+            self._scorers.finish(scoring)
         batches.journal.add_scores(step, scoring.scores, self._run.inputs.rewards.fingerprint, awake() - began)
         del self._scorings[batches, step]
         for warning in scoring.outcome.warnings:
@@ -87,6 +90,14 @@ class Pipeline:
     def forget(self) -> None:
         """Drops the work under way, once the workers are released. What they have finished is in the journal."""
         self._generations, self._scorings, self._scorers = {}, {}, Scorers(self._manager, self._context)
+
+    def _training_early(self, batches: Batches, step: int) -> AbstractContextManager[None]:
+        def offer() -> None:
+            if scoring := self._scorings.get((batches, step)):
+                self._recovery.train_early(step, scoring.scored)
+
+        is_early = batches is self._run.rollouts and self._run.schedule.accumulates_early
+        return self._manager.meanwhile(offer) if is_early else nullcontext()
 
     def _scoring(self, batches: Batches, step: int) -> Scoring:
         if (batches, step) not in self._scorings:

@@ -4,6 +4,9 @@ Usually they are there already. After a death it means: start new processes, loa
 the journal's steps since, refit. That is the only recovery there is, and it also serves resume and Retry.
 """
 
+from collections.abc import Sequence
+
+from checkpoints.journal.entry import StoredGroup
 from gpu.refit.coordination import ModelWorkerGroup
 from gpu.workers.manager import WorkerManager
 from gpu.workers.policy import PolicyWorkers
@@ -16,7 +19,8 @@ from tasks.saves import Saves, prune_checkpoints
 
 class Recovery:
     def __init__(self, run: Run, manager: WorkerManager, saves: Saves) -> None:
-        self._run, self._manager, self._saves, self._policy = run, manager, saves, PolicyWorkers(manager, run.plan)
+        self._run, self._manager, self._saves = run, manager, saves
+        self._policy = PolicyWorkers(manager, run.plan, run.log.note_fault)
 
     def start(self) -> None:
         """Starts all workers. The trainers may find a checkpoint damaged, and the run then goes back further."""
@@ -45,6 +49,9 @@ class Recovery:
             self._policy.start_engines()  # If they share the trainers' processes, which may be new.
             self._policy.refit()
         self._run.require_the_same_model()
+
+    def train_early(self, step: int, scored: Sequence[StoredGroup]) -> None:
+        self._policy.train_early(step, self._run.folder.rollouts.folder, scored)
 
     def train(self, step: int) -> dict[str, float]:
         """Returns the step's metrics, with the seconds of it that belong to other stages."""

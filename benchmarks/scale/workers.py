@@ -52,10 +52,13 @@ class StandIn:
         file = f"{folder.name}/{self._name}-{next(self._commits)}.parquet"
         return Progress(write_commit(folder.parent, file, [group], job.stamp), room, [])
 
-    def train(self, step, journal, share):
+    def accumulate(self, step, journal, share, earlier):
         reader = GroupReader(journal)
         for part, location in (pair for update in share or () for pair in update):
             part.of(reader.read(location))
+
+    def train(self, step, journal, share, earlier):
+        self.accumulate(step, journal, share, earlier)
         return {} if self._rank else {"microbatch_tokens": self._plan.fit.microbatch_tokens}
 
     def prepare_sending(self, version, sends, folder):

@@ -243,11 +243,11 @@ class Reservation:
             raise _unseen(what, [report.name for report in blind])
 
     def _settle(self, placement: Placement, gpus: dict[str, list[str]]) -> None:
-        ranks = []
+        ranks, schedule = [], Schedule(self._plan.recipe)
+        roles_overlap = schedule.overlaps or schedule.accumulates_early  # Otherwise they take turns on the cores.
         for role in ("trainer", "generator"):
             slots = getattr(placement, role)
-            # Trainer and generator take turns, unless the one works ahead of the other.
-            at_once = [*placement.trainer, *placement.generator] if Schedule(self._plan.recipe).overlaps else slots
+            at_once = [*placement.trainer, *placement.generator] if roles_overlap else slots
             sharing = Counter(slot.node for slot in at_once)
             self.slots[role] = []
             for rank, (node, index) in enumerate(slots):

@@ -46,7 +46,7 @@ def refit(run: RunContext, manager: WorkerManager, listener: DoctorListener, sec
 
 
 def _take_steps(run: RunContext, manager: WorkerManager) -> str:
-    plan, policy = run.plan, PolicyWorkers(manager, run.plan)
+    plan, policy = run.plan, PolicyWorkers(manager, run.plan, run.listener.note_fault)
     limit = gap_limit(plan.recipe.model_copy(update={"algorithm": Algorithm()}), plan.dtype)  # The default limit.
     manager.fill("trainer", "generator")
     policy.choose_fit(None)

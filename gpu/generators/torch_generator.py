@@ -29,6 +29,7 @@ class TorchGenerator:
         self._has_plain_attention = survey_mixing(model.config).is_plain_attention
         # On a GPU, a fused kernel gains more than sharing the prompt.
         self._shares_prompts = self._has_plain_attention and model.device.type == "cpu"
+        self._attention = self._decoder().attention
 
     def stream(self, sampling: Sampling, stop_ids: frozenset[int]) -> Stream:
         if sampling.may_pause and self._shares_prompts:
@@ -63,8 +64,8 @@ class TorchGenerator:
 
     @contextmanager
     def _decoding(self, sampling: Sampling) -> Iterator[None]:
-        model, implementation = self._model, self._decoder().attention
-        decoding = attention(model, implementation) if implementation else nullcontext()
+        model = self._model
+        decoding = attention(model, self._attention) if self._attention else nullcontext()
         recording = routers_of(model).recording() if sampling.records_experts else nullcontext()
         # The trainer may have compiled these layers, and decoding has a new shape at every token.
         with torch.inference_mode(), torch.compiler.set_stance("force_eager"), decoding, recording:

@@ -36,7 +36,9 @@ class Scoring:
     ) -> None:
         """`completions` counts those that are yet to be generated too."""
         self.job, self._data = ScoringJob(new_handouts(folder, "problems"), context), data
-        self._names: dict[GroupId, str] = {}
+        self._groups: dict[str, StoredGroup] = {}
+        self.scored: list[StoredGroup] = []
+        """With their scores, in the order in which those came."""
         self.outcome = BatchOutcome(rewards, completions)
         self.began = awake()
         self.waiting: list[GroupToScore] = []
@@ -44,13 +46,21 @@ class Scoring:
 
     def add(self, groups: Sequence[StoredGroup]) -> None:
         rows = (replace(self._data[summary.problem_index], images=()) for summary, _ in groups)
-        for (summary, location), position in zip(groups, write_handouts(self.job.problems, rows), strict=True):
-            name = self._names[summary.id] = f"{self.job.problems.parents[1].name} {summary.id} {summary.problem_index}"
-            self.waiting.append(GroupToScore(name, location, position))
+        for group, position in zip(groups, write_handouts(self.job.problems, rows), strict=True):
+            name = f"{self.job.problems.parents[1].name} {group.summary.id} {group.summary.problem_index}"
+            self._groups[name] = group
+            self.waiting.append(GroupToScore(name, group.location, position))
+
+    def take(self, report: ScoredGroup | FailedCall) -> None:
+        """Raises `RewardFailed` once more has failed than may."""
+        self.outcome.add(report)
+        if isinstance(report, ScoredGroup) and report.scores is not None:
+            summary, location = self._groups[report.name]
+            self.scored.append(StoredGroup(summary.with_scores(report.scores), location))
 
     @property
     def scores(self) -> dict[GroupId, list[Score]]:
-        return {group: self.outcome.scores[name] for group, name in sorted(self._names.items())}
+        return dict(sorted((group.summary.id, self.outcome.scores[name]) for name, group in self._groups.items()))
 
 
 class Scorers:
@@ -113,7 +123,7 @@ class Scorers:
             if isinstance(report, ScoredGroup):
                 del self._taken[scorer][report.name]
             try:
-                batch.outcome.add(report)
+                batch.take(report)
             except RewardFailed as failure:
                 self._abort(batch, failure)
         self._poll(scorer)

@@ -15,6 +15,9 @@ from grpo.algorithm.batch import GroupPart
 from grpo.algorithm.rollouts import Completion, Group
 from grpo.config.recipe import Trainer
 
+StoredShare = Sequence[Sequence[tuple[GroupPart, Location]]]
+"""For each update, a replica's groups and where they are."""
+
 _PROMPT_TOKENS, _COMPLETION_TOKENS = 384, 128
 
 
@@ -28,7 +31,7 @@ class ShareReader:
         is_split = settings.megatron.replica_size > 1
         self._replica = dist.new_subgroups_by_enumeration(replicas, TIMEOUT, "gloo")[0] if is_split else None
 
-    def share(self, journal: Path, updates: Sequence[Sequence[tuple[GroupPart, Location]]] | None) -> list[list[Group]]:
+    def share(self, journal: Path, updates: StoredShare | None) -> list[list[Group]]:
         """Only the replica's first rank is given `updates`."""
         reader = GroupReader(journal)
         read: list[Any] = [[[part.of(reader.read(location)) for part, location in parts] for parts in updates or ()]]

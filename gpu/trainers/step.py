@@ -1,45 +1,42 @@
 """One training step, the same for every backend."""
 
-import gc
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from statistics import fmean
-from typing import TypeVar
 
 import numpy as np
-import torch
 
-from gpu.trainers.protocol import Logprobs, Trainer
+from gpu.trainers.accumulation import Accumulation, within_memory
+from gpu.trainers.protocol import Trainer
 from grpo.algorithm.learning_rate import learning_rate
 from grpo.algorithm.parity import gap_metrics
 from grpo.algorithm.rollouts import Completion, Group
-from grpo.errors import MicrobatchTooLarge, PermanentError, UnsoundStep
+from grpo.errors import UnsoundStep
 from grpo.planning.plan import Plan
-
-Result = TypeVar("Result")
 
 _MOST_GAPS = 2**21
 
 
-def train_step(trainer: Trainer, shares: Sequence[Sequence[Group]], step: int, plan: Plan) -> dict[str, float]:
-    """`shares` has this rank's groups for each update."""
+def train_step(
+    trainer: Trainer, shares: Sequence[Sequence[Group]], step: int, plan: Plan, begun: Accumulation | None = None
+) -> dict[str, float]:
+    """`shares` has this rank's groups for each update, without those that the first has `begun` with."""
     recipe, ranks, (first, *later) = plan.recipe, trainer.ranks, shares
-    lr, groups = learning_rate(recipe.optimizer, step, recipe.steps), [group for share in shares for group in share]
-
-    def begin() -> tuple[Logprobs, Logprobs]:
-        old = trainer.logprobs([group for share in later for group in share]) if later else {}
-        seen = trainer.accumulate(first, None) or old
-        return old, seen if any(ranks.each(bool(seen))) else trainer.logprobs(first[:1])
-
-    old, seen = _within_memory(trainer, groups, begin)
-    seen = seen if trainer.speaks_for_its_copy else {}
-    own = [np.stack([found - c.logprobs, _ages(c, step, plan)])[:, c.loss_mask] for c, found in seen.items()]
+    lr, accumulation = learning_rate(recipe.optimizer, step, recipe.steps), begun or Accumulation(trainer)
+    rest = [group for share in later for group in share]
+    old = within_memory(trainer, rest, lambda: trainer.logprobs(rest)) if later else {}
+    accumulation.add(first)
+    seen = accumulation.logprobs or old
+    if not any(ranks.each(bool(seen))):  # No group has a gradient, and the generator is checked all the same.
+        seen = within_memory(trainer, first, lambda: trainer.logprobs(first[:1]))
+    groups, seen = ([*accumulation.groups, *rest], seen) if trainer.speaks_for_its_copy else ([], {})
+    ages = {c: _ages(c, step, plan) for group in groups for c in group.completions}
+    own = [np.stack([found - c.logprobs, ages[c]])[:, c.loss_mask] for c, found in seen.items()]
     both = np.concatenate([np.zeros((2, 0), np.float32), *own], 1)
-    gaps, ages = np.concatenate(ranks.each(both[:, :: 1 + both.shape[1] * ranks.size // _MOST_GAPS]), 1)
-    measured = gap_metrics(gaps, ages, recipe, plan.dtype) | _age_metrics(trainer, groups, step, plan)
+    gaps, their_ages = np.concatenate(ranks.each(both[:, :: 1 + both.shape[1] * ranks.size // _MOST_GAPS]), 1)
+    measured = gap_metrics(gaps, their_ages, recipe, plan.dtype) | _age_metrics(trainer, ages, plan)
     updates = [trainer.apply(lr)]
     for share in later:
-        _within_memory(trainer, groups, partial(trainer.accumulate, share, old))
+        Accumulation(trainer).add(share, old)
         updates.append(trainer.apply(lr))
     trainer.discard()
     return _router_metrics(trainer) | {
@@ -60,11 +57,10 @@ def _ages(completion: Completion, step: int, plan: Plan) -> np.ndarray:
     return (step - 1 - completion.versions).astype(np.float32)
 
 
-def _age_metrics(trainer: Trainer, groups: Sequence[Group], step: int, plan: Plan) -> dict[str, float]:
+def _age_metrics(trainer: Trainer, ages: Mapping[Completion, np.ndarray], plan: Plan) -> dict[str, float]:
     if not (limit := plan.recipe.rollout.staleness):
         return {}
-    ages = [_ages(c, step, plan)[c.loss_mask] for group in groups for c in group.completions]
-    own = np.concatenate([np.zeros(0), *ages * trainer.speaks_for_its_copy])
+    own = np.concatenate([np.zeros(0), *(values[c.loss_mask] for c, values in ages.items())])
     sums = np.array(trainer.ranks.each((own.sum(), len(own), own.max(initial=0))))
     if (oldest := int(sums[:, 2].max())) > limit:
         raise UnsoundStep(f"A token is {oldest} versions old, and `rollout.staleness` is {limit}.")
@@ -76,29 +72,3 @@ def _router_metrics(trainer: Trainer) -> dict[str, float]:
         return {}
     differing, replayed = trainer.ranks.total(trainer.routers.take_counts()).tolist()
     return {"router_mismatch": differing / max(replayed, 1)}
-
-
-def _within_memory(trainer: Trainer, groups: Sequence[Group], passes: Callable[[], Result]) -> Result:
-    """Halves the micro-batch until the passes fit. The gradient does not depend on it."""
-    longest = max(len(group.prompt_ids) + len(c.ids) for group in groups for c in group.completions) if groups else 1
-    while True:
-        try:
-            return passes()
-        except RuntimeError as error:
-            # An out-of-memory error during autotuning comes wrapped in the compiler's own exception.
-            if not isinstance(getattr(error, "inner_exception", error), torch.OutOfMemoryError):
-                raise
-            if trainer.microbatch_tokens <= longest:
-                raise PermanentError(
-                    f"The GPU is out of memory even for one sequence of {longest} tokens. Unless they are in force, "
-                    "set `trainer.activation_checkpointing=true` and `trainer.optimizer_offload=true`. "
-                    f"Else lower `rollout.max_new_tokens`. {error}"
-                ) from None
-            if trainer.ranks.size > 1:
-                raise MicrobatchTooLarge(
-                    f"{trainer.microbatch_tokens} tokens in a pass are too many. {error}"
-                ) from None
-        # Outside the handler, whose traceback holds the activations.
-        gc.collect()
-        trainer.discard()
-        trainer.microbatch_tokens //= 2

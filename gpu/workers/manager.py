@@ -4,8 +4,8 @@ Many calls can be under way at once. The flow has one thread, so every wait here
 """
 
 import re
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from checkpoints.run_folder import Role, WorkerRecord
@@ -39,6 +39,7 @@ class WorkerManager:
         self._launcher = WorkerLauncher(run, self.reservation)
         self._limits = TimeLimits(run.plan.recipe.recovery.timeouts)
         self._life_checked = 0.0
+        self._meanwhile: Callable[[], None] = lambda: None
 
     @property
     def trainers(self) -> "WorkerGroup[ModelWorker] | None":
@@ -125,7 +126,17 @@ class WorkerManager:
             self._run.require_to_go_on()
             if awake() > began + seconds:
                 raise self._overrun(late, limit, kind, seconds)
+            self._meanwhile()
             self.poll(waits=True)
+
+    @contextmanager
+    def meanwhile(self, work: Callable[[], None]) -> Iterator[None]:
+        """In this block, each wait calls `work` whenever there may be news. It must return at once."""
+        usual, self._meanwhile = self._meanwhile, work
+        try:
+            yield
+        finally:
+            self._meanwhile = usual
 
     def succeeded(self, kind: Hashable, began: float, *, is_whole: bool = True) -> None:
         """Sets later time limits by this work. A mere part of it would make them too short, and can only raise them."""

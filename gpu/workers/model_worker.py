@@ -22,13 +22,13 @@ from gpu.machine.hardware import find_hardware, require_usable_cuda
 from gpu.processes.allocator import keep_freed_memory
 from gpu.refit.messages import Bucket
 from gpu.refit.transfer import Receiver, Sender
-from gpu.trainers.shares import ShareReader
+from gpu.trainers.accumulation import Accumulation
+from gpu.trainers.shares import ShareReader, StoredShare
 from gpu.trainers.step import train_step
 from gpu.trainers.witness import witness_of
 from gpu.workers import ranks
 from gpu.workers.backends import new_generator, new_trainer
 from gpu.workers.rendezvous import GroupRank, Rendezvous
-from grpo.algorithm.batch import GroupPart
 from grpo.data.tokenizer import Tokenizer
 from grpo.errors import Damaged, RefitFailed
 from grpo.planning.memory import Fit
@@ -54,6 +54,7 @@ class ModelWorker:
         self._plan = plan if plan.recipe.cluster.is_local else replace(plan, hardware=hardware or find_hardware())
         self._trained: int | None = None
         self._sampling: int | None = None
+        self._accumulation: Accumulation | None = None
         self._refit_ends: list[Sender | Receiver] = []
         self._refit_rendezvous: Rendezvous | None = None
         ranks.use_address(address)
@@ -132,18 +133,33 @@ class ModelWorker:
         self._sampling = None
         self._engine.generator.sleep()
 
-    def train(
-        self, step: int, journal: Path, share: Sequence[Sequence[tuple[GroupPart, Location]]] | None
-    ) -> dict[str, float]:
+    def accumulate(self, step: int, journal: Path, share: StoredShare | None, earlier: int) -> None:
+        """Adds an instalment to the gradient of the step's only update."""
+        _require_version("trainer", self._trained, step - 1)
+        (groups,) = self._shares.share(journal, share)
+        self._accumulation = self._after_instalments(earlier)
+        self._accumulation.add(groups)
+
+    def train(self, step: int, journal: Path, share: StoredShare | None, earlier: int = 0) -> dict[str, float]:
         """A skipped step has no updates in its share, and only moves the version on. Rank 0 returns the metrics."""
         _require_version("trainer", self._trained, step - 1)
-        self._trained, updates = None, self._shares.share(journal, share)
-        metrics = train_step(self._trainer, updates, step, self._plan) if updates else {}
+        self._trained, updates, begun = None, self._shares.share(journal, share), self._after_instalments(earlier)
+        metrics = train_step(self._trainer, updates, step, self._plan, begun) if updates else {}
         self._trained = step
         return {} if self._trainer.ranks.rank else metrics
 
+    def _after_instalments(self, count: int) -> Accumulation:
+        """Takes the gradient that so many have made. With a count of 0, it starts from nothing."""
+        held, self._accumulation = self._accumulation, None
+        if count and not (held and len(held.instalments) == count):
+            raise RuntimeError(f"The trainer does not hold the gradient of {count} instalments.")
+        if held and not count:
+            self._trainer.discard()
+        return held if held and count else Accumulation(self._trainer)
+
     def witness(self, journal: Path, samples: Sequence[Location]) -> Witness | None:
         """The last rank returns it, since with a pipeline only the last stage knows the log-probabilities."""
+        self._accumulation = None  # It frees the gradient's memory.
         witness, own = (
             witness_of(self._trainer, self._shares.samples(journal, samples), self._plan),
             self._trainer.ranks,

@@ -1,13 +1,15 @@
 """The workers that hold the model: starts them, lets them take turns on a GPU, and has them train and refit."""
 
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from checkpoints.journal.entry import Entry
+from checkpoints.journal.entry import Entry, StoredGroup
 from gpu.refit.coordination import ModelWorkerGroup, Refits
+from gpu.workers.instalments import Instalments
 from gpu.workers.manager import WorkerManager
 from gpu.workers.rendezvous import GroupRank
-from grpo.algorithm.batch import replica_shares, training_batch
+from grpo.algorithm.batch import training_batch
 from grpo.errors import Damaged
 from grpo.planning.plan import Plan
 
@@ -16,8 +18,10 @@ _NEEDS_REFIT = -1
 
 
 class PolicyWorkers:
-    def __init__(self, manager: WorkerManager, plan: Plan) -> None:
+    def __init__(self, manager: WorkerManager, plan: Plan, note_fault: Callable[[Exception], None]) -> None:
         self._manager, self._first_plan, self._refits = manager, plan, Refits(manager, plan)
+        self._note_fault = note_fault
+        self._instalments: Instalments | None = None
         self.plan = plan
         """With the memory settings that the workers have, or are to get."""
 
@@ -91,25 +95,28 @@ class PolicyWorkers:
                 engine.version = None
             self._manager.call_each("refit", awake, lambda engine, _: engine.sleep())
 
+    def train_early(self, step: int, journal: Path, scored: Sequence[StoredGroup]) -> None:
+        """Returns at once. Trainers that are not ready for the step are left to the stage that trains."""
+        if self._manager.trainers and self.trainers.version == step - 1:
+            self._instalments_of(step, journal).offer(scored)
+
     def train(self, step: int, journal: Path, entry: Entry | None) -> dict[str, float]:
         """Returns the step's metrics. A skipped step has neither an entry nor metrics."""
-        recipe, trainers, groups = self.plan.recipe, self.trainers, entry.groups if entry else []
-        batch = training_batch([group.summary for group in groups], recipe)
-        locations = {summary.id: location for summary, location in groups}
-        size, shares = recipe.trainer.workers, replica_shares(batch, recipe)
-        readers = {recipe.trainer.megatron.replica_of(rank, size): rank for rank in reversed(range(size))}
-        given = {
-            readers[replica]: [[(part, locations[part.id]) for part in parts] for parts in share]
-            for replica, share in enumerate(shares)
-        }
-        metrics = self._manager.call("train", trainers, lambda own, at: own.train(step, journal, given.get(at)))
+        groups, trainers = entry.groups if entry else [], self.trainers
+        chosen = {summary.id for summary in training_batch([group.summary for group in groups], self.plan.recipe)}
+        metrics = self._instalments_of(step, journal).finish([group for group in groups if group.summary.id in chosen])
         trainers.version = step
-        return metrics[0]
+        return metrics
 
     def refit(self) -> None:
         """Gives every engine the trainers' weights."""
         if not self.plan.shares_weights:
             self._refits.refit(self.trainers, self._manager.engines)
+
+    def _instalments_of(self, step: int, journal: Path) -> Instalments:
+        if not self._instalments or (self._instalments.trainers, self._instalments.step) != (self.trainers, step):
+            self._instalments = Instalments(self._manager, self.plan, self.trainers, journal, step, self._note_fault)
+        return self._instalments
 
     def _places(self, group: ModelWorkerGroup) -> list[GroupRank]:
         size, folder = len(group.names), self._manager.reservation.rendezvous_folder

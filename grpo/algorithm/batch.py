@@ -4,6 +4,7 @@ import heapq
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 from grpo.algorithm.advantages import deviation
 from grpo.algorithm.rollouts import Group, GroupId, Score
@@ -51,6 +52,19 @@ def training_batch(groups: Sequence[GroupSummary], recipe: Recipe) -> list[Group
     return sorted(by_use[: recipe.rollout.prompts], key=lambda group: group.id)
 
 
+def needs_whole_batch(recipe: Recipe) -> bool:
+    """Whether a group's gradient depends on the others of its step."""
+    method = recipe.algorithm.method
+    return method.rounds > 1 or method.scale == "batch" or recipe.algorithm.updates > 1
+
+
+def filling_a_pass(groups: Sequence[GroupSummary], recipe: Recipe, microbatch_tokens: int) -> int | None:
+    """How many of the first groups give each replica a full micro-batch, if all of them do."""
+    totals = accumulate(_cost(group, range(len(group.completions)), recipe) for group in groups)
+    enough = microbatch_tokens * recipe.trainer.replicas
+    return next((count for count, tokens in enumerate(totals, 1) if tokens >= enough), None)
+
+
 def replica_shares(batch: Sequence[GroupSummary], recipe: Recipe) -> list[Share]:
     """Assigns groups to updates round-robin. A skipped step has an empty batch, and no updates."""
     spread, updates = deviation([reward for group in batch for reward in group.rewards()]), recipe.algorithm.updates
@@ -69,16 +83,11 @@ def worker_shares(groups: Sequence[Group], recipe: Recipe) -> list[list[list[Gro
 def _balanced(groups: Sequence[GroupSummary], spread: float, recipe: Recipe) -> list[list[GroupPart]]:
     """Whole groups if they give the replicas about as many tokens each. Otherwise the large ones are split."""
     replicas = recipe.trainer.replicas
-
-    def cost(group: GroupSummary, completions: Sequence[int]) -> int:
-        is_skipped = not recipe.algorithm.kl and not group.has_spread()
-        return 1 if is_skipped else group.prompt_tokens + sum(group.completions[at].tokens for at in completions)
-
-    whole = [cost(group, range(len(group.completions))) for group in groups]
+    whole = [_cost(group, range(len(group.completions)), recipe) for group in groups]
     best: tuple[float, list[list[GroupPart]]] = math.inf, []
     for most in (math.inf, sum(whole) / replicas, sum(whole) / replicas / 2):
         parts = [
-            (GroupPart(group.id, completions, group.rewards(), spread), cost(group, completions))
+            (GroupPart(group.id, completions, group.rewards(), spread), _cost(group, completions, recipe))
             for group, tokens in zip(groups, whole, strict=True)
             for completions in _split(group, math.ceil(tokens / most) if tokens > max(most, 1) else 1)
         ]
@@ -86,6 +95,11 @@ def _balanced(groups: Sequence[GroupSummary], spread: float, recipe: Recipe) -> 
         if load < (1 - _LEAST_GAIN) * best[0]:
             best = load, [[parts[at][0] for at in members] for members in bins]
     return best[1]
+
+
+def _cost(group: GroupSummary, completions: Sequence[int], recipe: Recipe) -> int:
+    is_skipped = not recipe.algorithm.kl and not group.has_spread()
+    return 1 if is_skipped else group.prompt_tokens + sum(group.completions[at].tokens for at in completions)
 
 
 def _split(group: GroupSummary, count: int) -> list[Sequence[int]]:

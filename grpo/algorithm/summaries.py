@@ -23,7 +23,6 @@ class CompletionSummary(NamedTuple):
     logprob: float
     """The sum over the sampled tokens."""
     truncated: bool
-    oldest_version: int | None
     episode: EpisodeSummary | None
     score: Score
 
@@ -52,13 +51,12 @@ def summary_of(group: Group) -> GroupSummary:
 
 
 def _summary(completion: Completion) -> CompletionSummary:
-    episode, versions = completion.episode, completion.versions
+    episode = completion.episode
     return CompletionSummary(
         tokens=len(completion.ids),
         sampled_tokens=int(completion.loss_mask.sum()),
         logprob=float(completion.logprobs[completion.loss_mask].sum(dtype=np.float64)),
         truncated=completion.truncated,
-        oldest_version=int(versions.min()) if versions is not None and len(versions) else None,
         episode=EpisodeSummary(episode.ending, episode.turns, episode.calls, episode.errors) if episode else None,
         score=completion.score,
     )

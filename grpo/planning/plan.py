@@ -1,20 +1,17 @@
 """A recipe resolved for given hardware. `check` prints this plan, and the reservation follows it."""
 
-import hashlib
-import json
 import math
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from grpo.algorithm.settings import Algorithm
 from grpo.config.recipe import ComputeDtype, Generator, Recipe
-from grpo.config.settings import Settings
-from grpo.data.settings import PROMPT_SETTINGS
 from grpo.errors import BadInput
 from grpo.planning.architecture import Architecture
 from grpo.planning.cuda_allocator import require_shareable
+from grpo.planning.fingerprints import evaluation_fingerprint, training_fingerprint
 from grpo.planning.fitting import fits_to_try, unhindered_fit
 from grpo.planning.generator_memory import engine_bytes, require_room_to_generate
 from grpo.planning.memory import GB, STATE_BYTES, Fit, Workload, compiles_head, compiles_layers
@@ -171,33 +168,11 @@ class Plan:
 
     @property
     def fingerprint(self) -> str:
-        """A hash of the settings that decide what a step samples and learns. The others affect only speed."""
-        recipe, method = self.recipe, asdict(self.recipe.algorithm.method)
-        settings = recipe.model_dump(include={"rollout", "optimizer"})
-        settings["rollout"] = _without_unused(settings["rollout"], recipe.rollout, "router_replay", "partial")
-        settings["freeze_router"] = recipe.trainer.megatron.freeze_router
-        settings["turns"] = recipe.turns.model_dump(exclude={"timeout", "concurrency"})
-        if self.dtype == "bfloat16" and recipe.model.rounding_in_force != "nearest":
-            settings["rounding"] = recipe.model.rounding_in_force
-        algorithm = recipe.algorithm.model_dump(exclude={"name", "max_logprob_gap"}) | method
-        algorithm = _without_unused(algorithm, recipe.algorithm, "importance_ratio", "importance_outliers")
-        data = recipe.data.model_dump(include={*PROMPT_SETTINGS, *recipe.data.readings})
-        horizon = None if recipe.optimizer.schedule == "constant" else recipe.steps
-        return _digest([settings, algorithm, data, self.dtype, horizon, prompt_limit(recipe, self.architecture)])
+        return training_fingerprint(self.recipe, self.dtype, prompt_limit(self.recipe, self.architecture))
 
     @property
     def evaluation_fingerprint(self) -> str:
-        return _digest([self.fingerprint, self.recipe.evaluate.model_dump(exclude={"every"})])
-
-
-def _without_unused(values: dict[str, Any], section: Settings, *keys: str) -> dict[str, Any]:
-    """Format 1 did not have those settings, so they enter a fingerprint only when they are not at their default."""
-    fields = type(section).model_fields
-    return {key: value for key, value in values.items() if key not in keys or value != fields[key].default}
-
-
-def _digest(described: object) -> str:
-    return hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).hexdigest()[:16]
+        return evaluation_fingerprint(self.recipe, self.fingerprint)
 
 
 def prompt_limit(recipe: Recipe, architecture: Architecture) -> int:

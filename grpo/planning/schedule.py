@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any, TypeVar
 
-from grpo.algorithm.batch import rounds_in, wants_another_round
+from grpo.algorithm.batch import needs_whole_batch, rounds_in, wants_another_round
 from grpo.algorithm.rollouts import GroupId, Sampling
 from grpo.algorithm.summaries import GroupSummary
 from grpo.config.recipe import Recipe
@@ -32,6 +32,11 @@ class Schedule:
     def overlaps(self) -> bool:
         """Whether the engines work while a step is trained."""
         return bool(self.recipe.rollout.staleness) and not self.recipe.generator.colocated
+
+    @property
+    def accumulates_early(self) -> bool:
+        """Whether the trainers begin on a step's finished groups while the engines still decode its others."""
+        return not (self.recipe.generator.colocated or self.recipe.rollout.staleness or needs_whole_batch(self.recipe))
 
     def may_refit_at(self, step: int) -> bool:
         """A refit waits for whole completions unless they can be paused. So then it comes as seldom as it may."""

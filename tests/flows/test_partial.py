@@ -4,29 +4,21 @@ import os
 import random
 import signal
 from collections import Counter
-from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from checkpoints.journal.journal import Journal
 from checkpoints.run_folder import RunFolder
-from gpu.environments.pool import EnvironmentPool
-from gpu.environments.processes import Exchange
 from gpu.generators import engine, partial_dispatch
 from gpu.generators.torch_generator import TorchGenerator
-from grpo.config.user_code import CodeReader
 from grpo.errors import UnsoundStep
 from grpo.planning.plan import Plan
-from grpo.turns.code import EnvironmentCode
-from grpo.turns.exchange import Answer, ToolCall, UseTools
 from tests.flows.test_many_workers import VLLM, kill
 from tests.flows.test_resume import APART, DEMANDING, interrupt, undisturbed
 from tests.support.inline_cluster import Killed
 from tests.support.needs import long
-from tests.support.parts import plan_for
 
 pytestmark = pytest.mark.slow
 
@@ -227,16 +219,17 @@ def test_an_episode_whose_state_cannot_be_restored_starts_again_alone(project, i
     assert seen == {True, False}
 
 
-@pytest.mark.parametrize("has_environment", [False, True])
-def test_no_recorded_call_is_repeated_and_an_environment_that_a_tool_has_met_starts_again(tiny, has_environment):
-    settings = (
-        "tools=tests.support.environments:echo",
-        *["environment=tests.support.environments:Counting"] * has_environment,
-    )
-    recipe, echo = plan_for(tiny(), *settings).recipe, UseTools([ToolCall("echo", {"text": "a"})])
-    with closing(EnvironmentPool(EnvironmentCode.read(recipe, CodeReader(Path())), recipe.turns)) as pool:
-        assert pool.resume((0, 0), "lost", [Exchange(echo, 0, Answer(["a"]))]) != has_environment
-        assert pool.answers(0.1, at_least_one=False) == []
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(3))
+def test_a_task_whose_right_answers_are_the_long_ones_is_learned_as_well(project, inline, seed):
+    project.write_reward("def letters(completion_ids): return float(len(completion_ids) >= 50)")
+    settings = f"seed={seed}", "steps=40", "rollout={prompts: 4, group: 8, max_new_tokens: 60}", GENTLE
+    settings += "evaluate={every: 40, samples: 64, temperature: 1}", "checkpoint.every=40", "publish.enabled=false"
+    before, without = project.flow(*settings, output="whole").evaluations.values()
+    _, partial = project.flow(*settings, "rollout={staleness: 4, partial: true}").evaluations.values()
+    ages = [line["age/max"] for line in project.learning()[1:]]
+    print(f"From {before:.0%} to {without:.0%}, and with partial rollouts to {partial:.0%}. Ages up to {max(ages)}.")
+    assert before < 0.3 and partial > max(0.8, without - 0.05) and max(ages) > 1
 
 
 def test_a_damaged_backlog_costs_only_its_tokens(project, inline):

@@ -10,7 +10,7 @@ from tests.flows.test_many_workers import kill
 pytestmark = pytest.mark.slow
 
 # The trainer needs the whole GPU in these calls. In the others it holds at most a refit's bucket.
-TRAINER_AT_WORK = ("start_trainer", "train", "begin_save")
+TRAINER_AT_WORK = ("start_trainer", "accumulate", "train", "begin_save")
 
 
 def test_the_generator_sleeps_whenever_the_trainer_needs_the_gpu(project, forked, monkeypatch):

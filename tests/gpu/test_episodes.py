@@ -13,6 +13,7 @@ from benchmarks.in_process import InProcessWorker
 from gpu.environments import processes
 from gpu.environments.pool import EnvironmentPool
 from gpu.generators.protocol import Sample
+from gpu.generators.rollout import Rollout
 from gpu.generators.waves import Waves
 from grpo.algorithm.rollouts import Sampling
 from grpo.config.user_code import CodeReader
@@ -78,6 +79,31 @@ def play(tiny, monkeypatch):
         return play.groups[0].completions
 
     return play
+
+
+@pytest.mark.parametrize("has_environment", [False, True])
+def test_another_engine_repeats_no_recorded_call_unless_an_environment_has_to_start_again(
+    tiny, tmp_path, monkeypatch, has_environment
+):
+    monkeypatch.setenv("CALL_LOG", str(tmp_path / "calls"))
+    recipe, begun, groups = plan_for(tiny(), TOOLS, *[GAME] * has_environment, "turns.max=3").recipe, {}, []
+    for script in ([call("add", a=1), "Lost."], [call("add", a=2)] * 3):
+        with closing(EnvironmentPool(EnvironmentCode.read(recipe, CodeReader(Path())), recipe.turns)) as environments:
+            tokenizer = Tokenizer(tiny(), recipe.data, environments.schemas)
+            generator = Scripted(tokenizer, [script])
+            rollout = Rollout(generator, tokenizer, Sampling(1, 1500, 1.0), environments)
+            rollout.add(assignments(1), begun)
+            if begun:
+                while rollout.is_busy:
+                    groups += rollout.advance()
+            while not begun:
+                # The first engine dies once the tool's result is in the episode.
+                if generator.asked:
+                    generator.advance = dict
+                rollout.advance()
+                begun = {group.id: group for group in rollout.snapshot() if group.episodes[0].answers}
+    assert (tmp_path / "calls").read_text().split() == (["1", "2", "2"] if has_environment else ["1", "2"])
+    assert seen(groups[0].completions[0]) == (["3", "3"] if has_environment else ["2", "3"])
 
 
 def seen(completion):

@@ -10,6 +10,7 @@ from checkpoints.publishing.export import export
 from checkpoints.publishing.own_checkpoint import from_checkpoint
 from checkpoints.saving import join_shares, write_share
 from checkpoints.store import Manifest
+from gpu.trainers.accumulation import Accumulation
 from gpu.trainers.step import train_step
 from gpu.workers.backends import new_generator, new_trainer
 from gpu.workers.ranks import Ranks
@@ -104,9 +105,12 @@ OVERRIDES = (
 )
 
 
-def _step(own, folder, plan, groups):
+def _step(own, folder, plan, groups, instalments=()):
     trainer = new_trainer(folder, plan, own)
-    metrics = train_step(trainer, worker_shares(groups, plan.recipe)[own.rank], 1, plan)
+    begun = Accumulation(trainer)
+    for instalment in instalments:
+        begun.add(*worker_shares(instalment, plan.recipe)[own.rank])
+    metrics = train_step(trainer, worker_shares(groups, plan.recipe)[own.rank], 1, plan, begun)
     snapshot = trainer.snapshot()
     gradient = arrays((name, t) for name, t in snapshot.optimizer.items() if name.startswith("exp_avg/"))
     return metrics, gradient, arrays(trainer.weights()), sum(t.numel() for t in snapshot.weights.values())
@@ -156,6 +160,22 @@ def test_gradient_and_update_match_the_fsdp_trainers(models, on_ranks, name, wor
         assert their_metrics == pytest.approx(metrics, rel=1e-3, abs=1e-5)
         torch.testing.assert_close(their_weights, weights, atol=2e-4, rtol=0)
         assert workers == 1 or held < 0.7 * whole
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("name", "split"), [("llama 3", None), ("llama 3", "pipeline_parallel: 2"), ("moe", "expert_parallel: 2")]
+)
+def test_a_batch_in_instalments_gives_the_same_update_on_either_backend(models, on_ranks, name, split, device):
+    folder, settings = models[name], (*LEARNING, "algorithm.updates=1")
+    plain = plan_for(folder, *settings)
+    groups = as_sampled(made_up_groups(), new_trainer(folder, plain, Ranks()))
+    metrics, _, weights, _ = _step(Ranks(), folder, plain, groups)
+    plan = plan_for(folder, *settings, "trainer.workers=2", device=device)
+    plan = split_plan(folder, 2, split, *settings, device=device) if split else plan
+    for theirs, _, their_weights, _ in on_ranks(2, device, _step, folder, plan, groups[3:], [groups[:1], groups[1:3]]):
+        assert theirs == pytest.approx(metrics, rel=1e-3, abs=1e-5)
+        torch.testing.assert_close(their_weights, weights, atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("device", DEVICES)
