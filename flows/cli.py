@@ -15,11 +15,13 @@ from typing import Any
 from checkpoints.versions import own_version
 from flows.exiting import exit_with
 from flows.terminal import open_missing_streams, say
+from gpu.processes.garbage import collect_seldom
 from gpu.processes.variables import NO_TELEMETRY
 from grpo.errors import BadInput, Paused, PermanentError, Unavailable
 
 
 def program() -> None:
+    collect_seldom()
     exit_with(main())
 
 

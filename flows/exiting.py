@@ -1,5 +1,6 @@
 """Ends a command's process with the command's own status."""
 
+import gc
 import os
 import sys
 import threading
@@ -11,6 +12,7 @@ HAS_BACKLOG = threading.Event()
 
 def exit_with(status: int) -> None:
     if not HAS_BACKLOG.is_set():
+        gc.freeze()  # Or Python would spend a second on scanning what torch and Prefect have made.
         sys.exit(status)
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError):

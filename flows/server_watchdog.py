@@ -9,7 +9,7 @@ import sys
 from contextlib import closing, suppress
 from http.client import HTTPConnection, HTTPException
 
-from gpu.processes.variables import python_module
+from gpu.processes.variables import large_python_module
 from grpo.clock import awake
 
 START_SECONDS = 300
@@ -21,7 +21,7 @@ _MOST_FAILED_STARTS = 5
 def main(descriptor: int) -> None:
     listener = socket.socket(fileno=descriptor)
     application = ["--factory", "prefect.server.api.server:create_app", "--log-level", "warning"]
-    command, tries = [*python_module("uvicorn"), *application, "--fd", str(descriptor)], 1
+    command, tries = [*large_python_module("uvicorn"), *application, "--fd", str(descriptor)], 1
     while tries:
         with subprocess.Popen(command, pass_fds=[descriptor]) as server:
             tries = _MOST_FAILED_STARTS if _watch(server, listener.getsockname()[1]) else tries - 1

@@ -11,13 +11,13 @@ import torch
 from safetensors.torch import save_file
 
 from checkpoints.model_files import ADAPTER_WEIGHTS, copy_files
-from checkpoints.publishing.gate import require_loadable
+from checkpoints.publishing.gate import require_loadable, require_tokenizer
 from checkpoints.publishing.proof import prove
 from checkpoints.publishing.publishable import Publishable
 from checkpoints.publishing.receipt import write_receipt
 from checkpoints.safetensors_index import INDEX, SINGLE_FILE
 from grpo.config.recipe import Publish
-from grpo.errors import BadInput
+from grpo.errors import BadInput, Damaged
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 
@@ -39,9 +39,13 @@ def export(model: Publishable, folder: Path, settings: Publish, owner: str | Non
     # PEFT reads no shards.
     limit, single = (math.inf, ADAPTER_WEIGHTS) if model.is_adapter else (settings.shard_megabytes * 1e6, SINGLE_FILE)
     _write_weights(model, described, folder, limit, single)
-    require_loadable(folder, called=f"The model from {model.origin}")
+    tensors: int | None = require_loadable(folder, called=f"The model from {model.origin}")
     proof = prove(model, folder, may_load=may_load)
-    write_receipt(folder, model.step, owner, model.lineage)
+    try:
+        require_tokenizer(folder)
+    except Damaged:  # A model may be published without one.
+        tensors = None
+    write_receipt(folder, model.step, owner, model.lineage, tensors)
     return proof
 
 

@@ -1,5 +1,6 @@
 """The list of files that a publication leaves in its folder. It shows damage, and whose the folder is."""
 
+from importlib.metadata import version
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -19,10 +20,21 @@ class Receipt(BaseModel):
     """The id of the run that published it."""
     lineage: list[str] = []
     """The model, its parent, and so on, each in words."""
+    loads_with: str | None = None
+    """The release of transformers with which these files have passed all that `grpoflow verify` checks."""
+    tensors: int | None = None
+
+    def vouches_for(self, folder: Path) -> bool:
+        """Whether a folder whose files match their hashes needs no further check."""
+        present = {str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()}
+        return present == {*self.files, RECEIPT} and self.loads_with == version("transformers")
 
 
-def write_receipt(folder: Path, step: int | None, owner: str | None, lineage: list[str]) -> None:
-    receipt = Receipt(step=step, files=record_files(folder), owner=owner, lineage=lineage)
+def write_receipt(
+    folder: Path, step: int | None, owner: str | None, lineage: list[str], verified_tensors: int | None = None
+) -> None:
+    receipt = Receipt(step=step, files=record_files(folder), owner=owner, lineage=lineage, tensors=verified_tensors)
+    receipt.loads_with = version("transformers") if verified_tensors else None
     (folder / RECEIPT).write_text(receipt.model_dump_json(indent=1) + "\n", encoding="utf-8")
 
 

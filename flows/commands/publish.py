@@ -1,4 +1,5 @@
 import tempfile
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ def main(path: str, **options: Any) -> None:
         raise BadInput(f"There is no folder {path}.")
     with PrefectSession() as prefect, tempfile.NamedTemporaryFile() as log, noise_sent_to(Path(log.name)):
         from flows.publication import publish
+
+        import_module("checkpoints.publishing.delivery")  # With torch, while the server starts.
 
         result = prefect.run(lambda: publish(path, **options))
     what = f"step {result.step}" if result.step else "the model"

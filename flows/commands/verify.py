@@ -33,13 +33,18 @@ def _verified(folder: Path) -> str:
         if not has_vocabulary(folder / "base"):
             raise Damaged(f"{folder} has no tokenizer: base/tokenizer.json is missing.")
         return f"the checkpoint of step {manifest.step}, whose {len(manifest.files)} files match their hashes"
-    from checkpoints.publishing.gate import require_loadable, require_tokenizer
-
     if receipt := read_receipt(folder):
         verify_files(folder, receipt.files)
     hashes = "its files match their hashes" if receipt else "it has no hashes to compare"
     kind = "an adapter" if is_adapter(folder) else "a model"
+    tensors = receipt.tensors if receipt and receipt.vouches_for(folder) else _loadable_tensors(folder)
+    return f"{kind} with all of its {tensors} tensors, finite; {hashes}"
+
+
+def _loadable_tensors(folder: Path) -> int:
+    from checkpoints.publishing.gate import require_loadable, require_tokenizer
+
     tensors = require_loadable(folder)
     if not is_adapter(folder):
         require_tokenizer(folder)
-    return f"{kind} with all of its {tensors} tensors, finite; {hashes}"
+    return tensors

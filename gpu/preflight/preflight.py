@@ -18,7 +18,7 @@ from checkpoints.space import require_space
 from gpu.cluster import slurm
 from gpu.cluster.shipping import ship_packages
 from gpu.preflight.conflicts import refuse_conflicts
-from gpu.processes.variables import child_environment, python_module
+from gpu.processes.variables import child_environment, large_python_module
 from grpo.config.recipe import Recipe
 from grpo.config.recipe_files import mlflow_path
 from grpo.config.redaction import resolved, scrubbed
@@ -65,7 +65,7 @@ def _probe(inputs: Inputs) -> Survey:
         request.write_bytes(pickle.dumps(inputs))
         with log.open("wb") as output:
             interpreter, env = _interpreter(inputs.recipe, Path(scratch))
-            command = [*python_module("gpu.preflight.probe", interpreter), str(request), str(answer)]
+            command = [*large_python_module("gpu.preflight.probe", interpreter), str(request), str(answer)]
             subprocess.run(
                 command,
                 env=env,

@@ -71,3 +71,8 @@ def episode_environment() -> dict[str, str]:
 def python_module(name: str, interpreter: str = sys.executable) -> list[str]:
     """-P keeps the working folder off the path, where a user's own `gpu/` or `tasks.py` would hide ours."""
     return [interpreter, "-P", "-m", name]
+
+
+def large_python_module(name: str, interpreter: str = sys.executable) -> list[str]:
+    """For one that takes seconds to import."""
+    return [*python_module("gpu.processes.garbage", interpreter), name]

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gpu.processes.garbage import importing
 from grpo.planning.plan import Hardware, Plan
 
 if TYPE_CHECKING:
@@ -10,6 +11,7 @@ if TYPE_CHECKING:
 
 
 def model_worker(model: Path, plan: Plan, address: str, hardware: Hardware | None, name: str) -> "ModelWorker":
-    from gpu.workers.model_worker import ModelWorker
+    with importing():
+        from gpu.workers.model_worker import ModelWorker
 
     return ModelWorker(model, plan, address, hardware, name)
