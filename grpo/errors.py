@@ -12,6 +12,10 @@ class BadInput(PermanentError):
     """The user has to change a recipe, a file or an argument. Exit status 2."""
 
 
+class SandboxUnavailable(BadInput):
+    """This machine cannot start the sandbox for a model's programs."""
+
+
 class RewardFailed(PermanentError):
     """A reward function raised, or returned something that is no score."""
 

@@ -4,9 +4,22 @@ The work is done in a process of its own, so this package imports none of the ot
 may well be those of the caller's own modules.
 """
 
-from grpoflow import rewards
+from grpoflow import rewards, sandbox
 from grpoflow.commands import check, publish, resume, train
 from grpoflow.errors import BadInput, Error, Failed, Paused
 from grpoflow.run import Run, open
 
-__all__ = ["BadInput", "Error", "Failed", "Paused", "Run", "check", "open", "publish", "resume", "rewards", "train"]
+__all__ = [
+    "BadInput",
+    "Error",
+    "Failed",
+    "Paused",
+    "Run",
+    "check",
+    "open",
+    "publish",
+    "resume",
+    "rewards",
+    "sandbox",
+    "train",
+]

@@ -1,16 +1,13 @@
 """The built-in rewards, to try them or to call them from your own. They can also be given in `rewards`."""
 
-import functools
-import importlib
-import importlib.util
-import sys
 from collections.abc import Callable
-from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-Function = TypeVar("Function", bound=Callable[..., float])
+from grpoflow._internals import internal
+
+Function = TypeVar("Function", bound=Callable[..., object])
 _ENTRIES: WeakKeyDictionary[object, dict[str, Any]] = WeakKeyDictionary()
 
 
@@ -64,21 +61,19 @@ def overlong(buffer: int | None = None, limit: int | None = None) -> Callable[[s
     return _built_in(_rewards().overlong(buffer, limit), "overlong", buffer=buffer, limit=limit)
 
 
-@functools.cache
+def code(
+    partial: bool = False,
+    column: str | None = None,
+    seconds: float = 5.0,
+    megabytes: int = 1024,
+    total_seconds: float = 90.0,
+) -> Callable[..., dict[str, float]]:
+    """A reward from `completion` and a row's columns, whose `score` is 1 if the reply's program passes its tests."""
+    args = {"partial": partial, "column": column, "seconds": seconds, "megabytes": megabytes}
+    args |= {"total_seconds": total_seconds}
+    reward: Callable[..., dict[str, float]] = _rewards().code(**args)
+    return _built_in(reward, "code", **args)
+
+
 def _rewards() -> ModuleType:
-    """The caller may have a `grpo.py` of its own. That is set aside while ours is imported, and ours is then hidden."""
-    spec = importlib.util.spec_from_file_location("grpo", Path(__file__).parents[1] / "grpo" / "__init__.py")
-    assert spec and spec.loader
-    if getattr(sys.modules.get("grpo"), "__file__", None) == spec.origin:
-        return importlib.import_module("grpo.rewards.built_in")
-    theirs = _take_modules()
-    try:
-        sys.modules["grpo"] = importlib.util.module_from_spec(spec)
-        return importlib.import_module("grpo.rewards.built_in")
-    finally:
-        _take_modules()
-        sys.modules.update(theirs)
-
-
-def _take_modules() -> dict[str, ModuleType]:
-    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == "grpo"}
+    return internal("grpo.rewards.built_in")

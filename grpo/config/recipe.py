@@ -262,7 +262,7 @@ class Recipe(Settings):
     data: Data
     rewards: Annotated[list[Reward], Field(min_length=1)]
     tools: Annotated[list[Text], Field(max_length=128)] = []
-    """[Functions that the model may call](tools.md), as `file.py:function` or `package.module:function`."""
+    """[Functions that the model may call](tools.md): `python`, `file.py:function` or `package.module:function`."""
     environment: Environment | None = None
     turns: Turns = Turns()
     output: Text

@@ -20,7 +20,7 @@ from typing import Any
 
 from grpo.config.redaction import resolved, scrubbed
 from grpo.config.user_imports import ImportsAsRead, files_of, installed_in, own_code
-from grpo.errors import BadInput, suggestion
+from grpo.errors import BadInput, SandboxUnavailable, suggestion
 
 _IMPORTS = ImportsAsRead()
 _LOADED: list["Definition"] = []
@@ -130,6 +130,8 @@ def find(definition: Definition) -> Callable[..., Any]:
         with ending_forks():
             module = _run_file(place, definition.code) if place.endswith(".py") else importlib.import_module(place)
         function = getattr(module, definition.function, None)
+    except SandboxUnavailable:
+        raise
     except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == place]
         where = f", line {lines[-1]}" if lines else ""

@@ -13,6 +13,7 @@ from grpo.errors import BadInput, some_of
 from grpo.rewards.built_in import BUILT_IN, NEED_ANSWER
 from grpo.rewards.functions import Signature
 from grpo.rewards.reasoning import split_reply
+from grpo.rewards.row_tests import tests_in
 from grpo.rewards.settings import Reward
 
 _NEVER_COLUMNS = {"messages", "completion_ids", "truncated", "max_new_tokens", "transcript", "environment_reward"}
@@ -63,7 +64,7 @@ class Caller:
             | {name: on_request[name] for name in self.signature.names & _NEVER_COLUMNS if name in on_request}
         )
         if self.reward.name in BUILT_IN:  # For the user's own function, a column of that name comes first.
-            offered["final"] = on_request["final"]
+            offered |= {"final": on_request["final"], "prompt": problem.columns.get("prompt", problem.prompt)}
         return {name: value for name, value in offered.items() if name in wanted - self.reward.args.keys()}
 
     def check(self, problem: Problem) -> None:
@@ -77,11 +78,13 @@ class Caller:
             )
         if self.reward.name in NEED_ANSWER and not (isinstance(problem.answer, str) and problem.answer.strip()):
             raise BadInput(f"{start} `answer` as text or a number, not {problem.answer!r}.")
-        if self.reward.name in ("number", "choice"):
-            try:
+        try:
+            if self.reward.name in ("number", "choice"):
                 NEED_ANSWER[self.reward.name]("", problem.answer, **self.reward.args)
-            except ValueError as error:
-                raise BadInput(f"{problem.origin}: for the reward `{self.reward.name}`, {error}.") from None
+            elif self.reward.name == "code":
+                tests_in(problem.row, self.reward.args.get("column"))
+        except ValueError as error:
+            raise BadInput(f"{problem.origin}: for the reward `{self.reward.name}`, {error}.") from None
 
     def form(self, problem: Problem) -> str:
         """Whether TRL's `prompts` and `completions` are passed as text or as messages."""

@@ -7,12 +7,16 @@ from typing import Any, NoReturn
 
 from grpo.rewards.final_answer import final_answer
 from grpo.rewards.formulas import TooLarge
+from grpo.rewards.grading import grade, program_in
 from grpo.rewards.math_equality import is_right
 from grpo.rewards.numbers import numbers_in
 from grpo.rewards.options import as_option, picked_options
 from grpo.rewards.patterns import matcher
 from grpo.rewards.reasoning import split_reply
 from grpo.rewards.results import GAVE_UP
+from grpo.rewards.row_tests import tests_in
+from grpo.sandbox.process import Limits
+from grpo.sandbox.programs import require_sandbox
 
 VERSION = 2
 """Increase this whenever a built-in reward changes how it scores a reply."""
@@ -101,6 +105,27 @@ def overlong(buffer: int | None = None, limit: int | None = None) -> Callable[..
     return reward
 
 
+def code(
+    partial: bool = False,
+    column: str | None = None,
+    seconds: float = 5.0,
+    megabytes: int = 1024,
+    total_seconds: float = 90.0,
+) -> Callable[..., dict[str, float]]:
+    """The program in the reply's final part passes the row's tests. With `partial`, the share that it passes."""
+    if not isinstance(partial, bool) or type(total_seconds) not in (int, float) or not total_seconds > 0:
+        raise ValueError("`partial` is true or false, and `total_seconds` a number above 0")
+    limits = Limits(seconds, megabytes)
+    require_sandbox()
+
+    def reward(completion: str, final: str | None = None, **row: Any) -> dict[str, float]:
+        found = tests_in(row, column)
+        program = program_in(_final(completion, final), found)
+        return grade(program, found, limits, partial=partial, total_seconds=total_seconds)
+
+    return reward
+
+
 def _no_json(constant: str) -> NoReturn:
     raise ValueError(constant)
 
@@ -117,3 +142,4 @@ def environment(completion: str, environment_reward: float) -> float:
 
 NEED_ANSWER: dict[str, Callable[..., Any]] = {"exact": exact, "number": number, "math": math, "choice": choice}
 BUILT_IN = NEED_ANSWER | {"regex": regex, "json": json_schema, "overlong": overlong, "environment": environment}
+BUILT_IN |= {"code": code}

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from grpo.config.user_code import Definition, find, without_secrets
-from grpo.errors import BadInput, suggestion
+from grpo.errors import BadInput, SandboxUnavailable, suggestion
 
 Style = Literal["own", "verl", "trl", "verl batch"]
 
@@ -60,6 +60,8 @@ def _made_by(factory: Callable[..., Any], signature: Signature, definition: Defi
         raise _cannot_see(definition.label, f" If it makes the reward function, give `{min(missing)}` in `args`.")
     try:
         made: Callable[..., Any] = factory(**definition.arguments)
+    except SandboxUnavailable:
+        raise
     except Exception as error:
         cause = without_secrets(str(error)).partition("\n")[0]
         raise BadInput(f"The reward `{definition.label}` refuses its `args`: {type(error).__name__}: {cause}") from None

@@ -34,6 +34,8 @@ class EnvironmentCode:
 
 
 def _definition(kind: str, name: str, args: dict[str, Any], reader: CodeReader) -> Definition:
+    if (kind, name) == ("tool", "python"):
+        return Definition(name, "grpo.turns.built_in", name, {})
     if found := reader.read(kind, name.rpartition(":")[2], name, args):
         return found
     what = "function" if kind == "tool" else "Class"

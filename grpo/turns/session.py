@@ -14,7 +14,7 @@ from typing import Any
 from grpo.clock import awake, new_event_loop
 from grpo.config.user_code import Definition, ending_forks, find, without_keys, without_secrets
 from grpo.data.problems import Row
-from grpo.errors import BadInput, EnvironmentFailed, some_of
+from grpo.errors import BadInput, EnvironmentFailed, SandboxUnavailable, some_of
 from grpo.turns.exchange import CUT, MAX_OBSERVATION_CHARACTERS, Answer, Question, Reset, Step, ToolCall, UseTools
 from grpo.turns.tools import Tool, as_observation, error_text
 
@@ -71,6 +71,8 @@ class Session:
                 return as_observation(result, f"the tool `{call.name}`"), False
         except EnvironmentFailed:
             raise
+        except SandboxUnavailable as fault:  # It is no fault of the model's, to be shown to it.
+            raise EnvironmentFailed(f"the tool `{call.name}` has failed. {fault}") from None
         except _TimeIsUp:
             return f"Error: the tool {overran(self._seconds)}.", True
         except BaseException as error:

@@ -1,0 +1,1 @@
+"""Runs Python programs that a model has written, where they can do no harm."""
