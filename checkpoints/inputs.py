@@ -97,8 +97,10 @@ def read_inputs(recipe: Recipe, workdir: Path, earlier: RunRecord | None, *, is_
     if own := _pinned_base(recipe, workdir):
         recipe = recipe.model_copy(update={"model": recipe.model.model_copy(update={"name": own.name})})
     model = own or fetch_model(name, revision, weights=False, base=recipe.model.base)
-    sees, has_environment = family_of(model.config_folder) is not None, recipe.environment is not None
+    sees, has_environment = family_of(model.config_folder) is not None, recipe.played is not None
     data = load_splits(recipe.data, recipe.evaluate.prompts, commits, sees_images=sees, has_environment=has_environment)
+    if recipe.agent and data.has_images:
+        raise BadInput("An `agent` cannot show images to the model. Set `data.image_column: false` to do without.")
     if recipe.data.strict:
         _require_all_seen(recipe.data, data.train, sees=sees)
     model = model if is_rehearsal or own else with_weights(model)

@@ -22,7 +22,7 @@ class RunLog:
         """In the stage under way. Those that fail after it often do so only because it did."""
         self.on_warning: Callable[[str], object] = print
         self._measured: Line = {}
-        self._step_began = awake()
+        self._step_began, self._warned = awake(), set[str]()
 
     def begin_stage(self, stage: str, step: int | None) -> None:
         self.stage, self.step, self.first_failed_worker = stage, step, None
@@ -46,6 +46,11 @@ class RunLog:
         """It shows in the Prefect UI, the terminal, `grpoflow status` and the report."""
         self.note("warning", message, step=self.step)
         self.on_warning(scrubbed(message, self._recipe.secrets))
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            self.warn(message)
 
     def ranks_placed(self, ranks: list[RankPlacement], warnings: list[str]) -> None:
         if ranks != self.record.placement:

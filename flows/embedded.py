@@ -27,8 +27,8 @@ from checkpoints.files import whole_file
 from checkpoints.space import require_room_for_temporary_files
 from flows.exiting import HAS_BACKLOG
 from flows.password import FILE_NAME, new_password
-from flows.prefect_server import PrefectServer, without_proxy
-from gpu.processes.variables import child_environment
+from flows.prefect_server import PrefectServer
+from gpu.processes.variables import child_environment, without_proxy
 from grpo.errors import BadInput, PermanentError, RetriesSpent, StorageFailed
 
 Result = TypeVar("Result")

@@ -63,11 +63,3 @@ class PrefectServer:
                     return
             time.sleep(0.1)
         raise PermanentError(f"The Prefect server did not start:\n{self._log.read_text(errors='replace')[-2000:]}")
-
-
-def without_proxy(env: Mapping[str, str]) -> dict[str, str]:
-    """The variables that keep requests to the server away from a proxy."""
-    given = env.get("no_proxy") or env.get("NO_PROXY") or ""
-    # A star stands for all hosts only when it is alone.
-    hosts = "*" if given.strip() == "*" else ",".join(dict.fromkeys(filter(None, (*given.split(","), "127.0.0.1"))))
-    return {"no_proxy": hosts, "NO_PROXY": hosts}

@@ -23,7 +23,7 @@ class FunctionFiles:
             return [*map(self._entry, value)]
         if key in ("rewards", "tools") and (callable(value) or isinstance(value, Mapping)):
             return [self._entry(value)]
-        return self._entry(value) if key in ("environment", "environment.name") else value
+        return self._entry(value) if key in ("environment", "environment.name", "agent", "agent.name") else value
 
     def _entry(self, entry: Any) -> Any:
         if isinstance(entry, Mapping) and callable(entry.get("name")):

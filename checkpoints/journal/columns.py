@@ -11,13 +11,14 @@ import pyarrow as pa
 from grpo.algorithm.rollouts import TOKEN_ARRAYS, Completion, Episode, Group, GroupId, Score
 
 _PART = "reward/"
-OPTIONAL = ("images", "experts", "episode", "begins_in_reasoning")
+OPTIONAL = ("images", "experts", "parents", "episode", "begins_in_reasoning")
 """Columns that a file has only if one of its groups needs them."""
 
 
 def optional_columns(group: Group) -> set[str]:
-    of_completions = (any(getattr(c, name) for c in group.completions) for name in OPTIONAL[2:])
-    needed = group.images, group.prompt_experts is not None, *of_completions
+    of_completions = (any(getattr(c, name) for c in group.completions) for name in OPTIONAL[3:])
+    branches = any(c.parents is not None for c in group.completions)
+    needed = group.images, group.prompt_experts is not None, branches, *of_completions
     return {name for name, is_needed in zip(OPTIONAL, needed, strict=True) if is_needed}
 
 
@@ -42,6 +43,8 @@ def to_table(group: Group, optional: Collection[str], labels: Collection[str]) -
     if "experts" in optional:
         columns["experts"] = pa.array([as_npy(c.experts) for c in completions], pa.large_binary())
         columns["prompt_experts"] = pa.array([as_npy(group.prompt_experts), *[None] * (count - 1)], pa.large_binary())
+    if "parents" in optional:
+        columns["parents"] = pa.array([c.parents for c in completions], pa.list_(pa.int32()))
     if "episode" in optional:
         columns["episode"] = pa.array([c.episode and _as_json(c.episode) for c in completions], pa.large_string())
     if "begins_in_reasoning" in optional:
@@ -53,7 +56,7 @@ def to_table(group: Group, optional: Collection[str], labels: Collection[str]) -
 
 def to_group(table: pa.Table, version: int) -> Group:
     """`version` is for format 1, which has one for the whole file."""
-    arrays = [name for name in ("completion_ids", *TOKEN_ARRAYS) if name in table.column_names]
+    arrays = [name for name in ("completion_ids", "parents", *TOKEN_ARRAYS) if name in table.column_names]
     rows = table.drop_columns(["prompt_ids", *arrays]).to_pylist()
 
     def array(column: str, row: int) -> np.ndarray | None:

@@ -81,6 +81,9 @@ def _prompting(manifest: Manifest) -> Iterator[str]:
     if recipe.environment:
         name = as_code(recipe.environment.name.rpartition(":")[2])
         yield f"It played the environment {name}, whose first observation followed the prompt."
+    if recipe.agent:
+        name = as_code(recipe.agent.name.rpartition(":")[2])
+        yield f"It was trained inside the agent {name}, which wrote its prompts."
 
 
 def _serving(manifest: Manifest, adapter: bool) -> Iterator[str]:

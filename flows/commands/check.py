@@ -89,8 +89,8 @@ def _turns(recipe: Recipe, found: Survey) -> list[tuple[str, str]]:
         rows.append(("Tools", f"{names}, through the chat template, in the {found.tool_format} format"))
     elif recipe.tools:
         rows.append(("Tools", f"{names}, explained in the prompt, as the chat template has no known format for calls"))
-    if recipe.environment:
-        rows.append(("Environment", recipe.environment.name))
+    if recipe.played:
+        rows.append(("Agent" if recipe.agent else "Environment", recipe.played.name))
     return rows and [*rows, ("Turns", f"up to {recipe.turns.max}, with {recipe.turns.timeout:g} s for each call")]
 
 

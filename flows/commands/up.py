@@ -12,10 +12,10 @@ from prefect.settings import get_current_settings
 from flows.deploying import POOL, deploy
 from flows.deployment_context import WORKDIR_VARIABLE
 from flows.password import lasting_password, lent_to_the_profile
-from flows.prefect_server import PrefectServer, without_proxy
+from flows.prefect_server import PrefectServer
 from flows.terminal import say
 from gpu.processes.supervisor import Supervised
-from gpu.processes.variables import child_environment, python_module
+from gpu.processes.variables import child_environment, python_module, without_proxy
 from grpo.config.suite import SuiteFile
 from grpo.errors import PermanentError
 

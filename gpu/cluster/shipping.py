@@ -45,8 +45,9 @@ def ship_user_code(
 
     return (
         replace(rewards, definitions=[*map(shipped, rewards.definitions)]),
-        EnvironmentCode(
-            tuple(map(shipped, environment_code.tools)),
-            environment_code.environment and shipped(environment_code.environment),
+        replace(
+            environment_code,
+            tools=tuple(map(shipped, environment_code.tools)),
+            environment=environment_code.environment and shipped(environment_code.environment),
         ),
     )

@@ -17,6 +17,9 @@ class DoctorListener:
     def note_fault(self, fault: Exception) -> None:
         self.faults.append(fault)
 
+    def warn_once(self, message: str) -> None:
+        self.warn(message)
+
     def warn(self, message: str) -> None:
         self.warnings.append(message)
 

@@ -10,12 +10,17 @@ import sys
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from gpu.processes.reaper import fork_under_reaper, stop_reaper
-from grpo.config.user_code import hide_main_module
+from grpo.config.user_code import Definition, hide_main_module
 from grpo.errors import BadInput, EnvironmentFailed
 from grpo.turns.session import Session
+
+if TYPE_CHECKING:
+    from grpo.turns.agents.session import AgentSession
+
+    _Session = Session | AgentSession
 
 
 def main(descriptor: int) -> None:
@@ -26,11 +31,11 @@ def main(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
     control = Connection(descriptor)
     try:
-        session = Session(*control.recv())
+        session = _session(*control.recv())
     except BadInput as error:
         control.send(error)
         return
-    control.send({name: tool.schema for name, tool in session.tools.items()})
+    control.send(session.schemas)
     while True:
         if pid := control.recv():
             stop_reaper(pid)  # Until it is waited for here, its pid cannot become another's.
@@ -43,7 +48,15 @@ def main(descriptor: int) -> None:
         control.send(pid)
 
 
-def _serve(session: Session, line: Connection) -> NoReturn:
+def _session(tools: list[Definition], environment: Definition | None, is_agent: bool, seconds: float) -> "_Session":
+    if environment and is_agent:
+        from grpo.turns.agents.session import AgentSession  # It imports OpenAI's client, which takes a second.
+
+        return AgentSession(environment, seconds)
+    return Session(tools, environment, seconds)
+
+
+def _serve(session: "_Session", line: Connection) -> NoReturn:
     try:
         for number in (signal.SIGTERM, signal.SIGCHLD):  # The user's file may have set handlers at its import.
             signal.signal(number, signal.SIG_DFL)

@@ -16,6 +16,7 @@ class EnvironmentPool:
     def __init__(self, code: EnvironmentCode, turns: Turns, ranks: Ranks = _ALONE) -> None:
         is_empty = not code.definitions
         self.turns, self.has_environment = None if is_empty else turns, code.environment is not None
+        self.has_agent = code.is_agent
         self._ranks = _ALONE if is_empty else ranks
         self._processes = None if is_empty or ranks.rank else EpisodeProcesses(code, turns.timeout)
         self.schemas = self._ranks.each(self._processes.schemas if self._processes else {})[0]

@@ -71,6 +71,7 @@ class _Parked(NamedTuple):
 class EpisodeProcesses:
     def __init__(self, code: EnvironmentCode, seconds: float) -> None:
         self._seconds, self._has_environment = seconds, code.environment is not None
+        self._is_agent = code.is_agent
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # Each episode takes one.
         self._control, theirs = Pipe()
@@ -86,7 +87,7 @@ class EpisodeProcesses:
         self._asked: dict[SampleId, _Asked] = {}
         self._histories: dict[SampleId, _History] = {}
         self._parked: dict[Hashable, _Parked] = {}
-        self._control.send((list(code.tools), code.environment, seconds))
+        self._control.send((list(code.tools), code.environment, code.is_agent, seconds))
         self.schemas = self._schemas()
 
     def ask(self, sample_id: SampleId, question: Question, seed: int) -> None:
@@ -213,6 +214,7 @@ class EpisodeProcesses:
         """A kill from outside is no part of the episode, so a new process goes through it again. But only once."""
         status, history = self._end_process(sample_id), self._histories[sample_id]
         question, is_killed = history.questions[-1][0], not has_overrun and status in _OUTSIDE_KILLS
+        culprit = "the agent" if self._is_agent else asked_of(question)
         if is_killed and not (history.was_killed or isinstance(question, Close)):
             history.was_killed = True
             self._send(sample_id, 0)
@@ -220,11 +222,11 @@ class EpisodeProcesses:
         self.end(sample_id)
         if is_killed:
             how = f"was killed twice by {signal.Signals(-status).name}, as happens when memory runs out"
-            return Answer([], failure=f"{asked_of(question)} {how}")
+            return Answer([], failure=f"{culprit} {how}")
         what = overran(self._seconds) if has_overrun else _crash(status)
         if isinstance(question, UseTools) and not self._has_environment:
             return Answer([f"Error: the tool {what}."] * len(question.calls), errors=len(question.calls))
-        return Answer([], failure=f"{asked_of(question)} {what}")
+        return Answer([], failure=f"{culprit} {what}")
 
 
 def _crash(status: int) -> str:

@@ -118,8 +118,8 @@ class Generation:
             raise self.fault
 
     def _for_engines(self, assignments: Iterable[Assignment]) -> Iterable[Assignment]:
-        """Of a row's columns, which may hold megabytes of test cases, only an environment has any use."""
-        if self._plan.recipe.environment:
+        """Of a row's columns, which may hold megabytes of test cases, only an environment or an agent has any use."""
+        if self._plan.recipe.played:
             return assignments
         return (replace(one, problem=replace(one.problem, columns={})) for one in assignments)
 
@@ -169,6 +169,8 @@ class Generation:
         progress = poll.results[0]
         assert progress
         self._room[engine] = progress.room
+        for warning in progress.warnings:
+            self._listener.warn_once(warning)
         self._occupancy.tokens += progress.tokens
         self._occupancy.slots += progress.steps * self._slots
         self._lost_episodes += len(progress.losses)

@@ -18,7 +18,7 @@ from gpu.generators.protocol import Generator
 from gpu.generators.rollout import Rollout
 from grpo.algorithm.rollouts import Group
 from grpo.data.tokenizer import Tokenizer
-from grpo.planning.plan import Plan
+from grpo.planning.plan import Plan, prompt_limit
 
 # A GPU waits while its engine reports to the flow, so it decodes this many tokens in between.
 _STEPS_A_POLL = 32
@@ -45,6 +45,7 @@ class Engine:
                 self.environments,
                 job.stamp.version,
                 awaits_all_calls=self._plan.device == "cpu",
+                longest_request=prompt_limit(self._plan.recipe, self._plan.architecture),
             )
         begun = {snapshot.id: read_snapshot(job.assignments.parent, snapshot) for snapshot in snapshots}
         self._rollout.add((read_handout(job.assignments, position) for position in positions), begun)
@@ -63,7 +64,8 @@ class Engine:
             has_news = bool(finished or (has_more and self._room()))
             must_report = self._must_report(stream.steps - steps, has_news=has_news)
         losses = rollout.take_losses()
-        return Progress(self._commit(finished), self._room(), losses, stream.steps - steps, stream.tokens - tokens)
+        counts = stream.steps - steps, stream.tokens - tokens
+        return Progress(self._commit(finished), self._room(), losses, *counts, sorted(rollout.warnings))
 
     def save_unfinished(self, *, pauses: bool) -> list[Snapshot]:
         """After a pause, the engine has forgotten its groups, and can be refitted."""

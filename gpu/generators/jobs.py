@@ -1,5 +1,6 @@
 """What the flow asks of an engine, and what it gets back. It needs no torch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -27,3 +28,4 @@ class Progress(NamedTuple):
     steps: int = 0
     """How often it has drawn a token for its whole batch, since the last report."""
     tokens: int = 0
+    warnings: Sequence[str] = ()

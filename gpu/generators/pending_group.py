@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import zip_longest
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -18,10 +19,12 @@ from grpo.turns.exchange import Answer, Close, Question, Reset
 from grpo.turns.settings import Turns
 from grpo.turns.unfinished import EpisodeLog, Tokens, UnfinishedGroup
 
+State = TypeVar("State", bound=EpisodeState)
 
-class PendingGroup:
+
+class PendingGroup(Generic[State]):
     def __init__(
-        self, assignment: Assignment, tokenizer: Tokenizer, new_episode: Callable[[], EpisodeState], copies: int
+        self, assignment: Assignment, tokenizer: Tokenizer, new_episode: Callable[[], State], copies: int
     ) -> None:
         self.assignment, self._tokenizer, self._new_episode = assignment, tokenizer, new_episode
         self.episodes, self.unfinished = [new_episode() for _ in range(copies)], set(range(copies))
@@ -34,6 +37,10 @@ class PendingGroup:
     @property
     def pixel_bytes(self) -> int:
         return self.request.pixels.nbytes if self.request and self.request.pixels else 0
+
+    @property
+    def warnings(self) -> set[str]:
+        return set()
 
     def common_opening(self) -> str | None:
         openings = {text for one in self.episodes if one.log.opening for text in one.log.opening.observations}
@@ -67,12 +74,15 @@ class PendingGroup:
     def next_request(self, copy: int) -> Request:
         """For an episode's next reply, or for the rest of one."""
         assert self.request
+        episode = self.episodes[copy]
+        ids = np.concatenate([self.request.prompt_ids, episode.ids])
+        return replace(self.request, prompt_ids=ids, seed=self.sampling_seed(copy), limit=episode.reply_limit)
+
+    def sampling_seed(self, copy: int) -> int:
         episode, seed = self.episodes[copy], self.assignment.seed
         seed = turn_seed(seed, copy, episode.turns) if episode.turns else seed + copy
-        if sampled := len(episode.log.begun.ids):
-            seed = continuation_seed(seed, sampled)
-        ids = np.concatenate([self.request.prompt_ids, episode.ids])
-        return replace(self.request, prompt_ids=ids, seed=seed, limit=episode.reply_limit)
+        sampled = len(episode.log.begun.ids)
+        return continuation_seed(seed, sampled) if sampled else seed
 
     def seed_of(self, copy: int, question: Question) -> int:
         if isinstance(question, Reset | Close):

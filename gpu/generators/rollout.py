@@ -4,19 +4,24 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from gpu.environments.pool import EnvironmentPool
 from gpu.environments.processes import Outcome, StateLost
+from gpu.generators.agent_group import AgentGroup
 from gpu.generators.pending_group import PendingGroup
 from gpu.generators.protocol import Generator, Sample, SampleId
 from grpo.algorithm.rollouts import Assignment, Group, GroupId, Sampling
 from grpo.data.images.processor import PIXEL_BYTES_AT_ONCE
 from grpo.data.tokenizer import Tokenizer
 from grpo.errors import EnvironmentFailed
+from grpo.turns.agents.state import AgentState
 from grpo.turns.episode_state import EpisodeState
 from grpo.turns.exchange import Close, Question, Reset
+from grpo.turns.settings import AGENT_REQUEST_TOKENS
 from grpo.turns.unfinished import Tokens, UnfinishedGroup
 
 
@@ -30,17 +35,21 @@ class Rollout:
         version: int = 0,
         *,
         awaits_all_calls: bool = False,
+        longest_request: int = AGENT_REQUEST_TOKENS,
     ) -> None:
         """With `awaits_all_calls`, nothing is decoded while a tool is at work, so timing does not shape a batch."""
         self.stream, self._tokenizer = generator.stream(sampling, tokenizer.stop_ids), tokenizer
         self._sampling, self._environments, self._version = sampling, environments, version
         self._patience = math.inf if awaits_all_calls else self.stream.patience
         self._waiting: deque[tuple[Assignment, UnfinishedGroup | None]] = deque()
-        self._pending: dict[int, PendingGroup] = {}
+        self._pending: dict[int, PendingGroup[Any]] = {}
         self._finished: list[Group] = []
         self._numbers = itertools.count()
         self._pixel_bytes = self._episodes = 0
         self._losses: list[str] = []
+        self._longest_request = longest_request
+        self.warnings: set[str] = set()
+        """Of all its finished groups."""
 
     @property
     def is_busy(self) -> bool:
@@ -101,13 +110,17 @@ class Rollout:
         fits = self._episodes + self._sampling.completions <= most and self._pixel_bytes < PIXEL_BYTES_AT_ONCE
         return fits or not self._pending
 
-    def _new_episode(self) -> EpisodeState:
-        pool = self._environments
-        return EpisodeState(self._tokenizer, pool.turns, pool.has_environment, self._sampling.max_new_tokens)
+    def _new_group(self, assignment: Assignment) -> PendingGroup[Any]:
+        pool, tokenizer, sampling = self._environments, self._tokenizer, self._sampling
+        if pool.has_agent and pool.turns:
+            new_state = partial(AgentState, tokenizer, pool.turns, sampling, self._longest_request)
+            return AgentGroup(assignment, tokenizer, new_state, sampling.completions)
+        new_episode = partial(EpisodeState, tokenizer, pool.turns, pool.has_environment, sampling.max_new_tokens)
+        return PendingGroup(assignment, tokenizer, new_episode, sampling.completions)
 
     def _admit(self, at: int, assignment: Assignment, begun: UnfinishedGroup | None) -> None:
         copies = range(self._sampling.completions)
-        self._pending[at] = PendingGroup(assignment, self._tokenizer, self._new_episode, len(copies))
+        self._pending[at] = self._new_group(assignment)
         self._episodes += len(copies)
         if begun:
             self._resume(at, begun)
@@ -122,7 +135,7 @@ class Rollout:
         self._prepare(group, group.common_opening())
         self.stream.add(group.first_request(), [(at, copy) for copy in range(len(group.episodes))])
 
-    def _prepare(self, group: PendingGroup, opening: str | None) -> None:
+    def _prepare(self, group: PendingGroup[Any], opening: str | None) -> None:
         group.prepare(opening, self._environments.turns)
         self._pixel_bytes += group.pixel_bytes
 
@@ -155,6 +168,8 @@ class Rollout:
             self._ask(sample_id, question)
         elif group.episodes[sample_id[1]].ending:
             self._close(sample_id)
+        elif not group.episodes[sample_id[1]].reply_limit:
+            self._go_on(sample_id, group.episodes[sample_id[1]].end_reply())
         else:
             self.stream.add(group.next_request(sample_id[1]), [sample_id])
 
@@ -166,7 +181,10 @@ class Rollout:
         if sample.experts is not None and group.request:
             group.routing.add(copy, sample.experts, len(group.request.prompt_ids))
         group.episodes[copy].extend_reply(self._tokens(sample))
-        self._go_on(sample_id, None if sample.is_paused else group.episodes[copy].end_reply())
+        self._go_on(
+            sample_id,
+            None if sample.is_paused or group.episodes[copy].is_mid_reply else group.episodes[copy].end_reply(),
+        )
 
     def _after_answer(self, sample_id: SampleId, answer: Outcome) -> None:
         (at, copy), group = sample_id, self._pending[sample_id[0]]
@@ -205,4 +223,5 @@ class Rollout:
         group.unfinished.remove(copy)
         if not group.unfinished:
             self._pixel_bytes -= self._pending.pop(at).pixel_bytes
+            self.warnings |= group.warnings
             self._finished.append(group.as_finished())

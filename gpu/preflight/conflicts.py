@@ -14,7 +14,7 @@ from grpo.errors import BadInput, Damaged, some_of
 # These say where something is, and fingerprints tell whether it is still the same thing.
 _LOCATIONS = (
     *("model.name", "model.base", "model.revision"),
-    *("output", "rewards", "tools", "environment", "environment.name", "branch_from"),
+    *("output", "rewards", "tools", "environment", "environment.name", "agent", "agent.name", "branch_from"),
     *(f"data.{key}" for key in ("train", "eval", "subset", "eval_subset", "train_split", "eval_split", "revision")),
 )
 # Stored recipes hold every default of their day. That the plan now chooses these is no change by the user.

@@ -17,6 +17,7 @@ from gpu.machine.driver import require_usable_cards
 from gpu.machine.hardware import find_hardware, require_usable_cuda
 from gpu.models.megatron import acceptance
 from gpu.preflight.model_survey import survey_model
+from gpu.preflight.rehearsal import try_agent, try_environment
 from gpu.scorers.pool import RunnerLost
 from gpu.scorers.reward_proof import prove_rewards
 from gpu.scorers.scorer import Scorer
@@ -29,7 +30,6 @@ from grpo.data.tokenizer import Tokenizer
 from grpo.errors import BadInput, PermanentError, RewardFailed
 from grpo.planning.plan import make_plan, prompt_limit
 from grpo.turns.calls import Schemas
-from grpo.turns.exchange import Answer, Close, Reset, Step
 
 
 def survey(inputs: Inputs) -> Survey:
@@ -42,14 +42,16 @@ def _survey(inputs: Inputs, scratch: Path) -> Survey:
     if recipe.cluster.is_local and recipe.cluster.device != "cpu":
         require_usable_cards()  # Before the plan, which would take such a machine for one without a GPU.
     model = survey_model(inputs.model, recipe, scratch, has_images=inputs.data.has_images)
-    folder, architecture = model.folder, model.architecture
+    folder, architecture, of_agent = model.folder, model.architecture, list[str]()
     with closing(EnvironmentPool(inputs.environment_code, recipe.turns)) as environments:
         tokenizer = _tokenizer(inputs, folder, environments.schemas)
-        if environments.has_environment and inputs.is_rehearsal:
+        if environments.has_agent and inputs.is_rehearsal:
+            first, of_agent = try_agent(environments, tokenizer, first, recipe, prompt_limit(recipe, architecture))
+        elif environments.has_environment and inputs.is_rehearsal:
             first = first.followed_by(
-                tokenizer.as_observation(_try_environment(environments, first), recipe.turns.max_observation_tokens)
+                tokenizer.as_observation(try_environment(environments, first), recipe.turns.max_observation_tokens)
             )
-    if recipe.environment:
+    if recipe.played:
         tokenizer.encode_observations([{"role": "user", "content": WRONG_REPLY}], after_stop=True)
     if not len(tokenizer.encode(first)):
         raise BadInput(f"`model.name`: {inputs.model.name} has no tokenizer files.")
@@ -76,26 +78,13 @@ def _survey(inputs: Inputs, scratch: Path) -> Survey:
         examined,
         tokenizer.render(first),
         trials,
-        failures,
+        of_agent + failures,
         tool_format=tokenizer.chat.native_format,
         uses_chat_template=tokenizer.has_chat_template,
         stop_tokens=tokenizer.stop_tokens,
         config_changes=model.config_changes,
         model_warnings=[*model.warnings, *tokenizer.vocabulary.warnings],
     )
-
-
-def _try_environment(environments: EnvironmentPool, problem: Problem) -> str:
-    """Plays one step with a reply that makes no sense, as an untrained model will. Returns the first observation."""
-    observations: list[str] = []
-    for question in (Reset(problem.row), Step(WRONG_REPLY), Close()):
-        environments.ask((0, 0), question, 0)
-        ((_, answer),) = environments.answers(0, at_least_one=True)
-        if not isinstance(answer, Answer) or answer.failure:
-            action = f"\nAction: {WRONG_REPLY!r}" if isinstance(question, Step) else ""
-            raise BadInput(f"On {problem.origin}, {getattr(answer, 'failure', answer)}{action}")
-        observations += answer.observations
-    return observations[0]
 
 
 def _tokenizer(inputs: Inputs, folder: Path, tools: Schemas) -> Tokenizer:

@@ -64,8 +64,17 @@ def episode_environment() -> dict[str, str]:
         {"PYTHONHASHSEED": "0"}
         | child_environment(on_loopback=False)
         | {"CUDA_VISIBLE_DEVICES": "-1", "OMP_NUM_THREADS": "1"}
+        | without_proxy(os.environ)
     )
     return env | {"HF_HUB_OFFLINE": env[_USERS_OFFLINE]} if _USERS_OFFLINE in env else env
+
+
+def without_proxy(env: Mapping[str, str]) -> dict[str, str]:
+    """The variables that keep requests to our own servers away from a proxy."""
+    given = env.get("no_proxy") or env.get("NO_PROXY") or ""
+    # A star stands for all hosts only when it is alone.
+    hosts = "*" if given.strip() == "*" else ",".join(dict.fromkeys(filter(None, (*given.split(","), "127.0.0.1"))))
+    return {"no_proxy": hosts, "NO_PROXY": hosts}
 
 
 def python_module(name: str, interpreter: str = sys.executable) -> list[str]:

@@ -28,7 +28,7 @@ def try_rewards(inputs: Inputs, scorer: Scorer, tokenizer: Tokenizer) -> tuple[l
 
 def made_up_group(inputs: Inputs, tokenizer: Tokenizer, problem: Problem, texts: list[str]) -> ToScore:
     def reply(text: str) -> Reply:
-        episode = Episode([{"role": "assistant", "content": text}], "done", 0.0) if inputs.recipe.environment else None
+        episode = Episode([{"role": "assistant", "content": text}], "done", 0.0) if inputs.recipe.played else None
         return Reply(text, tokenizer.encode_reply(text), False, episode)
 
     return ToScore(f"{problem.origin} {texts}", problem, [*map(reply, texts)])

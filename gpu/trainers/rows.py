@@ -13,7 +13,7 @@ from gpu.trainers.block_mask import BLOCK, block_mask_of
 from gpu.trainers.tree_attention import Mask, Trees, runs_of
 from gpu.trainers.tree_recurrence import TreeRecurrence
 from gpu.workers.ranks import Ranks
-from grpo.algorithm.packing import Shapes, Tree, fill_microbatches, pack, packed_experts
+from grpo.algorithm.packing import Segment, Tree, fill_microbatches, pack, packed_experts
 from grpo.data.images.processor import Processor
 from grpo.planning.plan import Plan
 
@@ -83,9 +83,9 @@ class Packer:
     def _of_trees(self, trees: Sequence[Tree], budget: int, at_least: int) -> Rows:
         packed, tokens = pack(trees), sum(tree.tokens for tree in trees)
         length = _round_up(max(tokens, at_least), self._pitch(budget, tokens) if self._flex else self._multiple)
-        padded: Shapes = packed.shapes + ([(length - tokens, [])] if length > tokens else [])
+        padded = packed.segments + [Segment(tokens, length - tokens, None, 0)] * (length > tokens)
         masks: dict[int | None, Mask] = {
-            window: block_mask_of(packed.shapes, length, self._device, window)
+            window: block_mask_of(packed.segments, length, self._device, window)
             if self._flex
             else runs_of(padded, window)
             for window in self._mixing.windows
@@ -96,26 +96,39 @@ class Packer:
         starts = zip(accumulate((tree.tokens for tree in trees), initial=0), trees, strict=False)
         return Rows(ids[None], positions, self._tensor(packed.predictors), layout, [*starts])
 
-    def _of_sequences(self, sequences: Sequence[Tree]) -> Rows:
+    def _of_sequences(self, trees: Sequence[Tree]) -> Rows:
         # Padding comes last, where a causal model cannot see it.
-        width = _round_up(max(sequence.tokens for sequence in sequences), self._multiple)
-        rows = [pack([sequence]) for sequence in sequences]
-        ids = np.stack([np.pad(row.ids, (0, width - len(row.ids))) for row in rows])
-        predictors = np.concatenate([at * width + row.predictors for at, row in enumerate(rows)])
-        starts = [(at * width, sequence) for at, sequence in enumerate(sequences)]
-        return Rows(self._tensor(ids), self._tensor(np.arange(width)), self._tensor(predictors), None, starts)
+        packs = [pack([tree]) for tree in trees]
+        paths = [packed.sequences() for packed in packs]
+        width = _round_up(max(len(path) for own in paths for path in own), self._multiple)
+        rows, predictors, starts = list[np.ndarray](), [], []
+        for tree, packed, own in zip(trees, packs, paths, strict=True):
+            starts.append((len(rows) * width, tree))
+            places = np.zeros(len(packed.ids), int)
+            for path in own:  # A token that several rows have is trained in one of them.
+                places[path] = len(rows) * width + np.arange(len(path))
+                rows.append(np.pad(packed.ids[path], (0, width - len(path))))
+            predictors.append(places[packed.predictors])
+        ids, positions = self._tensor(np.stack(rows)), self._tensor(np.arange(width))
+        return Rows(ids, positions, self._tensor(np.concatenate(predictors)), None, starts)
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
         return torch.as_tensor(array, dtype=torch.long, device=self._device)
 
 
 def _padded_microbatches(trees: Sequence[Tree], budget: int) -> Iterator[list[Tree]]:
-    sequences = [replace(tree, branches=(branch,)) for tree in trees for branch in tree.branches]
-    sequences.sort(key=lambda sequence: -sequence.tokens)
-    while sequences:
-        rows = max(budget // sequences[0].tokens, 1)
-        yield sequences[:rows]
-        sequences = sequences[rows:]
+    singles = [replace(tree, branches=(branch,)) for tree in trees for branch in tree.branches]
+    batch: list[Tree] = []
+    rows = width = 0
+    lengths = {tree: [*map(len, pack([tree]).sequences())] for tree in singles}
+    for tree in sorted(singles, key=lambda tree: -max(lengths[tree])):
+        if batch and (rows + len(lengths[tree])) * width > budget:
+            yield batch
+            batch, rows, width = [], 0, 0
+        batch.append(tree)
+        rows, width = rows + len(lengths[tree]), width or max(lengths[tree])
+    if batch:
+        yield batch
 
 
 def _round_up(value: int, multiple: int) -> int:

@@ -45,8 +45,12 @@ class ShareReader:
 
 
 def _shortened(group: Group) -> Group:
+    first = group.completions[0]
+    places = group.sequence_to(first, len(first.ids) - 1)
+    ids, is_sampled = np.r_[group.prompt_ids, first.ids][places], np.r_[group.prompt_ids < 0, first.loss_mask][places]
+    start = int(is_sampled.argmax()) or len(ids) - 1
     # Cut out the middle of the prompt, since a model depends heavily on its first tokens.
-    prompt = np.delete(group.prompt_ids, slice(_PROMPT_TOKENS // 2, -_PROMPT_TOKENS // 2))
-    first, cut = group.completions[0], slice(_COMPLETION_TOKENS)
-    short = Completion(first.ids[cut], first.logprobs[cut], first.loss_mask[cut], "", truncated=False)
+    prompt, ids = np.delete(ids[:start], slice(_PROMPT_TOKENS // 2, -_PROMPT_TOKENS // 2)), ids[start:]
+    ids = ids[:_COMPLETION_TOKENS]
+    short = Completion(ids, np.zeros(len(ids), np.float32), np.ones(len(ids), bool), "", truncated=False)
     return replace(group, prompt_ids=prompt, completions=(short,), images=(), prompt_experts=None)

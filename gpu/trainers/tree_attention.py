@@ -1,6 +1,7 @@
-"""Attention over packed trees: a token sees its tree's prompt, and what came before it in its own branch."""
+"""Attention over packed trees: a token sees itself, and the tokens that it follows."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from gpu.models.windows import window_mask, window_of
 from gpu.trainers.tree_recurrence import TreeRecurrence
-from grpo.algorithm.packing import Shapes
+from grpo.algorithm.packing import Segment
 
 IMPLEMENTATION = "grpoflow_tree"
 # Short branches share one SDPA call. Beyond this, the scores that its mask throws away cost more than a call.
@@ -23,14 +24,15 @@ _SMALL_BLOCKS |= {f"bwd_BLOCK_{side}": 16 for side in ("M1", "N1", "M2", "N2")}
 
 @dataclass(frozen=True)
 class Run:
-    """For SDPA: a piece of a prompt, or some of the branches behind it."""
+    """For SDPA: a piece of a segment, or several short leaves with one parent."""
 
     length: int
     context: int
-    """How many of the prompt's tokens before it are attended to."""
+    """How many of the tokens that it follows are attended to."""
     mask: torch.Tensor | None
     """Additive, over those and its own. None is plain causal attention."""
-    is_prompt: bool
+    follows: int | None
+    """The index of the run that ends with those."""
 
 
 Mask = list[Run] | BlockMask
@@ -43,21 +45,29 @@ class Trees:
     recurrence: TreeRecurrence | None = None
 
 
-def runs_of(shapes: Shapes, window: int | None = None) -> list[Run]:
-    runs = []
-    for prompt, branches in shapes:
-        piece = max(window, _RUN_TOKENS) if window else prompt
-        for start in range(0, prompt, piece):
-            length, context = min(piece, prompt - start), min(start, window - 1) if window else 0
-            is_causal = not start and length <= (window or length)
-            runs.append(Run(length, context, None if is_causal else _mask(context, [length], window), is_prompt=True))
-        batches: list[list[int]] = []
-        for branch in filter(None, branches):
-            if not batches or sum(batches[-1]) + branch > _RUN_TOKENS:
-                batches.append([])
-            batches[-1].append(branch)
-        context = min(prompt, window - 1) if window else prompt
-        runs += [Run(sum(batch), context, _mask(context, batch, window), is_prompt=False) for batch in batches]
+def runs_of(segments: Sequence[Segment], window: int | None = None) -> list[Run]:
+    def context_at(position: int) -> int:
+        return min(position, window - 1) if window else position
+
+    runs: list[Run] = []
+    last_runs: dict[int | None, int | None] = {None: None}
+    continued, leaves = {segment.parent for segment in segments}, list[int]()
+    for at, (_, length, parent, position) in enumerate(segments):
+        follows = last_runs[parent]
+        if parent is not None and at not in continued:
+            if leaves and runs[-1].follows == follows and sum(leaves) + length <= _RUN_TOKENS:
+                runs.pop()
+            else:
+                leaves = []
+            leaves.append(length)
+            runs.append(Run(sum(leaves), context_at(position), _mask(context_at(position), leaves, window), follows))
+            continue
+        piece, leaves = max(window, _RUN_TOKENS) if window else length, []
+        for start in range(0, length, piece):
+            size, context = min(piece, length - start), context_at(position + start)
+            is_causal = not context and size <= (window or size)
+            runs.append(Run(size, context, None if is_causal else _mask(context, [size], window), follows))
+            follows = last_runs[at] = len(runs) - 1
     return runs
 
 
@@ -129,12 +139,14 @@ def _attend_by_runs(
     cap: float | None,
     sinks: torch.Tensor | None,
 ) -> torch.Tensor:
-    outputs, lengths, prompt = [], [run.length for run in runs], list[torch.Tensor]()
-    for run, q, k, v in zip(runs, *(t.split(lengths, dim=2) for t in (query, key, value)), strict=True):
-        if run.context:
-            k, v = (torch.cat([t[:, :, -run.context :], own], 2) for t, own in zip(prompt, (k, v), strict=True))
-        if run.is_prompt:
-            prompt = [k, v]
+    outputs, lengths, seen = [], [run.length for run in runs], dict[int, tuple[torch.Tensor, torch.Tensor]]()
+    continued, pieces = {run.follows for run in runs}, (t.split(lengths, dim=2) for t in (query, key, value))
+    for at, (run, q, k, v) in enumerate(zip(runs, *pieces, strict=True)):
+        if run.context and run.follows is not None:
+            pairs = zip(seen[run.follows], (k, v), strict=True)
+            k, v = (torch.cat([before[:, :, -run.context :], own], 2) for before, own in pairs)
+        if at in continued:
+            seen[at] = k, v
         if cap or sinks is not None:
             outputs.append(_unfused(q, k, v, run.mask, scale, cap, sinks))
         else:

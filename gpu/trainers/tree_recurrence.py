@@ -1,13 +1,14 @@
-"""Gated DeltaNet over packed trees: a prompt starts from an empty state, and each branch from its prompt's last."""
+"""Gated DeltaNet over packed trees: a root starts from an empty state, and any other segment from its parent's last."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.functional import pad
 
-from grpo.algorithm.packing import Shapes
+from grpo.algorithm.packing import Segment
 
 DeltaRule = Callable[..., tuple[torch.Tensor, Any]]
 """Has flash-linear-attention's arguments, and returns the outputs with the last states."""
@@ -15,28 +16,27 @@ DeltaRule = Callable[..., tuple[torch.Tensor, Any]]
 _CHUNK = 64
 
 
-class _Segment(NamedTuple):
-    start: int
-    length: int
-    tree: int
-
-
 class TreeRecurrence:
-    def __init__(self, shapes: Shapes, device: torch.device) -> None:
-        self._device, self._prompts, self._branches, end = device, list[_Segment](), list[_Segment](), 0
-        for tree, (prompt, branches) in enumerate(shapes):
-            for at, length in enumerate((prompt, *filter(None, branches))):
-                (self._branches if at else self._prompts).append(_Segment(end, length, tree))
-                end += length
-        self._tokens = end
+    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+        self._device, self._segments, self._tokens = device, segments, sum(one.length for one in segments)
         self._contexts: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        prompt_batches, branch_batches = _of_like_length(self._prompts), _of_like_length(self._branches)
-        places = [self._padded(batch) for batch in (*prompt_batches, *branch_batches)]
+        depths: dict[int | None, int] = {None: -1}
+        levels: dict[int, list[int]] = {}
+        for at, segment in enumerate(segments):
+            depths[at] = depths[segment.parent] + 1
+            levels.setdefault(depths[at], []).append(at)
+        self._levels = [self._of_like_length(level) for level in levels.values()]
+        """The batches of segments at each depth, from the roots down."""
+        places = [self._padded(batch) for level in self._levels for batch in level]
         flat = np.concatenate([batch.flatten() for batch in places])
         self._shapes, self._places = [batch.shape for batch in places], self._tensor(flat)
-        self._back = self._tensor(flat.argsort(kind="stable")[:end])
-        state_of = {prompt.tree: at for at, prompt in enumerate(one for batch in prompt_batches for one in batch)}
-        self._origins = [self._tensor([state_of[branch.tree] for branch in batch]) for batch in branch_batches]
+        self._back = self._tensor(flat.argsort(kind="stable")[: self._tokens])
+        rows: dict[int | None, int] = {at: row for level in self._levels for row, at in enumerate(chain(*level))}
+        self._origins = [
+            [self._tensor([rows[segments[at].parent] for at in batch]) if depth else None for batch in level]
+            for depth, level in enumerate(self._levels)
+        ]
+        """For each batch, where its parents' states are among those of the level before."""
         self.calls = 0
 
     def with_context(self, row: torch.Tensor, reach: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -47,10 +47,10 @@ class TreeRecurrence:
         self.calls += 1
         if reach not in self._contexts:
             places, is_own = [], []
-            for segment in sorted((*self._prompts, *self._branches)):
-                prompt = self._prompts[segment.tree]
-                before = np.arange(-reach, 0) + (0 if segment is prompt else prompt.length)
-                places += [np.where(before < 0, self._tokens, prompt.start + before), _span(segment)]
+            last: dict[int | None, np.ndarray] = {None: np.full(reach, self._tokens)}
+            for at, segment in enumerate(self._segments):
+                places.append(np.r_[last[segment.parent], segment.places])
+                last[at] = places[-1][segment.length :]
                 is_own += [False] * reach + [True] * segment.length
             self._contexts[reach] = self._tensor(np.concatenate(places)), self._tensor(np.flatnonzero(is_own))
         extended, own = self._contexts[reach]
@@ -63,37 +63,32 @@ class TreeRecurrence:
         """
         self.calls += 1
         pieces = [_taken(t, self._places)[0].split([rows * width for rows, width in self._shapes]) for t in tensors]
-        batches = [[piece[at].unflatten(0, shape) for piece in pieces] for at, shape in enumerate(self._shapes)]
+        batches = ([piece[at].unflatten(0, shape) for piece in pieces] for at, shape in enumerate(self._shapes))
+        outputs, states = [], torch.empty(0)
+        for depth, level in enumerate(self._origins, 1):
+            is_continued, found = depth < len(self._origins), []
+            for origins, (q, k, v, g, beta) in zip(level, batches, strict=False):
+                state = None if origins is None else states.index_select(0, origins)
+                found.append(rule(q, k, v, g=g, beta=beta, initial_state=state, output_final_state=is_continued))
+            outputs += [output.flatten(0, 1) for output, _ in found]
+            states = torch.cat([state for _, state in found]) if is_continued else states
+        return torch.cat(outputs).index_select(0, self._back)[None]
 
-        def run(batch: Sequence[torch.Tensor], state: torch.Tensor | None) -> tuple[torch.Tensor, Any]:
-            return rule(*batch[:3], g=batch[3], beta=batch[4], initial_state=state, output_final_state=state is None)
+    def _of_like_length(self, level: Sequence[int]) -> list[list[int]]:
+        """Batches in which at most half is padding, each with its longest first."""
+        batches: list[list[int]] = []
+        for at in sorted(level, key=lambda at: -self._segments[at].length):
+            if not batches or self._segments[batches[-1][0]].length > max(2 * self._segments[at].length, _CHUNK):
+                batches.append([])
+            batches[-1].append(at)
+        return batches
 
-        results = [run(batch, None) for batch in batches[: len(batches) - len(self._origins)]]
-        states = torch.cat([state for _, state in results])
-        for batch, origins in zip(batches[len(results) :], self._origins, strict=True):
-            results.append(run(batch, states.index_select(0, origins)))
-        return torch.cat([output.flatten(0, 1) for output, _ in results]).index_select(0, self._back)[None]
-
-    def _padded(self, batch: Sequence[_Segment]) -> np.ndarray:
-        width = batch[0].length
-        return np.stack([np.pad(_span(one), (0, width - one.length), constant_values=self._tokens) for one in batch])
+    def _padded(self, batch: Sequence[int]) -> np.ndarray:
+        rows = [self._segments[at].places for at in batch]
+        return np.stack([np.pad(row, (0, len(rows[0]) - len(row)), constant_values=self._tokens) for row in rows])
 
     def _tensor(self, values: np.ndarray | list[int]) -> torch.Tensor:
         return torch.as_tensor(values, dtype=torch.long, device=self._device)
-
-
-def _of_like_length(segments: Sequence[_Segment]) -> list[list[_Segment]]:
-    """Batches in which at most half is padding, each with its longest first."""
-    batches: list[list[_Segment]] = []
-    for segment in sorted(segments, key=lambda segment: -segment.length):
-        if not batches or batches[-1][0].length > max(2 * segment.length, _CHUNK):
-            batches.append([])
-        batches[-1].append(segment)
-    return batches
-
-
-def _span(segment: _Segment) -> np.ndarray:
-    return np.arange(segment.start, segment.start + segment.length)
 
 
 def _taken(row: torch.Tensor, places: torch.Tensor) -> torch.Tensor:

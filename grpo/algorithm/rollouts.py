@@ -58,13 +58,13 @@ class Score:
 
 @dataclass(frozen=True)
 class Episode:
-    """What happened in a completion that used tools or an environment."""
+    """What happened in a completion that used tools or an environment, or that an agent has asked for."""
 
     messages: Messages
     """The model's replies, and what it was shown between them."""
     ending: Ending
     reward: float | None = None
-    """The sum of the rewards that the environment gave."""
+    """The sum of the rewards that the environment gave, or what the agent returned."""
     calls: int = 0
     errors: int = 0
     """Calls that were malformed, raised, or ran out of time."""
@@ -78,7 +78,7 @@ class Episode:
 
 @dataclass(frozen=True, eq=False)
 class Completion:
-    """Token ids that continue the group's prompt, with the per-token arrays in `TOKEN_ARRAYS`."""
+    """Token ids that continue the group's prompt or branch from it, with the per-token arrays in `TOKEN_ARRAYS`."""
 
     ids: np.ndarray
     """As sampled, with the stop token if one came, and with the observations between the replies."""
@@ -97,6 +97,14 @@ class Completion:
     """For each id, the version of the policy that sampled it. None for a made-up completion."""
     experts: np.ndarray | None = None
     """With router replay: the generator's choices for each id but the last, as ids x layers with experts x choices."""
+    parents: np.ndarray | None = None
+    """If it branches: for each id, the place of the one that it follows, counted from the start of the prompt.
+
+    That is always an earlier place, or -1 for an id that follows nothing. None is one sequence after the whole prompt.
+    """
+
+    def parents_after(self, prompt_tokens: int) -> np.ndarray:
+        return prompt_tokens - 1 + np.arange(len(self.ids)) if self.parents is None else self.parents
 
     @property
     def transcript(self) -> str:
@@ -125,6 +133,14 @@ class Group:
 
     def rewards(self) -> list[float | None]:
         return [completion.score.total for completion in self.completions]
+
+    def sequence_to(self, completion: Completion, index: int) -> np.ndarray:
+        """The places, counted from the start of the prompt, of that id of the completion and of all that it follows."""
+        prompt, places = len(self.prompt_ids), [len(self.prompt_ids) + index]
+        parents = completion.parents_after(prompt)
+        while places[-1] >= prompt:
+            places.append(int(parents[places[-1] - prompt]))
+        return np.r_[: places[-1] + 1, places[-2::-1]].astype(int)
 
     def with_scores(self, scores: Iterable[Score]) -> "Group":
         pairs = zip(self.completions, scores, strict=True)

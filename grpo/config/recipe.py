@@ -12,7 +12,7 @@ from grpo.config.redaction import redacted, secrets_in
 from grpo.config.settings import Count, NonNegative, Positive, Settings, Text, TopP, refuse_clashes
 from grpo.data.settings import Data, Evaluate
 from grpo.rewards.settings import Reward
-from grpo.turns.settings import Environment, Turns
+from grpo.turns.settings import Agent, Environment, Turns
 
 _AROUND_AN_OPENING = 32
 
@@ -264,6 +264,7 @@ class Recipe(Settings):
     tools: Annotated[list[Text], Field(max_length=128)] = []
     """[Functions that the model may call](tools.md): `python`, `file.py:function` or `package.module:function`."""
     environment: Environment | None = None
+    agent: Agent | None = None
     turns: Turns = Turns()
     output: Text
     """The run folder. Unset: `runs/` and the recipe's name."""
@@ -300,6 +301,11 @@ class Recipe(Settings):
         return secrets_in(self.model_dump())
 
     @property
+    def played(self) -> Environment | None:
+        """The environment or the agent. Either gets each row, and gives a reward."""
+        return self.environment or self.agent
+
+    @property
     def longest_completion(self) -> int:
         """With an environment's first observation, which joins the prompt."""
         opening = self.turns.max_observation_tokens + _AROUND_AN_OPENING if self.environment else 0
@@ -308,9 +314,10 @@ class Recipe(Settings):
     @model_validator(mode="before")
     @classmethod
     def _count_the_environments_reward(cls, tree: Any) -> Any:
-        if isinstance(tree, dict) and tree.get("environment") and isinstance(listed := tree.get("rewards") or [], list):
-            names = [reward.get("name") if isinstance(reward, dict) else reward for reward in listed]
-            return tree | {"rewards": listed if "environment" in names else [*listed, "environment"]}
+        for key in ("environment", "agent") if isinstance(tree, dict) else ():
+            if tree.get(key) and isinstance(listed := tree.get("rewards") or [], list):
+                names = [reward.get("name") if isinstance(reward, dict) else reward for reward in listed]
+                return tree | {"rewards": listed if key in names else [*listed, key]}
         return tree
 
     @field_validator("rewards")
@@ -354,8 +361,21 @@ class Recipe(Settings):
             ),
             "`publish.checkpoint: best` needs `data.eval`": publish.checkpoint == "best" and not has_eval,
             "`model.lora` needs `trainer.backend: fsdp`": self.model.lora and self.trainer.backend != "fsdp",
-            "`turns` has settings, but there are no `tools` and no `environment`": (
-                self.turns != Turns() and not (self.tools or self.environment)
+            "`turns` has settings, but there are no `tools`, no `environment` and no `agent`": (
+                self.turns != Turns() and not (self.tools or self.played)
+            ),
+            "an `agent` brings its own tools and environment, so it goes with neither `tools` nor `environment`": (
+                self.agent and (self.tools or self.environment)
+            ),
+            "an `agent` does not go with `rollout.router_replay`": self.agent and self.rollout.router_replay,
+            "an `agent` cuts its own observations, so remove `turns.max_observation_tokens`": (
+                self.agent and self.turns.max_observation_tokens != Turns().max_observation_tokens
+            ),
+            "an `agent` writes its own messages, so put `data.system_prompt` there": (
+                self.agent and self.data.system_prompt
+            ),
+            "the reward `agent` needs an `agent`": (
+                not self.agent and any(reward.name == "agent" for reward in self.rewards)
             ),
             "two `tools` have one name": len({tool.rpartition(":")[2] for tool in self.tools}) < len(self.tools),
             "`tools` need `turns.max` of 2 or more, for the model to see a result": self.tools and self.turns.max < 2,

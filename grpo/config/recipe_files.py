@@ -222,8 +222,9 @@ def _anchored(tree: Tree, folder: Path) -> Tree:
     for key in ("rewards", "tools"):
         if isinstance(named := tree.get(key), str | list):
             tree[key] = [_anchored_code(entry, folder) for entry in ([named] if isinstance(named, str) else named)]
-    if environment := tree.get("environment"):
-        tree["environment"] = _anchored_code({"name": environment} if _is_text(environment) else environment, folder)
+    for key in ("environment", "agent"):
+        if played := tree.get(key):
+            tree[key] = _anchored_code({"name": played} if _is_text(played) else played, folder)
     return tree
 
 

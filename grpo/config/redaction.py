@@ -13,7 +13,7 @@ KeyPath = tuple[str, ...]
 
 HIDDEN = "[hidden]"
 _REFERENCE = re.compile(r"\$\{env:([A-Za-z_]\w*)\}")
-_PASSED_ON = (("cluster", "env"), ("rewards", "args"), ("environment", "args"))
+_PASSED_ON = (("cluster", "env"), ("rewards", "args"), ("environment", "args"), ("agent", "args"))
 _MLFLOW_URI = ("track", "mlflow", "uri")
 
 _EVERYTHING = re.compile(r".+", re.DOTALL)

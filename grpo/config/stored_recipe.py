@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 _INPUTS = ("model.name", "model.base", "data.train", "data.eval", "branch_from", "cluster.py_executable")
+_CODE = ("rewards", "tools", "environment", "agent")
 
 
 def run_around(file: Path) -> dict[str, Any] | None:
@@ -41,7 +42,7 @@ class Move:
 
     def recipe(self, tree: dict[str, Any]) -> dict[str, Any]:
         """Values of the wrong type are left for validation to name."""
-        changes = dict.fromkeys(_INPUTS, self.input) | dict.fromkeys(("rewards", "tools", "environment"), self._code)
+        changes = dict.fromkeys(_INPUTS, self.input) | dict.fromkeys(_CODE, self._code)
         for dotted, change in (changes | {"publish.to": self.output, "track.mlflow.uri": self._uri}).items():
             *sections, key = dotted.split(".")
             holder: Any = tree

@@ -118,7 +118,7 @@ def digest(described: object) -> str:
     return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
 
 
-def find(definition: Definition) -> Callable[..., Any]:
+def find(definition: Definition, is_usable: Callable[[object], bool] = callable) -> Callable[..., Any]:
     place = definition.place
     _LOADED[:] = [definition]
     _IMPORTS.code |= definition.imports
@@ -136,7 +136,7 @@ def find(definition: Definition) -> Callable[..., Any]:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == place]
         where = f", line {lines[-1]}" if lines else ""
         raise BadInput(without_secrets(f"{place}{where} cannot be imported: {type(error).__name__}: {error}")) from None
-    if not callable(function):
+    if function is None or not is_usable(function):
         raise BadInput(
             f"{place} has no function `{definition.function}`.{suggestion(definition.function, dir(module))}"
         )

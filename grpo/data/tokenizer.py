@@ -1,10 +1,12 @@
 """The one place where text becomes token ids, and ids become text."""
 
+import copy
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import replace
 from datetime import datetime
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -27,6 +29,7 @@ from grpo.turns.chat import Chat
 from grpo.turns.exchange import CUT, ToolCall
 
 _END_OF_A_PROMPT = 24
+_SETS_OF_TOOLS = 256
 # For templates that write today's date. A resumed run must have the same prompts.
 _TEMPLATE_DATE = datetime(2026, 1, 1)
 
@@ -47,18 +50,30 @@ class Tokenizer:
             if not re.search(rf"\b{re.escape(name)}\b", str(template or "")):
                 lack = f"the model's chat template does not use `{name}`" if template else "the model has none"
                 raise BadInput(f"`data.chat_template_args` is for the chat template, and {lack}.")
-        if tools and not template:
-            raise BadInput("`tools` are offered through the chat template, and there is none in use.")
         self.is_strict, self.stop_ids = settings.strict, self._stop_ids(model_folder, settings)
+        self._settings, self.chat = settings, self._chat(settings, tools or {})
+        self._offering = lru_cache(_SETS_OF_TOOLS)(self._copy_offering)
+
+    def with_tools(self, tools: Schemas) -> "Tokenizer":
+        """For an agent, whose every request has its own."""
+        return self._offering(json.dumps(tools))
+
+    def _copy_offering(self, tools: str) -> "Tokenizer":
+        other = copy.copy(self)
+        other.chat = self._chat(self._settings, json.loads(tools))
+        return other
+
+    def _chat(self, settings: Data, tools: Schemas) -> Chat:
+        if tools and not self.has_chat_template:
+            raise BadInput("`tools` are offered through the chat template, and there is none in use.")
         stops = [self._tokenizer.decode([stop]) for stop in self.stop_ids & self._tokenizer.added_tokens_decoder.keys()]
-        self.chat = Chat(
-            self._apply_template, tools or {}, stops, self._readers(settings), self._tokenizer.get_added_vocab()
-        )
-        if self.chat.is_unreadable and settings.tool_formats is None:
+        chat = Chat(self._apply_template, tools, stops, self._readers(settings), self._tokenizer.get_added_vocab())
+        if chat.is_unreadable and settings.tool_formats is None:
             raise BadInput(
                 f"The model's chat template teaches tool calls in a format that is none of {', '.join(FORMATS)}. "
                 "To explain the tools in the prompt instead, in the Hermes format, set `data.tool_formats=[]`."
             )
+        return chat
 
     def _readers(self, settings: Data) -> Mapping[str, Reader]:
         if settings.tool_formats is not None:
@@ -151,9 +166,13 @@ class Tokenizer:
         ids = self.vocabulary.embedded(self.encode_reply(self.chat.between_replies(observations)), "A later turn")
         return ids[1:] if after_stop and len(ids) and ids[0] in self.stop_ids else ids
 
+    def without_control_tokens(self, text: str) -> str:
+        """Breaks them up with a zero-width space, so that the text cannot fake a turn."""
+        return self._control_tokens.sub(lambda token: f"{token[0][0]}\N{ZERO WIDTH SPACE}{token[0][1:]}", text)
+
     def as_observation(self, text: str, most_tokens: int) -> str:
-        """Truncates the text, and breaks up control tokens with a zero-width space so that it cannot fake a turn."""
-        text = self._control_tokens.sub(lambda token: f"{token[0][0]}\N{ZERO WIDTH SPACE}{token[0][1:]}", text)
+        """Without control tokens, and without its middle if it is too long."""
+        text = self.without_control_tokens(text)
         encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         if len(spans := encoded["offset_mapping"]) <= most_tokens:
             return text

@@ -16,6 +16,7 @@ from grpo.planning.fitting import fits_to_try, unhindered_fit
 from grpo.planning.generator_memory import engine_bytes, require_room_to_generate
 from grpo.planning.memory import GB, STATE_BYTES, Fit, Workload, compiles_head, compiles_layers
 from grpo.planning.placement import Need, Request
+from grpo.turns.settings import AGENT_REQUEST_TOKENS
 
 Device = Literal["cpu", "cuda"]
 Engine = Literal["torch", "vllm", "megatron"]
@@ -134,7 +135,7 @@ class Plan:
     @property
     def completions_in_an_engine(self) -> int:
         """An episode that waits for a tool takes no room in the batch, so more of them may be under way."""
-        has_turns = bool(self.recipe.tools or self.recipe.environment)
+        has_turns = bool(self.recipe.tools or self.recipe.played)
         return max(self.rows_of_an_engine, self.recipe.turns.concurrency * has_turns)
 
     @property
@@ -177,20 +178,22 @@ class Plan:
 
 def prompt_limit(recipe: Recipe, architecture: Architecture) -> int:
     wanted, context, new = recipe.data.max_prompt_tokens, architecture.context, recipe.longest_completion
+    usual = AGENT_REQUEST_TOKENS if recipe.agent else 2**31
     if context is None:
-        return wanted or 2**31
+        return wanted or usual
     if new + (wanted or 1) > context:
         raise BadInput(
             f"`max_new_tokens` ({new}) and {f'`data.max_prompt_tokens` ({wanted})' if wanted else 'a prompt'} "
             f"do not fit in the model's context of {context} tokens."
         )
-    return wanted or context - new
+    return wanted or min(context - new, usual)
 
 
 def make_plan(
     recipe: Recipe, hardware: Hardware, architecture: Architecture, longest_prompt: int, evaluation_prompts: int = 0
 ) -> Plan:
     cluster = recipe.cluster
+    longest_prompt = prompt_limit(recipe, architecture) if recipe.agent else longest_prompt
     usual: Device = "cuda" if hardware.gpu or not cluster.is_local else "cpu"
     device = usual if cluster.device == "auto" else cluster.device
     generator = _generator(recipe.generator, device, hardware.has_vllm or not cluster.is_local)

@@ -140,6 +140,11 @@ def environment(completion: str, environment_reward: float) -> float:
     return environment_reward
 
 
+def agent(completion: str, environment_reward: float | None) -> float | None:
+    """What the agent returned."""
+    return environment_reward
+
+
 NEED_ANSWER: dict[str, Callable[..., Any]] = {"exact": exact, "number": number, "math": math, "choice": choice}
 BUILT_IN = NEED_ANSWER | {"regex": regex, "json": json_schema, "overlong": overlong, "environment": environment}
-BUILT_IN |= {"code": code}
+BUILT_IN |= {"agent": agent, "code": code}

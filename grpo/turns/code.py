@@ -1,4 +1,4 @@
-"""A recipe's tools and environment, with their code."""
+"""A recipe's tools and environment, or its agent, with their code."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,12 +13,14 @@ from grpo.errors import BadInput
 class EnvironmentCode:
     tools: tuple[Definition, ...] = ()
     environment: Definition | None = None
+    is_agent: bool = False
+    """Whether `environment` is an agent, which is an environment that writes its own prompts."""
 
     @classmethod
     def read(cls, recipe: Recipe, reader: CodeReader) -> "EnvironmentCode":
-        game = recipe.environment
+        game, kind = recipe.played, "agent" if recipe.agent else "environment"
         tools = tuple(_definition("tool", name, {}, reader) for name in recipe.tools)
-        return cls(tools, _definition("environment", game.name, game.args, reader) if game else None)
+        return cls(tools, _definition(kind, game.name, game.args, reader) if game else None, bool(recipe.agent))
 
     @property
     def definitions(self) -> list[Definition]:
@@ -30,7 +32,7 @@ class EnvironmentCode:
 
     def without_imports(self) -> "EnvironmentCode":
         tools, game = tuple(replace(tool, imports={}) for tool in self.tools), self.environment
-        return EnvironmentCode(tools, game and replace(game, imports={}))
+        return replace(self, tools=tools, environment=game and replace(game, imports={}))
 
 
 def _definition(kind: str, name: str, args: dict[str, Any], reader: CodeReader) -> Definition:
@@ -38,5 +40,5 @@ def _definition(kind: str, name: str, args: dict[str, Any], reader: CodeReader) 
         return Definition(name, "grpo.turns.built_in", name, {})
     if found := reader.read(kind, name.rpartition(":")[2], name, args):
         return found
-    what = "function" if kind == "tool" else "Class"
+    what = "Class" if kind == "environment" else "function"
     raise BadInput(f"`{name}` is no {kind}. Write it as file.py:{what} or package.module:{what}.")

@@ -39,6 +39,11 @@ class EpisodeState:
         most = min(self._room, (self._settings and self._settings.max_reply_tokens) or self._room)
         return most - len(self.log.begun.ids)
 
+    @property
+    def is_mid_reply(self) -> bool:
+        """Whether the reply goes on although the generator has ended its request."""
+        return False
+
     def after_reset(self, answer: Answer) -> None:
         self.log.opening, self.failure = answer, answer.failure
 
@@ -70,7 +75,7 @@ class EpisodeState:
     def after_answer(self, answer: Answer) -> None:
         assert self._settings
         self.log.answers.append(answer)
-        self._reward, self._errors = self._reward + answer.reward, self._errors + answer.errors
+        self._reward, self._errors = self._reward + (answer.reward or 0), self._errors + answer.errors
         self._calls_made += len(self._calls)
         if answer.failure:
             self.ending, self.failure = "lost", answer.failure

@@ -1,4 +1,4 @@
-"""What an episode asks of its tools and its environment, and what comes back."""
+"""What an episode asks of its tools, its environment or its agent, and what comes back."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -33,19 +33,27 @@ class UseTools:
 
 
 @dataclass(frozen=True)
+class Respond:
+    response: str
+    """To the agent's latest request: a chat completion or an error, as JSON."""
+
+
+@dataclass(frozen=True)
 class Close:
     pass
 
 
-Question = Reset | Step | UseTools | Close
+Question = Reset | Step | UseTools | Respond | Close
 
 
 @dataclass(frozen=True)
 class Answer:
     observations: list[str]
     """One result for each tool call, or the environment's single observation."""
-    reward: float = 0.0
+    reward: float | None = 0.0
     is_done: bool = False
     errors: int = 0
     failure: str | None = None
     """How the environment failed, if it did."""
+    request: str | None = None
+    """An agent's next `ChatRequest`, as JSON."""

@@ -6,10 +6,10 @@ import random
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from grpo.clock import awake, new_event_loop
 from grpo.config.user_code import Definition, ending_forks, find, without_keys, without_secrets
@@ -17,6 +17,9 @@ from grpo.data.problems import Row
 from grpo.errors import BadInput, EnvironmentFailed, SandboxUnavailable, some_of
 from grpo.turns.exchange import CUT, MAX_OBSERVATION_CHARACTERS, Answer, Question, Reset, Step, ToolCall, UseTools
 from grpo.turns.tools import Tool, as_observation, error_text
+
+if TYPE_CHECKING:
+    from grpo.turns.mcp_tools import McpTool
 
 _RESET, _STEP = "the environment's `reset`", "the environment's `step`"
 
@@ -28,7 +31,11 @@ class _TimeIsUp(BaseException):
 class Session:
     def __init__(self, tools: list[Definition], environment: Definition | None, seconds: float) -> None:
         """It makes no environment yet, so that each episode's process can start as a copy of this one."""
-        self.tools = {tool.function: Tool(tool.function, find(tool)) for tool in tools}
+        found = [tool for definition in tools for tool in _tools_in(definition)]
+        self.tools = {tool.schema["name"]: tool for tool in found}
+        if twice := {tool.schema["name"] for tool in found if self.tools[tool.schema["name"]] is not tool}:
+            raise BadInput(f"Two tools have the name {some_of(twice)}.")
+        self.schemas = {name: tool.schema for name, tool in self.tools.items()}
         self._class, self._seconds = environment and _environment_class(environment), seconds
         self._args = environment.arguments if environment else {}
         self._environment: Any = None
@@ -36,11 +43,7 @@ class Session:
 
     def answer(self, question: Question, seed: int) -> Answer:
         """Raises `EnvironmentFailed`."""
-        random.seed(seed)
-        if "numpy" in sys.modules:  # Or every episode would draw what the process that it was copied from would.
-            sys.modules["numpy"].random.seed(seed % 2**32)
-        if "torch" in sys.modules:
-            sys.modules["torch"].default_generator.manual_seed(seed)
+        seed_everything(seed)
         if isinstance(question, UseTools):
             results = [self._use(call) for call in question.calls]
             return Answer([_bounded(text) for text, _ in results], errors=sum(failed for _, failed in results))
@@ -53,12 +56,7 @@ class Session:
         except EnvironmentFailed:
             raise
         except BaseException as error:
-            own = traceback.format_list(
-                [f for f in traceback.extract_tb(error.__traceback__) if f.filename != __file__]
-            )
-            raise EnvironmentFailed(
-                without_secrets(f"{method} raised {type(error).__name__}: {error}\n{''.join(own)}".rstrip())
-            ) from None
+            raise EnvironmentFailed(failure_of(method, error, __file__)) from None
 
     def _use(self, call: ToolCall) -> tuple[str, bool]:
         if call.flaw:
@@ -83,7 +81,7 @@ class Session:
             assert self._class
             self._environment = self._class(**self._args)
             reset = self._environment.reset
-            opening = self._awaited(reset(**_arguments(reset, {"seed": seed % 2**31} | question.row)))
+            opening = self._awaited(reset(**named_arguments(reset, {"seed": seed % 2**31} | question.row, _RESET)))
             has_info = isinstance(opening, tuple) and len(opening) == 2 and isinstance(opening[1], dict)
             return Answer([_observation(opening[0] if has_info else opening, _RESET)])
         if isinstance(question, Step):
@@ -111,6 +109,20 @@ class Session:
             signal.setitimer(signal.ITIMER_REAL, 0)
 
 
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    if "numpy" in sys.modules:  # Or every episode would draw what the process that it was copied from would.
+        sys.modules["numpy"].random.seed(seed % 2**32)
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.manual_seed(seed)
+
+
+def failure_of(culprit: str, error: BaseException, own_file: str) -> str:
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != own_file]
+    trace = "".join(traceback.format_list(frames))
+    return without_secrets(f"{culprit} raised {type(error).__name__}: {error}\n{trace}".rstrip())
+
+
 def asked_of(question: Question) -> str:
     return "a tool" if isinstance(question, UseTools) else f"the environment's `{type(question).__name__.lower()}`"
 
@@ -125,6 +137,19 @@ def _on_alarm(deadline: float, *_: object) -> None:
     signal.setitimer(signal.ITIMER_REAL, left)  # The process was suspended meanwhile.
 
 
+def _tools_in(definition: Definition) -> Sequence["Tool | McpTool"]:
+    found: Any = find(definition, lambda value: callable(value) or _is_mcp_client(value))
+    if not _is_mcp_client(found):
+        return [Tool(definition.function, found)]
+    from grpo.turns.mcp_tools import tools_of
+
+    return tools_of(definition.function, found)
+
+
+def _is_mcp_client(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("mcp"), "Client", ()))
+
+
 def _environment_class(definition: Definition) -> Callable[..., Any]:
     made, name = find(definition), definition.function
     for method in ("reset", "step") if inspect.isclass(made) else ():
@@ -137,11 +162,11 @@ def _environment_class(definition: Definition) -> Callable[..., Any]:
     return made
 
 
-def _arguments(reset: Callable[..., Any], offered: Row) -> Row:
-    parameters = inspect.signature(reset).parameters.values()
+def named_arguments(function: Callable[..., Any], offered: Row, called: str) -> Row:
+    parameters = inspect.signature(function).parameters.values()
     named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     if missing := [name for name, p in named.items() if p.default is p.empty and name not in offered]:
-        raise EnvironmentFailed(f"{_RESET} needs `{some_of(missing)}`, but the row has only {some_of(offered, 10)}.")
+        raise EnvironmentFailed(f"{called} needs `{some_of(missing)}`, but the row has only {some_of(offered, 10)}.")
     takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
     return {name: value for name, value in offered.items() if takes_all or name in named}
 

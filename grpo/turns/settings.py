@@ -1,10 +1,13 @@
-"""The `environment` and `turns` sections of a recipe."""
+"""The `environment`, `agent` and `turns` sections of a recipe."""
 
 from typing import Annotated, Any
 
 from pydantic import Field, model_validator
 
 from grpo.config.settings import Count, Positive, Settings, Text
+
+AGENT_REQUEST_TOKENS = 4096
+"""The longest request of an agent, unless `data.max_prompt_tokens` is set."""
 
 
 class Environment(Settings):
@@ -19,6 +22,13 @@ class Environment(Settings):
         return {"name": value} if isinstance(value, str) else value
 
 
+class Agent(Environment):
+    name: Text
+    """A [function that takes an OpenAI client](agents.md), as `file.py:function` or `package.module:function`."""
+    args: dict[str, Any] = {}
+    """Further keyword arguments of the function."""
+
+
 class Turns(Settings):
     max: Annotated[int, Field(ge=1, le=10_000)] = 8
     """Replies of the model in one episode. `rollout.max_new_tokens` bounds its tokens, with the observations'."""
@@ -27,6 +37,6 @@ class Turns(Settings):
     max_observation_tokens: Annotated[int, Field(ge=16)] = 512
     """Of a longer result or observation, the model gets the start and the end."""
     timeout: Positive = 30.0
-    """Seconds for one call of a tool, or of the environment."""
+    """Seconds for one call of a tool or of the environment, or for an agent's work between two requests."""
     concurrency: Annotated[int, Field(ge=1, le=4096)] = 256
     """Episodes that an engine plays at once, but at least a group. Each has a process."""

@@ -24,7 +24,7 @@ from grpo.turns.exchange import ToolCall, UseTools
 from tests.gpu.generator_checks import check_episodes
 from tests.gpu.test_trainer import gradient_of, relative_gap
 from tests.support.models import EOS
-from tests.support.needs import DEVICES
+from tests.support.needs import DEVICES, require_program
 from tests.support.parts import assignments, plain_loss, plain_model, plan_for, roll_out, scored
 from tests.support.project import wait_for
 
@@ -108,6 +108,24 @@ def test_another_engine_repeats_no_recorded_call_unless_an_environment_has_to_st
 
 def seen(completion):
     return [message["content"] for message in completion.episode.messages if message["role"] != "assistant"]
+
+
+def test_each_episode_has_its_own_session_with_an_mcp_server_and_leaves_no_process(play):
+    script = [call("count", by=2), call("count", by=3) + call("count", by="many"), "Done."]
+    one, other = play([script, script[1:]], "tools=[tests.support.mcp_server:client]")
+    assert seen(one)[:2] == ["2", "5"] and seen(other)[0] == "3" and seen(one)[2].startswith("Error: ")
+    assert one.episode.errors == 1 and "running total" in play.tokenizer.decode(play.groups[0].prompt_ids)
+    assert not [p for p in psutil.process_iter(["cmdline"]) if "mcp_server.py" in "".join(p.info["cmdline"][1:2])]
+    with pytest.raises(BadInput, match="The MCP server `absent` cannot be reached"):
+        play([script], "tools=[tests.support.mcp_server:absent]")
+
+
+def test_the_python_tool_runs_in_the_sandbox(play):
+    require_program("bwrap")
+    programs = "print(1)\n6 * 7", "x = 1", "x", f"open({__file__!r})"
+    (one,) = play([[*(call("python", code=program) for program in programs), "Done."]], "tools=[python]")
+    assert seen(one)[:2] == ["1\n42", "The program has printed nothing."]
+    assert "NameError" in seen(one)[2] and "FileNotFoundError" in seen(one)[3]
 
 
 def test_ids_are_only_appended_and_only_the_models_own_are_trained_on(play):

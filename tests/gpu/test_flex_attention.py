@@ -1,49 +1,48 @@
 """The GPU's attention with real values, on a CPU."""
 
-from itertools import chain
-
 import pytest
 import torch
-from hypothesis import example, given
+from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 from gpu.trainers.block_mask import BLOCK, block_mask_of
 from gpu.trainers.fsdp import FsdpTrainer
+from grpo.algorithm.packing import Segment, pack, tree_of
 from grpo.planning.memory import compiles_layers
 from tests.gpu.test_trainer import gradient_of, relative_gap
+from tests.support.branching import branching_groups
 from tests.support.flex_on_cpu import flex_on_cpu
 from tests.support.parts import made_up_groups, plain_loss, plain_model, plan_for
 
 SIZES = st.integers(1, 400) | st.sampled_from([BLOCK, 2 * BLOCK])
-SHAPES = st.lists(st.tuples(SIZES, st.lists(SIZES | st.just(0), max_size=3)), min_size=1, max_size=3)
+FORESTS = st.lists(branching_groups(SIZES), min_size=1, max_size=2).map(lambda groups: pack([*map(tree_of, groups)]))
 TABLES = [
     f"{kind}{side}_{part}" for kind in ("", "full_") for side in ("kv", "q") for part in ("num_blocks", "indices")
 ]
 
 
-@given(SHAPES, st.integers(0, 2))
-@example([(200, [0, 400, 300])], 0)
-def test_the_blocks_are_those_that_torch_finds_by_testing_every_pair(shapes, padding):
-    length = BLOCK * (padding - sum(prompt + sum(branches) for prompt, branches in shapes) // -BLOCK)
-    ours = block_mask_of(shapes, length, torch.device("cpu"))
+@given(FORESTS, st.integers(0, 2))
+def test_the_blocks_are_those_that_torch_finds_by_testing_every_pair(packed, padding):
+    length = BLOCK * (padding - len(packed.ids) // -BLOCK)
+    ours = block_mask_of(packed.segments, length, torch.device("cpu"))
     theirs = create_block_mask(ours.mask_mod, None, None, length, length, device="cpu")
     assert ours.seq_lengths == theirs.seq_lengths
     for table in TABLES:
         torch.testing.assert_close(getattr(ours, table), getattr(theirs, table), atol=0, rtol=0)
 
 
-@given(SHAPES, SIZES)
-def test_with_a_window_no_block_is_skipped_or_left_unmasked_wrongly(shapes, window):
-    positions = torch.tensor(
-        [at for p, branches in shapes for at in chain(range(p), *(range(p, p + b) for b in branches))]
-    )
+@given(FORESTS, SIZES)
+def test_with_a_window_no_block_is_skipped_or_left_unmasked_wrongly(packed, window):
+    positions = torch.from_numpy(packed.positions)
     length, tokens = BLOCK * -(len(positions) // -BLOCK), len(positions)
-    plain, ours = (block_mask_of(shapes, length, torch.device("cpu"), size) for size in (None, window))
+    plain, ours = (block_mask_of(packed.segments, length, torch.device("cpu"), size) for size in (None, window))
     pairs = None, None, torch.arange(length)[:, None], torch.arange(length)
     seen = ours.mask_mod(torch.tensor(0), *pairs[1:])
     expected = plain.mask_mod(*pairs)[:tokens, :tokens] & (positions[:, None] - positions < window)
     assert torch.equal(seen[:tokens, :tokens], expected) and seen.diagonal().all()
+    for places in packed.sequences():
+        assert plain.mask_mod(*pairs)[places[-1]].nonzero()[:, 0].tolist() == places.tolist()
     blocks = seen.view(length // BLOCK, BLOCK, -1, BLOCK).transpose(1, 2).flatten(2)
     full = BlockMask.from_kv_blocks(ours.full_kv_num_blocks, ours.full_kv_indices).to_dense()[0, 0].bool()
     assert blocks[full].all() and not blocks[~ours.to_dense()[0, 0].bool()].any()
@@ -64,7 +63,8 @@ def test_the_flex_gradient_holds_with_windows_caps_sinks_and_recurrence(family_m
 
 def test_the_mask_of_a_long_row_needs_no_compiler(monkeypatch):
     monkeypatch.delattr(torch, "compile")
-    mask = block_mask_of([(1024, [7168] * 9)], 65536, torch.device("cpu"))
+    branches = (Segment(start, 7168, 0, 1024) for start in range(1024, 65536, 7168))
+    mask = block_mask_of([Segment(0, 1024, None, 0), *branches], 65536, torch.device("cpu"))
     assert isinstance(mask, BlockMask)
     # Triangles of 8 and of 56 blocks, and the prompt's 8 for each block of a branch.
     assert mask.kv_num_blocks.sum() + mask.full_kv_num_blocks.sum() == 8 * 9 // 2 + 9 * (56 * 57 // 2 + 56 * 8)

@@ -6,32 +6,26 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpu.trainers.fsdp import FsdpTrainer
-from grpo.algorithm.rollouts import Completion, Group, GroupId
+from tests.support.branching import branching_groups
 from tests.support.models import save_tiny_model
-from tests.support.parts import plain_logprobs, plain_model, plan_for
+from tests.support.parts import plain_model, plan_for, sampled_logprobs
 
 LENGTHS = st.integers(1, 4) | st.integers(60, 300)
 
 
-@pytest.mark.parametrize("kind", ["qwen3.5", "gpt-oss", "wide window"])
-def test_no_completion_sees_another_and_each_sees_its_prompt(family_model, tmp_path, kind):
-    folder = save_tiny_model("sliding", tmp_path, sliding_window=130) if kind == "wide window" else family_model(kind)
-    trainer, model, rng = FsdpTrainer(folder, plan_for(folder)), plain_model(folder), np.random.default_rng(0)
-
-    def completion(length):
-        return Completion(rng.integers(0, 200, length), np.zeros(length), np.ones(length, bool), "", False)
+@pytest.mark.parametrize("kind", ["qwen3.5", "gpt-oss", "wide window", "as sequences"])
+def test_each_token_sees_just_those_that_it_follows(family_model, tmp_path, kind):
+    folder = family_model(kind) if " " not in kind else save_tiny_model("sliding", tmp_path, sliding_window=130)
+    trainer, model = FsdpTrainer(folder, plan_for(folder)), plain_model(folder)
+    trainer._packer.as_trees = kind != "as sequences"
 
     @settings(max_examples=10)
-    @given(st.lists(st.tuples(LENGTHS, st.lists(LENGTHS, min_size=1, max_size=3)), min_size=2, max_size=3))
-    def check(shapes):
-        groups = [
-            Group(GroupId(1, 0, at), 0, "", rng.integers(0, 200, prompt), tuple(map(completion, lengths)))
-            for at, (prompt, lengths) in enumerate(shapes)
-        ]
+    @given(st.lists(branching_groups(LENGTHS), min_size=2, max_size=3))
+    def check(groups):
         found = trainer.logprobs(groups)
         for group in groups:
             for one in group.completions:
-                expected = plain_logprobs(model, group.prompt_ids, one.ids).detach()
-                np.testing.assert_allclose(found[one], expected, atol=2e-4)
+                expected = sampled_logprobs(model, group, one).detach()
+                np.testing.assert_allclose(found[one][one.loss_mask], expected, atol=2e-4)
 
     check()

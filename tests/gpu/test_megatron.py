@@ -23,6 +23,7 @@ from grpo.planning.plan import Gpu, Hardware
 from tests.gpu.generator_checks import check_generator, check_images, token_ids
 from tests.gpu.test_images import groups_with_images
 from tests.gpu.test_trainer import as_sampled
+from tests.support.branching import branched
 from tests.support.models import save_tiny_model
 from tests.support.needs import DEVICES, require_fla, require_module
 from tests.support.parts import assignments, made_up_groups, plain_logprobs, plain_model, plan_for, roll_out
@@ -174,6 +175,17 @@ def test_a_batch_in_instalments_gives_the_same_update_on_either_backend(models, 
     plan = plan_for(folder, *settings, "trainer.workers=2", device=device)
     plan = split_plan(folder, 2, split, *settings, device=device) if split else plan
     for theirs, _, their_weights, _ in on_ranks(2, device, _step, folder, plan, groups[3:], [groups[:1], groups[1:3]]):
+        assert theirs == pytest.approx(metrics, rel=1e-3, abs=1e-5)
+        torch.testing.assert_close(their_weights, weights, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_branching_completions_give_the_fsdp_trainers_update(models, on_ranks, device):
+    folder, plain = models["recurrent"], plan_for(models["recurrent"], *LEARNING)
+    groups = as_sampled([*map(branched, made_up_groups())], new_trainer(folder, plain, Ranks()))
+    metrics, _, weights, _ = _step(Ranks(), folder, plain, groups)
+    plan = split_plan(folder, 2, "context_parallel: 2", *LEARNING, device=device)
+    for theirs, _, their_weights, _ in on_ranks(2, device, _step, folder, plan, groups):
         assert theirs == pytest.approx(metrics, rel=1e-3, abs=1e-5)
         torch.testing.assert_close(their_weights, weights, atol=2e-4, rtol=0)
 

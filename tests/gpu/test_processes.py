@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from benchmarks.source_tree import path_variable
-from flows.prefect_server import without_proxy
 from gpu.processes.supervisor import Supervised
+from gpu.processes.variables import without_proxy
 from tests.support.project import wait_for
 
 USERS_CODE = """

@@ -120,6 +120,25 @@ def plain_logprobs(model, prompt_ids, ids, temperature=1.0, top_p=1.0, top_k=Non
     return logits.log_softmax(-1)[range(len(ids)), sequence[len(prompt_ids) :]]
 
 
+def sampled_logprobs(model, group, completion, **options):
+    """Of the tokens that are trained on. Each run of them, or each branch, is a plain sequence with its own context."""
+    if completion.parents is None:
+        found = plain_logprobs(model, group.prompt_ids, completion.ids, images=group.images, **options)
+        return found[torch.from_numpy(completion.loss_mask)]
+    ids, prompt, runs = [*group.prompt_ids, *completion.ids], len(group.prompt_ids), []
+    for at in np.flatnonzero(completion.loss_mask):
+        if not runs or completion.parents[at] != runs[-1][-1]:
+            runs.append([])
+        runs[-1].append(prompt + at)
+    found = []
+    for run in runs:
+        context, place = [], run[0]
+        while (place := completion.parents[place - prompt] if place >= prompt else place - 1) >= 0:
+            context.insert(0, ids[place])
+        found.append(plain_logprobs(model, context, [ids[at] for at in run], **options))
+    return torch.cat(found)
+
+
 def plain_loss(model, groups, *, temperature=1.0, by_token=False, reference=None, kl=0.0):
     """GRPO as in the paper: one sequence at a time, with nothing packed, chunked or skipped."""
     losses = []
@@ -127,13 +146,12 @@ def plain_loss(model, groups, *, temperature=1.0, by_token=False, reference=None
         completions = [c for c in group.completions if c.score.total is not None]
         rewards = torch.tensor([float(c.score.total) for c in completions])
         for completion, advantage in zip(completions, (rewards - rewards.mean()) / (rewards.std() + 1e-4), strict=True):
-            given = {"temperature": temperature, "images": group.images}
-            logprobs = plain_logprobs(model, group.prompt_ids, completion.ids, **given)
+            logprobs = sampled_logprobs(model, group, completion, temperature=temperature)
             loss = -advantage * (logprobs - logprobs.detach()).exp()
             if kl:
-                gap = plain_logprobs(reference, group.prompt_ids, completion.ids, **given).detach() - logprobs
+                gap = sampled_logprobs(reference, group, completion, temperature=temperature).detach() - logprobs
                 loss = loss + kl * (gap.exp() - gap - 1)
-            losses.append(loss[torch.from_numpy(completion.loss_mask)])
+            losses.append(loss)
     return torch.cat(losses).mean() if by_token else torch.stack([loss.mean() for loss in losses]).mean()
 
 

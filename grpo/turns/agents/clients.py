@@ -1,0 +1,53 @@
+"""Points OpenAI's clients at an episode's endpoint: the one that the agent is given, and any that it makes itself."""
+
+import gc
+import os
+import sys
+from contextlib import suppress
+from typing import Any
+
+import openai
+
+from grpo.clock import new_event_loop
+from grpo.turns.agents.endpoint import Endpoint
+from grpo.turns.agents.responses import MODEL
+
+# Nothing can listen on port 0.
+_NOWHERE, _NO_KEY = "http://127.0.0.1:0/v1", "no-episode-yet"
+
+
+def before_the_import() -> None:
+    """A client that is made at import must not get the user's real key, nor the SDK upload its traces."""
+    _set_variables(_NOWHERE, _NO_KEY)
+    os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")
+
+
+class Clients:
+    def __init__(self) -> None:
+        """Once the agent is imported. Each episode's process gets a copy, which is faster than making clients."""
+        self.of_async = openai.AsyncOpenAI(api_key=_NO_KEY, base_url=_NOWHERE, timeout=None)
+        self.of_plain = openai.OpenAI(api_key=_NO_KEY, base_url=_NOWHERE, timeout=None)
+        made = (one for one in gc.get_objects() if issubclass(type(one), openai.OpenAI | openai.AsyncOpenAI))
+        self._all = [client for client in made if str(client.base_url).startswith(_NOWHERE)]
+        if use_api := getattr(sys.modules.get("agents"), "set_default_openai_api", None):
+            use_api("chat_completions")  # The Agents SDK would use the Responses API.
+        self._load_libraries()
+
+    def point_at(self, endpoint: Endpoint) -> None:
+        _set_variables(endpoint.url, endpoint.key)
+        for client in self._all:
+            client.base_url, client.api_key = endpoint.url, endpoint.key
+
+    def _load_libraries(self) -> None:
+        """A first request imports much, which every episode would do again. This one leaves no connection behind."""
+        loop, client = new_event_loop(), self.of_async.with_options(max_retries=0)
+        messages: Any = [{"role": "user", "content": ""}]
+        with suppress(openai.APIError):
+            loop.run_until_complete(client.chat.completions.create(model=MODEL, messages=messages))
+        loop.run_until_complete(loop.shutdown_default_executor())
+        loop.close()
+        gc.freeze()  # A collection would write to every page, and so copy it for each episode.
+
+
+def _set_variables(url: str, key: str) -> None:
+    os.environ.update(OPENAI_BASE_URL=url, OPENAI_API_BASE=url, OPENAI_API_KEY=key)

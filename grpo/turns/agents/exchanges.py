@@ -1,0 +1,70 @@
+"""An agent's answered requests: which one a new request continues, and the tree of tokens that they make together."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from grpo.data.problems import Messages
+from grpo.turns.agents.requests import ChatRequest
+from grpo.turns.unfinished import Tokens
+
+
+@dataclass(frozen=True)
+class Exchange:
+    request: ChatRequest
+    context: np.ndarray
+    """The ids that the reply was sampled after."""
+    reply: Tokens
+    said: dict[str, Any]
+    """The reply as the agent got it, and as it comes back in a later request."""
+
+    @property
+    def ids(self) -> np.ndarray:
+        return np.concatenate([self.context, self.reply.ids])
+
+
+def continued_by(request: ChatRequest, earlier: Sequence[Exchange]) -> tuple[Exchange, Messages] | None:
+    """The exchange that the request repeats unchanged, if it adds only tools' results and then a user's messages."""
+    new = after_the_last_reply(request.messages)
+    history, roles = [*map(_meaning, request.messages[: -len(new) or None])], [message["role"] for message in new]
+    if not new or roles != ["tool"] * roles.count("tool") + ["user"] * roles.count("user"):
+        return None
+    for one in reversed(earlier):
+        if one.request.tools == request.tools and history == [*map(_meaning, (*one.request.messages, one.said))]:
+            return one, new
+    return None
+
+
+def after_the_last_reply(messages: Messages) -> Messages:
+    last = max((at for at, message in enumerate(messages) if message["role"] == "assistant"), default=-1)
+    return messages[last + 1 :]
+
+
+def _meaning(message: dict[str, Any]) -> object:
+    """Frameworks give calls ids of their own, and a reply the name of its agent. Few send its reasoning back."""
+    name = message.get("name") if message["role"] != "assistant" else None
+    return message["role"], message["content"], name, [call["function"] for call in message.get("tool_calls", ())]
+
+
+def shared_length(one: np.ndarray, other: np.ndarray) -> int:
+    length = min(len(one), len(other))
+    return int(np.append(one[:length] != other[:length], True).argmax())
+
+
+def as_tree(prompt: np.ndarray, exchanges: Sequence[Exchange]) -> tuple[Tokens, np.ndarray, np.ndarray]:
+    """The tokens, the loss mask and the parents. A context adds only the ids that no earlier sequence begins with."""
+    sequences, end = [(prompt, np.arange(len(prompt)))], len(prompt)
+    tokens, masks, parents = Tokens(), [], []
+    for one in exchanges:
+        found = ((shared_length(one.context, ids), places) for ids, places in sequences)
+        shared, places = max(found, key=lambda pair: pair[0])
+        read = one.context[shared:]
+        unsampled = Tokens(read, np.zeros(len(read), np.float32), np.full(len(read), one.reply.versions[0]))
+        tokens, count = tokens.followed_by(unsampled).followed_by(one.reply), len(read) + len(one.reply.ids)
+        places, end = np.r_[places[:shared], end : end + count], end + count
+        sequences.append((one.ids, places))
+        masks.append(np.arange(count) >= len(read))
+        parents.append(np.r_[-1, places][shared:-1])
+    return tokens, np.concatenate(masks), np.concatenate(parents).astype(np.int32)
