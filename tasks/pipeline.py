@@ -94,7 +94,7 @@ class Pipeline:
     def _training_early(self, batches: Batches, step: int) -> AbstractContextManager[None]:
         def offer() -> None:
             if scoring := self._scorings.get((batches, step)):
-                self._recovery.train_early(step, scoring.scored)
+                self._recovery.train_early(step, scoring.scored.values())
 
         is_early = batches is self._run.rollouts and self._run.schedule.accumulates_early
         return self._manager.meanwhile(offer) if is_early else nullcontext()

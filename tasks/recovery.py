@@ -4,7 +4,7 @@ Usually they are there already. After a death it means: start new processes, loa
 the journal's steps since, refit. That is the only recovery there is, and it also serves resume and Retry.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection
 
 from checkpoints.journal.entry import StoredGroup
 from gpu.refit.coordination import ModelWorkerGroup
@@ -20,7 +20,7 @@ from tasks.saves import Saves, prune_checkpoints
 class Recovery:
     def __init__(self, run: Run, manager: WorkerManager, saves: Saves) -> None:
         self._run, self._manager, self._saves = run, manager, saves
-        self._policy = PolicyWorkers(manager, run.plan, run.log.note_fault)
+        self._policy = PolicyWorkers(manager, run.plan, self._after_early_fault)
 
     def start(self) -> None:
         """Starts all workers. The trainers may find a checkpoint damaged, and the run then goes back further."""
@@ -50,7 +50,7 @@ class Recovery:
             self._policy.refit()
         self._run.require_the_same_model()
 
-    def train_early(self, step: int, scored: Sequence[StoredGroup]) -> None:
+    def train_early(self, step: int, scored: Collection[StoredGroup]) -> None:
         self._policy.train_early(step, self._run.folder.rollouts.folder, scored)
 
     def train(self, step: int) -> dict[str, float]:
@@ -119,6 +119,11 @@ class Recovery:
         if entry:
             self._learn_microbatch_limit(int(metrics["microbatch_tokens"]))
         return metrics | spent
+
+    def _after_early_fault(self, fault: Exception) -> None:
+        self._run.log.note_fault(fault)
+        if isinstance(fault, MicrobatchTooLarge):
+            self._learn_microbatch_limit(self._policy.plan.fit.microbatch_tokens // 2)
 
     def _learn_microbatch_limit(self, tokens: int) -> None:
         log, policy = self._run.log, self._policy

@@ -26,8 +26,10 @@ class Receipt(BaseModel):
 
     def vouches_for(self, folder: Path) -> bool:
         """Whether a folder whose files match their hashes needs no further check."""
-        present = {str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()}
-        return present == {*self.files, RECEIPT} and self.loads_with == version("transformers")
+        entries = [*folder.rglob("*")]
+        present = {str(file.relative_to(folder)) for file in entries if file.is_file()}
+        is_as_written = present == {*self.files, RECEIPT} and not any(entry.is_symlink() for entry in entries)
+        return is_as_written and self.loads_with == version("transformers")
 
 
 def write_receipt(

@@ -243,8 +243,11 @@ class Reservation:
             raise _unseen(what, [report.name for report in blind])
 
     def _settle(self, placement: Placement, gpus: dict[str, list[str]]) -> None:
-        ranks, schedule = [], Schedule(self._plan.recipe)
-        roles_overlap = schedule.overlaps or schedule.accumulates_early  # Otherwise they take turns on the cores.
+        ranks, schedule, plan = [], Schedule(self._plan.recipe), self._plan
+        rollout = plan.recipe.rollout
+        has_later_waves = rollout.prompts > plan.groups_in_a_wave(rollout.group) * plan.engines
+        # Otherwise they take turns on the cores, and each can have them all.
+        roles_overlap = schedule.overlaps or (schedule.accumulates_early and has_later_waves)
         for role in ("trainer", "generator"):
             slots = getattr(placement, role)
             at_once = [*placement.trainer, *placement.generator] if roles_overlap else slots

@@ -37,7 +37,7 @@ class Scoring:
         """`completions` counts those that are yet to be generated too."""
         self.job, self._data = ScoringJob(new_handouts(folder, "problems"), context), data
         self._groups: dict[str, StoredGroup] = {}
-        self.scored: list[StoredGroup] = []
+        self.scored: dict[GroupId, StoredGroup] = {}
         """With their scores, in the order in which those came."""
         self.outcome = BatchOutcome(rewards, completions)
         self.began = awake()
@@ -49,6 +49,7 @@ class Scoring:
         for group, position in zip(groups, write_handouts(self.job.problems, rows), strict=True):
             name = f"{self.job.problems.parents[1].name} {group.summary.id} {group.summary.problem_index}"
             self._groups[name] = group
+            self.scored.pop(group.summary.id, None)  # The journal had lost it.
             self.waiting.append(GroupToScore(name, group.location, position))
 
     def take(self, report: ScoredGroup | FailedCall) -> None:
@@ -56,7 +57,7 @@ class Scoring:
         self.outcome.add(report)
         if isinstance(report, ScoredGroup) and report.scores is not None:
             summary, location = self._groups[report.name]
-            self.scored.append(StoredGroup(summary.with_scores(report.scores), location))
+            self.scored[summary.id] = StoredGroup(summary.with_scores(report.scores), location)
 
     @property
     def scores(self) -> dict[GroupId, list[Score]]:

@@ -4,7 +4,7 @@ On a CPU the instalments follow from the batch alone, in the order of its ids. S
 bit, whether they came early or not. On a GPU, an instalment is whatever has been scored when the trainers are free.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -32,15 +32,15 @@ class Instalments:
         trainers: ModelWorkerGroup,
         journal: Path,
         step: int,
-        note_fault: Callable[[Exception], None],
+        on_early_fault: Callable[[Exception], None],
     ) -> None:
-        self._manager, self._plan, self._journal, self._note_fault = manager, plan, journal, note_fault
+        self._manager, self._plan, self._journal, self._on_early_fault = manager, plan, journal, on_early_fault
         self.trainers, self.step = trainers, step
         self._given: dict[GroupId, GroupSummary] = {}
         self._calls: list[Pending[Any]] = []
-        self._is_awaited = False
+        self._awaited_since = 0.0
 
-    def offer(self, scored: Sequence[StoredGroup]) -> None:
+    def offer(self, scored: Collection[StoredGroup]) -> None:
         """Free trainers begin on some of these groups. Once all are there, one call for the rest is faster."""
         if len(scored) == self._plan.recipe.rollout.prompts or not all(call.is_over for call in self._calls[-1:]):
             return
@@ -52,7 +52,7 @@ class Instalments:
 
     def finish(self, batch: Sequence[StoredGroup]) -> dict[str, float]:
         """Trains on the rest of the batch, which is in the order of its ids. Returns the step's metrics."""
-        self._is_awaited = True
+        self._awaited_since = awake()
         self._wait()
         if any(self._given.get(summary.id, summary) != summary for summary, _ in batch):
             self._given, self._calls = {}, []  # They have been generated or scored again since.
@@ -74,13 +74,13 @@ class Instalments:
         is_measured = bool(batch) and Schedule(self._plan.recipe).accumulates_early
         return call.results[0] | ({"time/trained_early": early} if is_measured else {})
 
-    def _not_given(self, groups: Sequence[StoredGroup]) -> Sequence[StoredGroup]:
+    def _not_given(self, groups: Collection[StoredGroup]) -> Sequence[StoredGroup]:
         return [group for group in groups if group.summary.id not in self._given]
 
     def _next_instalment(self, groups: Sequence[StoredGroup]) -> Sequence[StoredGroup]:
         plan = self._plan
         count = filling_a_pass([group.summary for group in groups], plan.recipe, plan.fit.microbatch_tokens)
-        if count is None or needs_whole_batch(plan.recipe):
+        if count is None or needs_whole_batch(plan.recipe) or plan.recipe.rollout.staleness:
             return []
         return groups[:count] if plan.device == "cpu" else groups
 
@@ -94,12 +94,12 @@ class Instalments:
         )
 
     def _after_call(self, call: Pending[None]) -> None:
-        if call.fault and not self._is_awaited:  # No stage raises it. New trainers will do the whole step.
-            self._note_fault(call.fault)
+        if call.fault and not self._awaited_since:  # No stage raises it. New trainers will do the whole step.
+            self._on_early_fault(call.fault)
 
     def _wait(self) -> None:
         last = self._calls[-1:]
-        self._manager.wait("train", "train", lambda: [call for call in last if not call.is_over])
+        self._manager.wait("train", "train", lambda: [call for call in last if not call.is_over], self._awaited_since)
         if last and last[0].fault:
             raise last[0].fault
 

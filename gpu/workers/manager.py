@@ -118,9 +118,12 @@ class WorkerManager:
 
         self._require_success(limit, calls, awaited)
 
-    def wait(self, limit: Limit, kind: Hashable, awaited: Callable[[], Sequence[Pending[Any]]]) -> None:
-        """Until no call is `awaited`, or the time limit for that `kind` of work is over."""
-        began, seconds = awake(), min(self._limits.seconds(limit, kind), self._run.clock.seconds_left())
+    def wait(
+        self, limit: Limit, kind: Hashable, awaited: Callable[[], Sequence[Pending[Any]]], began: float = 0
+    ) -> None:
+        """Until no call is `awaited`, or the time limit for that `kind` of work, since it `began`, is over."""
+        began = began or awake()
+        seconds = min(self._limits.seconds(limit, kind), self._run.clock.seconds_left() + awake() - began)
         self.poll()
         while late := awaited():
             self._run.require_to_go_on()

@@ -1,6 +1,6 @@
 """The workers that hold the model: starts them, lets them take turns on a GPU, and has them train and refit."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +18,9 @@ _NEEDS_REFIT = -1
 
 
 class PolicyWorkers:
-    def __init__(self, manager: WorkerManager, plan: Plan, note_fault: Callable[[Exception], None]) -> None:
+    def __init__(self, manager: WorkerManager, plan: Plan, on_early_fault: Callable[[Exception], None]) -> None:
         self._manager, self._first_plan, self._refits = manager, plan, Refits(manager, plan)
-        self._note_fault = note_fault
+        self._on_early_fault = on_early_fault
         self._instalments: Instalments | None = None
         self.plan = plan
         """With the memory settings that the workers have, or are to get."""
@@ -95,7 +95,7 @@ class PolicyWorkers:
                 engine.version = None
             self._manager.call_each("refit", awake, lambda engine, _: engine.sleep())
 
-    def train_early(self, step: int, journal: Path, scored: Sequence[StoredGroup]) -> None:
+    def train_early(self, step: int, journal: Path, scored: Collection[StoredGroup]) -> None:
         """Returns at once. Trainers that are not ready for the step are left to the stage that trains."""
         if self._manager.trainers and self.trainers.version == step - 1:
             self._instalments_of(step, journal).offer(scored)
@@ -115,7 +115,9 @@ class PolicyWorkers:
 
     def _instalments_of(self, step: int, journal: Path) -> Instalments:
         if not self._instalments or (self._instalments.trainers, self._instalments.step) != (self.trainers, step):
-            self._instalments = Instalments(self._manager, self.plan, self.trainers, journal, step, self._note_fault)
+            self._instalments = Instalments(
+                self._manager, self.plan, self.trainers, journal, step, self._on_early_fault
+            )
         return self._instalments
 
     def _places(self, group: ModelWorkerGroup) -> list[GroupRank]:

@@ -14,6 +14,7 @@ from gpu.workers.instalments import Instalments
 from grpo.algorithm.rollouts import Score
 from grpo.algorithm.seeding import problem_order
 from grpo.algorithm.summaries import summary_of
+from grpo.errors import MicrobatchTooLarge
 from grpo.planning.schedule import Schedule
 from tests.flows.test_flowing_groups import gated
 from tests.flows.test_resume import APART, interrupt, undisturbed
@@ -81,6 +82,16 @@ def test_the_weights_are_those_of_a_colocated_run_to_the_last_bit_also_after_kil
     assert (project.weights(), project.learning(), len(project.events("fault"))) == (*expected, 1)
     shares = [line["time/trained_early"] for line in project.folder.metrics.read()[1:]]
     assert shares[0] == 0 and shares[-1] > 0.3
+
+
+@pytest.mark.slow
+def test_an_early_instalment_that_runs_out_of_memory_halves_the_microbatch_at_once(project, inline):
+    def as_one_of_several_ranks(_):
+        raise MicrobatchTooLarge("Too many.")
+
+    inline.before("accumulate", as_one_of_several_ranks)
+    project.flow(*SMALL_PARTS, APART, "steps=1", "data.eval=null", "publish.enabled=false")
+    assert (project.learning()[0]["microbatch_tokens"], inline.count("start_trainer")) == (50, 2)
 
 
 @pytest.mark.slow
