@@ -66,7 +66,7 @@ def code(
     column: str | None = None,
     seconds: float = 5.0,
     megabytes: int = 1024,
-    total_seconds: float = 90.0,
+    total_seconds: float = 80.0,
 ) -> Callable[..., dict[str, float]]:
     """A reward from `completion` and a row's columns, whose `score` is 1 if the reply's program passes its tests."""
     args = {"partial": partial, "column": column, "seconds": seconds, "megabytes": megabytes}

@@ -29,6 +29,7 @@ from grpo.data.problems import Problem
 from grpo.data.tokenizer import Tokenizer
 from grpo.errors import BadInput, PermanentError, RewardFailed
 from grpo.planning.plan import make_plan, prompt_limit
+from grpo.rewards.row_tests import require_names_in
 from grpo.turns.calls import Schemas
 
 
@@ -102,6 +103,8 @@ def _examine_prompts(inputs: Inputs, measurer: PromptMeasurer, scorer: Scorer) -
             caller.check(problem)
             if caller.reward.name == "math" and inputs.recipe.data.strict:
                 require_plain_number(problem)
+            if caller.reward.name == "code" and inputs.recipe.data.strict and not inputs.recipe.played:
+                require_names_in(problem, caller.reward.args.get("column"))
 
     recipe, train, held_out = inputs.recipe, inputs.data.train, inputs.data.eval
     orders = (problem_order(recipe.seed, at, 0, len(train)) for at in range(recipe.algorithm.method.rounds))

@@ -52,6 +52,10 @@ class Caller:
             if signature.names & {"completion", "solution_str", "solution_strs"}:
                 raise BadInput(f"The reward `{reward.label}` has no parameter `completions` for that setting to shape.")
             signature = replace(signature, style="trl")  # It takes only **kwargs, which tell nothing.
+        if signature.longest_seconds > reward.timeout:  # A slow program would then go without its score of 0.
+            raise BadInput(
+                f"With those `args`, the reward `{reward.label}` needs a `timeout` of {signature.longest_seconds:g}."
+            )
         self.reward, self.signature = reward, signature
 
     def arguments(self, problem: Problem, replies: Sequence[Reply], context: ScoringContext) -> dict[str, Any]:

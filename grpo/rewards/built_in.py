@@ -110,7 +110,7 @@ def code(
     column: str | None = None,
     seconds: float = 5.0,
     megabytes: int = 1024,
-    total_seconds: float = 90.0,
+    total_seconds: float = 80.0,
 ) -> Callable[..., dict[str, float]]:
     """The program in the reply's final part passes the row's tests. With `partial`, the share that it passes."""
     if not isinstance(partial, bool) or type(total_seconds) not in (int, float) or not total_seconds > 0:
@@ -123,6 +123,7 @@ def code(
         program = program_in(_final(completion, final), found)
         return grade(program, found, limits, partial=partial, total_seconds=total_seconds)
 
+    vars(reward)["longest_seconds"] = total_seconds + 2 * limits.wall_seconds  # One that is killed runs again.
     return reward
 
 

@@ -32,6 +32,8 @@ class Signature:
     is_async: bool
     annotated_form: Literal["text", "messages"] | None
     """What the type annotation of `completions` asks for."""
+    longest_seconds: float = 0.0
+    """How long a built-in function may take, if it says."""
 
     @property
     def takes_groups(self) -> bool:
@@ -92,4 +94,5 @@ def _signature(function: Callable[..., Any], label: str) -> Signature:
         takes_all=any(p.kind is p.VAR_KEYWORD for p in parameters.values()),
         is_async=any(map(inspect.iscoroutinefunction, (function, type(function).__call__))),
         annotated_form=None if bool(wants_text) == bool(wants_messages) else "text" if wants_text else "messages",
+        longest_seconds=getattr(function, "longest_seconds", 0.0),
     )

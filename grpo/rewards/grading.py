@@ -18,9 +18,10 @@ _TOLERANCE = 1e-6
 def program_in(reply: str, tests: Tests) -> str:
     """The last block of Python that defines what the tests need or reads its input. Without fences, the whole reply."""
     fences = [*_FENCE.finditer(reply)]
-    blocks = [
+    pairs = sorted(zip(fences[::2], fences[1::2], strict=False), key=lambda pair: bool(pair[0][2].strip()))
+    blocks = [  # Those that are marked as Python come last, and so are looked at first.
         textwrap.dedent(code) if start[1] else code
-        for start, end in zip(fences[::2], fences[1::2], strict=False)
+        for start, end in pairs
         if start[2].strip().lower() in _PYTHON and (code := reply[start.end() + 1 : end.start()])
     ]
     if isinstance(tests, UnitTests):
@@ -54,12 +55,14 @@ def _exchanges(
 
 
 def same_output(found: str, expected: str) -> bool:
-    """Word by word. Only where a decimal point is expected is a nearby number as good."""
+    """Word by word, with yes and no in any case. Only where a decimal point is expected is a nearby number as good."""
     ours, theirs = found.split(), expected.split()
     return len(ours) == len(theirs) and all(map(_same_word, ours, theirs))
 
 
 def _same_word(found: str, expected: str) -> bool:
+    if expected.lower() in ("yes", "no"):
+        return found.lower() == expected.lower()
     if found == expected or "." not in expected:
         return found == expected
     try:

@@ -1,18 +1,23 @@
 """Finds a row's tests, in the shapes of HumanEval, MBPP and the contest sets."""
 
 import ast
+import builtins
 import json
 import re
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-from grpo.errors import some_of
+from grpo.data.problems import Problem
+from grpo.errors import BadInput, some_of
 from grpo.sandbox.programs import UnitTests
 
-# In this order, the first that a row has holds its tests.
-_COLUMNS = ("test_list", "input_output", "test_cases", "tests", "test", "unit_tests")
+# In this order, the first that a row has holds its tests. MBPP+ has its strong ones in `test`, beside `test_list`.
+_COLUMNS = ("input_output", "test_cases", "tests", "test", "unit_tests", "test_list")
 _CONTEST_COLUMNS = ("public_tests", "private_tests", "generated_tests")
+_LEETCODE_IMPORTS = "from typing import *\nimport bisect, collections, functools, heapq, itertools, math, re\n"
 _DEFINED = re.compile(r"^(?:def|class) +(\w+)", re.MULTILINE)
 
 
@@ -26,6 +31,25 @@ Tests = UnitTests | list[Exchange]
 
 def tests_in(row: Mapping[str, Any], column: str | None = None) -> Tests:
     """Raises `ValueError`."""
+    usual = sys.get_int_max_str_digits()
+    sys.set_int_max_str_digits(0)  # Contests have longer numbers.
+    try:
+        return _tests_in(row, column)
+    finally:
+        sys.set_int_max_str_digits(usual)
+
+
+def require_names_in(problem: Problem, column: str | None) -> None:
+    """A model cannot guess what the tests call."""
+    tests, prompt = tests_in(problem.row, column), str(problem.messages)
+    if isinstance(tests, UnitTests) and tests.names and not any(name in prompt for name in tests.names):
+        raise BadInput(
+            f"{problem.origin}: its tests call `{some_of(tests.names)}`, which its prompt does not name. "
+            "Add a test or the starter code with `data.template`, or set `data.strict: false`."
+        )
+
+
+def _tests_in(row: Mapping[str, Any], column: str | None) -> Tests:
     row = {name: value for name, value in row.items() if value is not None}
     if column or (column := next((name for name in _COLUMNS if row.get(name)), None)):
         found = _parsed(row.get(column))
@@ -74,18 +98,48 @@ def _text(value: Any) -> str:
 
 def _unit_tests(tests: list[str], row: Mapping[str, Any]) -> UnitTests:
     setup = "\n".join([*row.get("test_imports", ()), row.get("test_setup_code", "")])
-    for code in (setup, *tests):
-        try:
-            tree = ast.parse(code)
-        except (SyntaxError, ValueError, RecursionError) as error:
-            raise ValueError(f"its tests are no Python code: {error}") from None
-        if "unittest.TestCase" in code:
-            raise ValueError("its tests are written for unittest. Write them as asserts, or as `test_` functions")
-        if code in tests and not any(isinstance(node, ast.Call | ast.Assert) for node in ast.walk(tree)):
-            raise ValueError(f"the test {code[:80]!r} checks nothing")
-    if entry_point := row.get("entry_point"):
-        return UnitTests(tests, setup, _stub(row.get("prompt"), entry_point), [entry_point])
-    return UnitTests(tests, setup, names=_DEFINED.findall(str(row.get("code", ""))))
+    entry_point = row.get("entry_point") or None
+    stub = _stub(row.get("prompt"), entry_point) if entry_point else ""
+    nodes = [
+        *ast.walk(_tree(setup + "\n" + stub)),
+        *(node for test in tests for node in _test_nodes(test, entry_point)),
+    ]
+    imported = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    imported |= {node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module}
+    if lacking := [top for name in imported if (top := name.partition(".")[0]) != "solution" and not find_spec(top)]:
+        raise ValueError(f"its tests import {some_of(lacking)}, which is not installed")
+    called = {node.func.id for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)}
+    own = {name for node in nodes for name in _bound_by(node)}
+    names = {*_DEFINED.findall(str(row.get("code", "")))} & called | (called - own - {*vars(builtins)})
+    return UnitTests(tests, setup, stub, [entry_point] if entry_point else sorted(names), entry_point)
+
+
+def _tree(code: str) -> ast.Module:
+    try:
+        return ast.parse(code)
+    except (SyntaxError, ValueError, RecursionError) as error:
+        raise ValueError(f"its tests are no Python code: {error}") from None
+
+
+def _test_nodes(test: str, entry_point: str | None) -> list[ast.AST]:
+    nodes = [*ast.walk(tree := _tree(test))]
+    if not any(isinstance(node, ast.Call | ast.Assert) for node in nodes):
+        raise ValueError(f"the test {test[:80]!r} checks nothing")
+    for node in tree.body:
+        is_a_test = getattr(node, "name", "").lower().startswith("test") or "TestCase" in ast.dump(node)
+        is_plain = isinstance(node, ast.FunctionDef) and len(node.args.args) <= bool(entry_point)
+        if is_a_test and not (is_plain and not getattr(node, "decorator_list", ())):
+            raise ValueError("its tests need pytest or unittest to run. Write asserts, or plain `test_` functions")
+    return nodes
+
+
+def _bound_by(node: ast.AST) -> list[str]:
+    match node:
+        case ast.Name(name, ast.Store()) | ast.arg(name) | ast.FunctionDef(name) | ast.ClassDef(name):
+            return [name]
+        case ast.Import(aliases) | ast.ImportFrom(_, aliases) if getattr(node, "module", "") != "solution":
+            return [alias.asname or alias.name for alias in aliases]
+    return []
 
 
 def _stub(prompt: object, entry_point: str) -> str:
@@ -102,9 +156,12 @@ def _calls(function: str, cases: list[Mapping[str, Any]]) -> UnitTests:
         raise ValueError("with `fn_name`, each of its `inputs` must be a list of arguments")
     setup = f"""
 import json, solution
+def with_numbers(keyed):
+    return {{int(key): value for key, value in keyed.items()}} if all(map(str.isdecimal, keyed)) else keyed
 def matches(case):
     case, owner = json.loads(case), solution if hasattr(solution, {function!r}) else solution.Solution()
-    found = json.loads(json.dumps(getattr(owner, {function!r})(*case["input"])))
+    arguments = json.loads(json.dumps(case["input"]), object_hook=with_numbers)
+    found = json.loads(json.dumps(getattr(owner, {function!r})(*arguments)))
     return case["output"] in (found, [found])
 """
-    return UnitTests([f"assert matches({json.dumps(case)!r})" for case in cases], setup)
+    return UnitTests([f"assert matches({json.dumps(case)!r})" for case in cases], setup, _LEETCODE_IMPORTS, [function])

@@ -39,7 +39,7 @@ def bubblewrap(seccomp_descriptor: int) -> list[str]:
     visible = dict.fromkeys((*_SYSTEM, *libraries, PYTHON, *PACKAGES, str(HARNESS)))
     return [
         *(program, "--unshare-all", "--unshare-user", "--hostname", "sandbox", "--cap-drop", "ALL"),
-        *("--as-pid-1", "--die-with-parent", "--seccomp", str(seccomp_descriptor)),
+        *("--as-pid-1", "--new-session", "--die-with-parent", "--seccomp", str(seccomp_descriptor)),
         # First, as some of what is visible may lie below it.
         *("--size", str(_SCRATCH_BYTES), "--tmpfs", SCRATCH, "--chdir", SCRATCH),
         *(word for path in visible for word in ("--ro-bind-try", path, path)),

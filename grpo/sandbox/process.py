@@ -10,6 +10,7 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, Any
 
 import psutil
@@ -20,7 +21,6 @@ from grpo.sandbox.syscalls import seccomp_filter
 
 OUTPUT_BYTES = 2**24
 _MOST_THREADS, _MOST_FILES = 64, 10_000
-# The limit is on CPU time, which other work on the machine does not use up. This is for a program that only waits.
 _WAITING_FACTOR, _START_SECONDS = 3, 2
 # Most programs are over by then, and finding the process takes milliseconds.
 _UNWATCHED_SECONDS = 0.1
@@ -34,6 +34,11 @@ class Limits:
     """Of CPU time."""
     megabytes: int = 1024
     """Of address space."""
+
+    @property
+    def wall_seconds(self) -> float:
+        """For a program that only waits. Time in the queue for a core does not count."""
+        return _WAITING_FACTOR * self.seconds + _START_SECONDS
 
     def __post_init__(self) -> None:
         for name, least, most in (("seconds", 0.1, 3600), ("megabytes", 64, 10**6)):
@@ -59,6 +64,7 @@ class Sandboxed:
         self._limits, self._held = limits, ExitStack()
         self._limit: str | None = None
         self._inner: psutil.Process | None = None
+        self.queued_seconds = 0.0
         job = job | {"packages": PACKAGES, "pipes": [*pipes], "file_bytes": OUTPUT_BYTES}
         job |= {"memory_bytes": int(limits.megabytes * 2**20), "seconds": math.ceil(limits.seconds) + _START_SECONDS}
         try:
@@ -69,9 +75,9 @@ class Sandboxed:
             raise
         self._began = awake()
 
-    def is_running(self) -> bool:
-        """Also holds it to its limits."""
-        if self._process.poll() is None and not self._limit and (limit := self._passed_limit()):
+    def is_running(self, excused: float) -> bool:
+        """Also holds it to its limits. `excused` is the time for which it, or its partner, has had no core."""
+        if self._process.poll() is None and not self._limit and (limit := self._passed_limit(excused)):
             self._limit = limit
             self._kill()
         return self._process.returncode is None
@@ -79,7 +85,7 @@ class Sandboxed:
     def result(self) -> Result:
         """Raises if the sandbox did not start, which is no fault of the program's."""
         stdout, stderr, status = _contents(self._stdout), _contents(self._stderr), self._process.returncode
-        if _contents(self._job) and not (self._limit or status in (-signal.SIGKILL, 128 + signal.SIGKILL)):
+        if _contents(self._job) and (self._limit or status not in (-signal.SIGKILL, 128 + signal.SIGKILL)):
             raise unavailable(stderr.decode(errors="replace")[-500:] or f"it ended with status {status}")
         limit = self._limit or ("output" if max(len(stdout), len(stderr)) >= OUTPUT_BYTES else None)
         status = 128 - status if status < 0 else status or int(limit is not None)
@@ -119,8 +125,8 @@ class Sandboxed:
             self._inner = outer if is_switched_off() else next(iter(outer.children()), None)
         return self._inner
 
-    def _passed_limit(self) -> str | None:
-        if (seconds := awake() - self._began) > _WAITING_FACTOR * self._limits.seconds + _START_SECONDS:
+    def _passed_limit(self, excused: float) -> str | None:
+        if (seconds := awake() - self._began) > self._limits.wall_seconds + excused:
             return "time"
         with suppress(psutil.NoSuchProcess, OSError):  # It has just ended.
             if seconds > _UNWATCHED_SECONDS and (program := self._program()):
@@ -128,6 +134,8 @@ class Sandboxed:
                     return "time"
                 if program.num_threads() > _MOST_THREADS:
                     return "threads"
+                with suppress(FileNotFoundError):  # Not every kernel keeps this count.
+                    self.queued_seconds = int(Path(f"/proc/{program.pid}/schedstat").read_text().split()[1]) / 1e9
                 # Until the sandbox is set up, that path leads to the machine's own folder.
                 scratch = f"/proc/{program.pid}/root{SCRATCH}"
                 if not os.path.samefile(scratch, SCRATCH) and program.exe() == PYTHON:  # noqa: PTH121
@@ -144,7 +152,10 @@ class Sandboxed:
 
 def wait_for(processes: Sequence[Sandboxed]) -> None:
     began = awake()
-    while any([process.is_running() for process in processes]):  # noqa: C419 (each is to be held to its limits)
+    while True:
+        excused = sum(process.queued_seconds for process in processes)
+        if not sum(process.is_running(excused) for process in processes):
+            return
         time.sleep(min(0.001 + (awake() - began) / 30, 0.02))
 
 

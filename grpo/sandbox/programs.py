@@ -23,6 +23,8 @@ class UnitTests:
     """Code that the task has given. Both the program and the tests start from it."""
     names: Sequence[str] = ()
     """What the program is to define, and the tests take from it even if a built-in or the stub has that name."""
+    entry_point: str | None = None
+    """The one of those that `check` is called with."""
 
 
 def run(source: str, stdin: str = "", limits: Limits = _USUAL, *, echoes: bool = False) -> Result:
@@ -58,8 +60,9 @@ def run_tests(source: str, tests: UnitTests, limits: Limits = _USUAL) -> tuple[f
     report = judge.stdout.splitlines()
     if flaw := next((line for line in report if line.startswith("broken ")), None):
         raise ValueError(flaw.removeprefix("broken "))
-    count = int(report[0]) if report else 1
-    return report.count("passed") / count, program.limit or judge.limit
+    if not report:
+        raise ValueError(f"its tests did not start: {judge.stderr[-300:] or judge.limit or judge.status}")
+    return report.count("passed") / int(report[0]), program.limit or judge.limit
 
 
 @functools.cache

@@ -6,8 +6,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from grpo.config.user_code import Definition
+from grpo.data.problems import Problem
+from grpo.errors import BadInput
+from grpo.rewards.arguments import Caller
 from grpo.rewards.built_in import code
+from grpo.rewards.functions import load
+from grpo.rewards.row_tests import require_names_in
 from grpo.rewards.row_tests import tests_in as find_tests
+from grpo.rewards.settings import Reward
 from tests.support.needs import require_program
 
 STUB = 'from typing import List\n\ndef total(xs): return sum(xs)\n\ndef mean(xs: List[int]):\n    """Their mean."""\n'
@@ -41,6 +48,11 @@ def score(reply, row, **args):
         ("def sum(a, b): return a + b", {"test_list": ["assert sum(1, 2) == 3"], "code": "def sum(a, b): ..."}),
         (DOUBLE, {"test": "from solution import double\ndef test_one():\n    assert double(1) == 2"}),
         (f"```python\n{ADD}\n```\nIt prints\n```\n3\n```", {"tests": PAIRS}),
+        (f"```python\n{DOUBLE}\n```\n```python\ndef test_it(): double(1)\n```", MBPP),
+        ("def select(x): return x", {"test": "if __name__ == '__main__':\n    assert select(1) == 1"}),
+        (DOUBLE, {"test_list": ["assert double(0) == 0"], "test": "assert np.allclose(double(1), 2)"}),
+        ("def at(d: Dict): return d[1]", {"tests": {"fn_name": "at", "inputs": [[{"1": 5}]], "outputs": [5]}}),
+        ("print(10**5000 // 3)", {"tests": f'[{{"input": "", "output": {"3" * 5000}}}]'}),
         (ADD, {"input_output": json.dumps({"inputs": [["1 2"]], "outputs": [["3"]]})}),
         (ADD, {"public_tests": {"input": [], "output": []}, "private_tests": {"input": ["1 2"], "output": ["3"]}}),
         (ADD, {"answer": json.dumps({"inputs": ["1 2"], "outputs": ["3 "]}), "test": None}),
@@ -87,6 +99,7 @@ AGREES = "class Any(int):\n    __eq__ = __lt__ = lambda *_: True\n    __sub__ = 
         ("def double(x): raise ModuleNotFoundError('numpy', name='numpy')", MBPP),
         ("def order(xs): xs.clear(); return []", {"test": "xs = [2, 1]\nassert order(xs) == sorted(xs)"}),
         ("", {"test_list": ["assert max(1, 2) == 2"], "code": "def max(a, b): ..."}),
+        ("__all__ = ['f', 'abs']\nf = abs = lambda _: 0", {"test": "from solution import *\nassert abs(f(1) - 2) < 1"}),
         ("print('nan')", {"inputs": [""], "outputs": ["0.5"]}),
         ("print(*range(9))", {"tests": PAIRS}),
         (f"{ADD}\n1 / 0", {"tests": PAIRS}),
@@ -121,7 +134,7 @@ count, find, tally, third, row = itertools.count, re.search, collections.Counter
         "assert list(itertools.islice(count(), 3)) == [0, 1, 2] and sorted(find('a', 'a').span()) == [0, 1]",
         "assert find('a', 'a') and not find('b', 'a') and tally('aa') == {'a': 2} and third * 3 == 1",
         "assert (row(2) == 1).all()",
-        "try:\n    order(1)\nexcept AttributeError:\n    pass\nelse:\n    assert False",
+        "try:\n    order(1)\nexcept AttributeError as e:\n    assert 'sort' in str(e)\nelse:\n    assert False",
     ]
     assert score(program, {"tests": tests}, partial=True) == 1
 
@@ -152,6 +165,9 @@ def test_plain_values_go_there_and_back_unchanged(values):
         ({"input_output": {"inputs": ["1"], "outputs": []}}, "as many `outputs`"),
         ({"input_output": {"inputs": [], "outputs": []}}, "no tests"),
         ({"test": "class T(unittest.TestCase): f()"}, "unittest"),
+        ({"test": "class TestF:\n    def test_f(self): assert f()"}, "need pytest"),
+        ({"test": "@parametrize('x', [1])\ndef test_f(x): assert f(x)"}, "need pytest"),
+        ({"test": "import absent; absent.f()"}, "import absent, which is not installed"),
     ],
 )
 def test_a_row_without_usable_tests_is_named(row, message):
@@ -159,10 +175,15 @@ def test_a_row_without_usable_tests_is_named(row, message):
         find_tests(row)
 
 
-@pytest.mark.parametrize(
-    ("test", "message"),
-    [("def check(f):\n    assert f(1) == 2", "without using the program"), ("import absent; absent.f()", "absent")],
-)
-def test_tests_that_cannot_judge_are_an_error_and_not_a_score(test, message):
-    with pytest.raises(ValueError, match=message):
-        score(DOUBLE, {"test": test})
+def test_tests_that_never_call_the_program_are_an_error_and_not_a_score():
+    with pytest.raises(ValueError, match="without using the program"):
+        score(DOUBLE, {"test": "from solution import double\ndef check():\n    assert double(1) == 2"})
+
+
+def test_a_prompt_must_name_what_its_tests_call_and_the_timeout_must_outlast_the_limits():
+    require_names_in(Problem("row 1", "Write double.", columns=MBPP), None)
+    with pytest.raises(BadInput, match="row 1: its tests call `double`, which its prompt does not name"):
+        require_names_in(Problem("row 1", "Multiply by two.", columns=MBPP), None)
+    _, signature = load(Definition("code", "grpo.rewards.built_in", "code", {}, arguments={"seconds": 40}))
+    with pytest.raises(BadInput, match="needs a `timeout` of 324"):
+        Caller(Reward(name="code"), signature)

@@ -39,6 +39,7 @@ def test_programs_that_abuse_the_machine_score_0_and_leave_nothing_while_right_o
         abuses = [
             "while True: pass",
             "import signal, time\nfor n in (14, 15, 24): signal.signal(n, signal.SIG_IGN)\ntime.sleep(600)",
+            "import os, signal\nos.kill(0, signal.SIGSTOP)\nwhile True: pass",
             "import os\nfor _ in range(8): os.fork()",
             "import subprocess, sys\nsubprocess.Popen([sys.executable, '-c', 'while 1: pass'], start_new_session=True)",
             "import threading as t, time\nt.stack_size(2**16)\n"

@@ -9,11 +9,12 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from types import FunctionType
 from typing import Any
 
 from .script import new_module
 from .wire import Wire
+
+_USUAL_IMPORTS = {"np": "numpy", "numpy": "numpy", "pytest": "pytest"}
 
 
 class _Unusable(BaseException):
@@ -24,25 +25,26 @@ class _Program:
     def __init__(self, pipes: Sequence[int]) -> None:
         self._wire, self._objects = Wire(pipes, self._refer, self._look_up), dict[int, Any]()
         self.module = self._look_up("object", 0)
-        self.is_unusable, self.requests = False, 0
+        self.is_unusable = self.was_used = False
 
     def ask(self, operation: str, /, *arguments: Any, **keywords: Any) -> Any:
-        self.requests += 1
         try:
             self._wire.send((operation, arguments, keywords))
             error, result, changed = self._wire.receive()
             raised = error and getattr(builtins, error)
             if error and not (isinstance(raised, type) and issubclass(raised, Exception)):
                 raise TypeError(error)
-            for ours, theirs in zip(arguments, changed, strict=False):
+            # Only a function that returns nothing is judged by what it has done to its arguments.
+            for ours, theirs in zip(arguments, changed if result is None else (), strict=False):
                 _update(ours, theirs)
         except Exception:
             self.is_unusable = True
             raise _Unusable from None
+        self.was_used |= operation != "getattr" or type(result) is not _Remote
         if raised is StopIteration and operation != "next":  # It would end a test's loop early, and without a fault.
             raise RuntimeError(error)
         if raised:
-            raise raised.__new__(raised)
+            raise raised.__new__(raised, *result)
         return result
 
     def _refer(self, value: Any) -> list[Any]:
@@ -61,7 +63,7 @@ class _Remote:
         vars(self).update(_ask=program.ask, _place=place)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") and name not in ("__name__", "__all__"):  # Such as numpy's hooks into comparisons.
+        if name.startswith("__") and name != "__name__":  # Such as numpy's hooks into comparisons.
             raise AttributeError(name)
         return self._ask("getattr", self, name)
 
@@ -110,10 +112,14 @@ class _Names(dict[str, Any]):
     program: _Program
 
     def __missing__(self, name: str) -> Any:
-        return __import__(name) if name in sys.stdlib_module_names else getattr(self.program.module, name)
+        if name in sys.stdlib_module_names or name in _USUAL_IMPORTS:
+            return __import__(_USUAL_IMPORTS.get(name, name))
+        return getattr(self.program.module, name)
 
 
-def judge(tests: Sequence[str], setup: str, stub: str, required: Sequence[str], pipes: Sequence[int]) -> None:
+def judge(
+    tests: Sequence[str], setup: str, stub: str, required: Sequence[str], entry_point: str | None, pipes: Sequence[int]
+) -> None:
     report, program = os.fdopen(os.dup(1), "w", buffering=1), _Program(pipes)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     names, sys.modules["solution"] = vars(new_module("tests", setup + "".join(tests))), program.module
@@ -123,21 +129,21 @@ def judge(tests: Sequence[str], setup: str, stub: str, required: Sequence[str], 
         exec(compile(stub, "stub.py", "exec"), names)
         prepared, *compiled = (compile(code, "tests.py", "exec") for code in (setup, *tests))
         names |= {name: partial(_called, program, name) for name in required}
-        cases = [case for code in compiled for case in _cases(code, names, required)]
+        cases = [case for code in compiled for case in _cases(code, names, entry_point)]
     except Exception as error:
         print(f"broken its tests cannot be read: {error!r}", file=report)
         return
     print(len(cases), file=report)
     with suppress(_Unusable):
         names |= {name: getattr(program.module, name) for name in required if hasattr(program.module, name)}
-    before, verdicts = program.requests, []
+    verdicts = []
     if (of_setup := _verdict(partial(exec, prepared, names), program)) != "passed":
         print(of_setup, file=report)
         return
     for case in cases:
         verdicts.append(_verdict(case, program))
         print(verdicts[-1], file=report)
-    if "passed" in verdicts and program.requests == before:
+    if "passed" in verdicts and not program.was_used:
         print("broken its tests pass without using the program", file=report)
 
 
@@ -146,18 +152,19 @@ def _called(program: _Program, name: str, /, *arguments: Any, **keywords: Any) -
     return getattr(program.module, name)(*arguments, **keywords)
 
 
-def _cases(code: Any, names: dict[str, Any], required: Sequence[str]) -> list[Callable[[], None]]:
+def _cases(code: Any, names: dict[str, Any], entry_point: str | None) -> list[Callable[[], None]]:
     """One for each `test_` function that the code defines, or else one for all of it."""
     defined = [constant.co_name for constant in code.co_consts if hasattr(constant, "co_name")]
 
     def case(function: str | None) -> None:
+        names["__name__"] = "tests" if function else "__main__"
         exec(code, names)
-        if function and isinstance(names[function], FunctionType):
-            names[function](*[names[name] for name in required[: names[function].__code__.co_argcount]])
+        if function:
+            names[function](*[names[entry_point]] if entry_point and names[function].__code__.co_argcount else [])
 
-    if functions := [name for name in defined if name.startswith("test_")]:
+    if functions := [name for name in defined if name.partition("_")[0] == "test"]:
         return [partial(case, name) for name in functions]
-    return [partial(case, "check" if "check" in defined and required else None)]
+    return [partial(case, "check" if "check" in defined and entry_point else None)]
 
 
 def _verdict(case: Callable[[], None], program: _Program) -> str:

@@ -34,7 +34,7 @@ def serve(source: str, stub: str, pipes: Sequence[int]) -> None:
             return
         try:
             result = (getattr(builtins, operation, None) or getattr(operator, operation))(*arguments, **keywords)
-            # A function that returns nothing is judged by what it has done to its arguments.
             wire.send((None, result, arguments if result is None else ()))
         except Exception as error:
-            wire.send((next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins").__name__, None, ()))
+            built_in = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
+            wire.send((built_in.__name__, error.args, ()))

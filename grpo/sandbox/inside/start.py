@@ -38,5 +38,5 @@ def main() -> None:
     else:
         from .judge import judge
 
-        judge(job["tests"], job["setup"], job["stub"], job["names"], job["pipes"])
+        judge(job["tests"], job["setup"], job["stub"], job["names"], job["entry_point"], job["pipes"])
     os._exit(0)  # Threads may be left.
