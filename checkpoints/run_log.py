@@ -9,7 +9,6 @@ from grpo.clock import awake
 from grpo.config.recipe import Recipe
 from grpo.config.redaction import scrubbed
 from grpo.errors import TimeLimit
-from grpo.planning.schedule import Schedule
 
 
 class RunLog:
@@ -82,7 +81,8 @@ class RunLog:
             if step:
                 elapsed = awake() - self._step_began - line.get("time/evaluate", 0)
                 # After a resume, some of the stages ran in the process before.
-                in_turn = ("score", "train", "refit", *([] if Schedule(self._recipe).overlaps else ["generate"]))
+                # With staleness, a step's groups may have been generated during the steps before.
+                in_turn = ("score", "train", "refit", *([] if self._recipe.rollout.staleness else ["generate"]))
                 line["time/step"] = max(elapsed, sum(line.get(f"time/{stage}", 0) for stage in in_turn))
                 line["time/tokens_per_second"] = line.get("tokens", 0) / line["time/step"]
             if self.metrics and not self._folder.metrics.path.exists():

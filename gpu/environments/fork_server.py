@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from typing import TYPE_CHECKING, NoReturn
@@ -62,6 +63,13 @@ def _serve(session: "_Session", line: Connection) -> NoReturn:
             signal.signal(number, signal.SIG_DFL)
         fork_under_reaper()
         os.set_inheritable(line.fileno(), False)
+        session.host(partial(_answer_all, session, line))
+    finally:
+        os._exit(0)
+
+
+def _answer_all(session: "_Session", line: Connection) -> NoReturn:
+    try:
         while True:
             try:
                 answer: object = session.answer(*line.recv())

@@ -16,6 +16,7 @@ from gpu.generators.protocol import SampleId
 from gpu.processes.reaper import stop_reaper
 from gpu.processes.variables import episode_environment, python_module
 from grpo.clock import awake
+from grpo.config.user_code import digest
 from grpo.errors import BadInput, EnvironmentFailed
 from grpo.turns.calls import Schemas
 from grpo.turns.code import EnvironmentCode
@@ -55,8 +56,8 @@ class _History:
 
     questions: list[tuple[Question, int]] = field(default_factory=list)
     """Each with its seed."""
-    answers: list[int] = field(default_factory=list)
-    """Their hashes."""
+    answers: list[str] = field(default_factory=list)
+    """Their digests."""
     was_killed: bool = False
     is_restoring: bool = False
     """Its first process was another engine's, and the new one has not caught up yet."""
@@ -116,7 +117,7 @@ class EpisodeProcesses:
         elif self._has_environment:
             if any(isinstance(one.question, UseTools) for one in exchanges):
                 return False
-            questions, answers = [one[:2] for one in exchanges], [hash(repr(one.answer)) for one in exchanges]
+            questions, answers = [one[:2] for one in exchanges], [digest(one.answer) for one in exchanges]
             self._histories[sample_id] = _History(questions, answers, is_restoring=True)
         return True
 
@@ -156,9 +157,10 @@ class EpisodeProcesses:
                 self._control.send(None)
                 send_handle(self._control, theirs.fileno(), self._fork_server.pid)
             self._lines[sample_id] = self._control.recv(), line
-        question, seed = self._histories[sample_id].questions[turn]
+        history = self._histories[sample_id]
+        (question, seed), expected = history.questions[turn], history.answers[turn : turn + 1]
         with suppress(ConnectionError):  # It was killed between two turns, which `answers` will find.
-            self._lines[sample_id][1].send((question, seed))
+            self._lines[sample_id][1].send((question, seed, *expected))
         now, calls = awake(), len(question.calls) if isinstance(question, UseTools) else 1
         self._asked[sample_id] = _Asked(turn, now, now + calls * self._seconds + _GRACE_SECONDS)
 
@@ -200,10 +202,10 @@ class EpisodeProcesses:
         if answer is None:
             return self._after_death(sample_id, has_overrun=not has_come)
         if turn == len(history.questions) - 1:
-            history.answers.append(hash(repr(answer)))
+            history.answers.append(digest(answer))
             history.is_restoring = False
             return answer
-        if hash(repr(answer)) != history.answers[turn]:
+        if digest(answer) != history.answers[turn]:
             self.end(sample_id)
             failure = "its process was killed from outside, and a new one gave other answers"
             return StateLost() if history.is_restoring else Answer([], failure=failure)

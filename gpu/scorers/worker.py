@@ -75,6 +75,10 @@ class ScoringWorker:
         reader = GroupReader(job.problems.parents[1])
         for name, location, position in groups:
             completions = reader.read(location).completions
-            replies = [Reply(c.text, c.ids, c.truncated, c.episode, c.begins_in_reasoning) for c in completions]
+            # An agent's completion may begin with the part of its first request that differs from the prompt.
+            replies = [
+                Reply(c.text, c.ids[c.loss_mask.argmax() :], c.truncated, c.episode, c.begins_in_reasoning)
+                for c in completions
+            ]
             group = ToScore(name, read_handout(job.problems, position), replies)
             self._scorer.submit(group, job.context, self._log_of(job))

@@ -71,8 +71,11 @@ class Chat:
         is_call = self.native_format and observations[0]["role"] == "tool"
         reply = assistant_message(_SAID, [])
         if is_call:  # Gemma's template finds the name for a result by its call's id.
-            observations = [result | {"tool_call_id": _call_id(at)} for at, result in enumerate(observations)]
-            reply = self._calling([ToolCall(result["name"], {"text": _SAID}) for result in observations])
+            results = [
+                one | {"tool_call_id": _call_id(at)} for at, one in enumerate(observations) if one["role"] == "tool"
+            ]
+            reply = self._calling([ToolCall(result["name"], {"text": _SAID}) for result in results])
+            observations = results + observations[len(results) :]
         try:
             marked = self.render([_OPENING, reply, *(message | {"content": _SEEN} for message in observations)])
             end = self._end_of_call(marked) if is_call else _first_after_reply(marked, self._stops)

@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from mcp import Client
@@ -23,8 +25,8 @@ class ToolError(Exception):
 class _Connection:
     """It is opened for the first call, and ends with the episode's process."""
 
-    def __init__(self, name: str, client: Client) -> None:
-        self._name, self._client = name, client
+    def __init__(self, name: str, new_client: Callable[[], Client]) -> None:
+        self._name, self._new_client = name, new_client
         self._task: asyncio.Task[None] | None = None
 
     async def opened(self) -> Client:
@@ -37,7 +39,7 @@ class _Connection:
     async def _hold(self) -> None:
         """The SDK needs the task that has entered a client to stay in it."""
         try:
-            async with replace(self._client) as client:
+            async with self._new_client() as client:
                 self._ready.set_result(client)
                 await asyncio.Event().wait()
         except Exception as error:
@@ -61,9 +63,14 @@ class McpTool:
         return json.dumps(result.structured_content) if result.structured_content and not parts else text
 
 
-def tools_of(name: str, client: Client) -> list[McpTool]:
+def tools_of(name: str, given: Any) -> list[McpTool]:
+    """`given` is a client, or a function that makes one. A client and a transport can each be opened only once."""
+    if not (callable(given) or (isinstance(given, Client) and not hasattr(given.server, "__aenter__"))):
+        raise BadInput(f"`{name}` must be an `mcp.Client` for a command or a URL, or a function `-> Client`.")
+    new_client: Callable[[], Client] = given if callable(given) else partial(replace, given)
+
     async def listed() -> list[Any]:
-        async with asyncio.timeout(_START_SECONDS), replace(client) as opened:
+        async with asyncio.timeout(_START_SECONDS), new_client() as opened:
             tools = [*(page := await opened.list_tools()).tools]
             while page.next_cursor and len(tools) <= _MOST_TOOLS:
                 tools += (page := await opened.list_tools(cursor=page.next_cursor)).tools
@@ -76,7 +83,7 @@ def tools_of(name: str, client: Client) -> list[McpTool]:
         raise BadInput(_unreachable(name, error)) from None
     if not 0 < len(found) <= _MOST_TOOLS:
         raise BadInput(f"The MCP server `{name}` must have from 1 to {_MOST_TOOLS:,} tools.")
-    connection = _Connection(name, client)
+    connection = _Connection(name, new_client)
     return [McpTool(connection, tool) for tool in found]
 
 

@@ -41,7 +41,10 @@ class Session:
         self._environment: Any = None
         self._loop: Any = None
 
-    def answer(self, question: Question, seed: int) -> Answer:
+    def host(self, serve: Callable[[], None]) -> None:
+        serve()
+
+    def answer(self, question: Question, seed: int, expected: str | None = None) -> Answer:
         """Raises `EnvironmentFailed`."""
         seed_everything(seed)
         if isinstance(question, UseTools):
@@ -138,16 +141,13 @@ def _on_alarm(deadline: float, *_: object) -> None:
 
 
 def _tools_in(definition: Definition) -> Sequence["Tool | McpTool"]:
-    found: Any = find(definition, lambda value: callable(value) or _is_mcp_client(value))
-    if not _is_mcp_client(found):
+    found: Any = find(definition, lambda value: callable(value) or type(value).__module__.startswith("mcp."))
+    client = getattr(sys.modules.get("mcp"), "Client", None)
+    if callable(found) and not (client and getattr(found, "__annotations__", {}).get("return") in (client, "Client")):
         return [Tool(definition.function, found)]
     from grpo.turns.mcp_tools import tools_of
 
     return tools_of(definition.function, found)
-
-
-def _is_mcp_client(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("mcp"), "Client", ()))
 
 
 def _environment_class(definition: Definition) -> Callable[..., Any]:

@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 
 from gpu.environments.pool import EnvironmentPool
+from gpu.environments.processes import EpisodeProcesses
 from gpu.generators.protocol import Sample
 from gpu.generators.torch_generator import TorchGenerator
+from gpu.processes.supervisor import kill_tree
 from gpu.trainers.fsdp import FsdpTrainer
 from grpo.algorithm.packing import tree_of
 from grpo.algorithm.rollouts import Sampling
@@ -18,6 +20,7 @@ from grpo.config.user_code import CodeReader
 from grpo.data.tokenizer import Tokenizer
 from grpo.errors import EnvironmentFailed
 from grpo.turns.code import EnvironmentCode
+from grpo.turns.exchange import Respond
 from tests.gpu.test_episodes import Scripted, call
 from tests.gpu.test_trainer import gradient_of, relative_gap
 from tests.support.models import EOS
@@ -125,7 +128,21 @@ def test_errors_have_openais_form_and_the_episode_goes_on(play):
 def test_a_client_that_retries_gets_the_reply_that_it_missed(play, monkeypatch):
     advance = Scripted.advance
     monkeypatch.setattr(Scripted, "advance", lambda own: time.sleep(1) or advance(own))
-    assert play("impatient", ["Once.", "Twice."]).completions[0].episode.turns == 1 and play.seen == [["Once."]]
+    assert play("impatient", ["1", "2", "3"]).completions[0].episode.turns == 2 and play.seen == [["1", "2"]]
+
+
+def test_a_replay_answers_parallel_requests_whatever_their_order_is_now(play, monkeypatch, tmp_path):
+    ask = EpisodeProcesses.ask
+
+    def killed_before_the_second_response(processes, sample_id, question, seed):
+        if isinstance(question, Respond) and "To B." in question.response:
+            (tmp_path / "log").touch()
+            kill_tree(processes._lines[sample_id][0])
+        ask(processes, sample_id, question, seed)
+
+    monkeypatch.setattr(EpisodeProcesses, "ask", killed_before_the_second_response)
+    episode = play("racing", ["To A.", "To B."]).completions[0].episode
+    assert (episode.ending, episode.reward) == ("done", 1) and (tmp_path / "log").exists()
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -46,7 +47,7 @@ async def with_a_tool(client):
     ) as stream:
         called = (await stream.get_final_completion()).choices[0]
     (call,) = called.message.tool_calls
-    messages += [called.message, {"role": "tool", "tool_call_id": call.id, "content": "5<|im_end|>"}]
+    messages += [called.message, {"role": "tool", "tool_call_id": call.id, "content": "5<|im_end|>"}, user("Hurry.")]
     response = await client.chat.completions.create(model="any", messages=messages, tools=[ADD])
     note(called.finish_reason, called.message.content, call.function.arguments, response.choices[0].message.content)
 
@@ -96,7 +97,19 @@ async def mistaken(client):
 
 
 async def impatient(client):
-    note((await say(client.with_options(timeout=0.5, max_retries=9), user("A"))).content)
+    hasty = client.with_options(timeout=0.5, max_retries=9)
+    note(*(reply.content for reply in await asyncio.gather(say(hasty, user("A")), say(hasty, user("B")))))
+
+
+async def racing(client):
+    """Which of its two requests comes first depends on whether the log is there."""
+    signal.signal(signal.SIGALRM, signal.SIG_IGN)  # Only the main thread may.
+
+    async def ask(text):
+        await asyncio.sleep(0.3 * (Path(os.environ["AGENT_LOG"]).exists() == (text == "A")))
+        return (await say(client, user(text))).content
+
+    return (await asyncio.gather(ask("A"), ask("B"))) == ["To A.", "To B."]
 
 
 class ModelBehaviorError(Exception):

@@ -25,8 +25,8 @@ def before_the_import() -> None:
 class Clients:
     def __init__(self) -> None:
         """Once the agent is imported. Each episode's process gets a copy, which is faster than making clients."""
-        self.of_async = openai.AsyncOpenAI(api_key=_NO_KEY, base_url=_NOWHERE, timeout=None)
-        self.of_plain = openai.OpenAI(api_key=_NO_KEY, base_url=_NOWHERE, timeout=None)
+        self.of_async = openai.AsyncOpenAI(api_key=_NO_KEY, base_url=_NOWHERE)
+        self.of_plain = openai.OpenAI(api_key=_NO_KEY, base_url=_NOWHERE)
         made = (one for one in gc.get_objects() if issubclass(type(one), openai.OpenAI | openai.AsyncOpenAI))
         self._all = [client for client in made if str(client.base_url).startswith(_NOWHERE)]
         if use_api := getattr(sys.modules.get("agents"), "set_default_openai_api", None):
@@ -36,14 +36,16 @@ class Clients:
     def point_at(self, endpoint: Endpoint) -> None:
         _set_variables(endpoint.url, endpoint.key)
         for client in self._all:
-            client.base_url, client.api_key = endpoint.url, endpoint.key
+            client.base_url, client.api_key, client.timeout = endpoint.url, endpoint.key, None
 
     def _load_libraries(self) -> None:
-        """A first request imports much, which every episode would do again. This one leaves no connection behind."""
-        loop, client = new_event_loop(), self.of_async.with_options(max_retries=0)
-        messages: Any = [{"role": "user", "content": ""}]
-        with suppress(openai.APIError):
-            loop.run_until_complete(client.chat.completions.create(model=MODEL, messages=messages))
+        """A client's first request imports much, and detours through a thread, which would shuffle parallel ones."""
+        loop, messages = new_event_loop(), list[Any]([{"role": "user", "content": ""}])
+        for client in (one for one in self._all if isinstance(one, openai.AsyncOpenAI)):
+            retries, client.max_retries = client.max_retries, 0
+            with suppress(openai.APIError):
+                loop.run_until_complete(client.chat.completions.create(model=MODEL, messages=messages))
+            client.max_retries = retries
         loop.run_until_complete(loop.shutdown_default_executor())
         loop.close()
         gc.freeze()  # A collection would write to every page, and so copy it for each episode.

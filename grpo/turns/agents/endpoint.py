@@ -1,52 +1,92 @@
 """One episode's HTTP server, on loopback and with a key of its own.
 
-It takes one request at a time, in the order in which they have connected. So parallel requests repeat in that order.
+It reads one request at a time, in the order in which they have connected, so that parallel ones keep their order.
 """
 
 import json
 import secrets
+import socket
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from http.server import BaseHTTPRequestHandler
-from socketserver import TCPServer
+from socketserver import ThreadingTCPServer
 from typing import Any
 
 from grpo.turns.agents.requests import ChatRequest, Refusal, read_request
 from grpo.turns.agents.responses import MODEL, as_events
 
+Response = Future[dict[str, Any]]
+"""A chat completion, or an error."""
 _MOST_BYTES = 2**24
 
 
-class Endpoint(TCPServer):
-    request_queue_size = 1024
+@dataclass(eq=False)
+class _Undelivered:
+    request: ChatRequest
+    response: Response
+    client: socket.socket
 
-    def __init__(self, complete: Callable[[ChatRequest], dict[str, Any]]) -> None:
-        """`complete` waits for the policy, and returns a chat completion or an error."""
+    @property
+    def is_abandoned(self) -> bool:
+        try:
+            return not self.client.recv(1, socket.MSG_PEEK)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
+
+
+class Endpoint(ThreadingTCPServer):
+    request_queue_size, daemon_threads = 1024, True
+
+    def __init__(self, submit: Callable[[ChatRequest], Response]) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url, self.key = f"http://127.0.0.1:{self.server_address[1]}/v1", f"sk-{secrets.token_hex(24)}"
-        self._complete = complete
-        self._latest: tuple[ChatRequest, dict[str, Any]] | None = None
+        self._submit, self._undelivered = submit, list[_Undelivered]()
+        self.has_read = threading.Event()
         threading.Thread(target=partial(self.serve_forever, poll_interval=3600), daemon=True).start()
 
-    def completion_for(self, request: ChatRequest, *, is_retry: bool) -> dict[str, Any]:
-        """A client that has lost patience, as with a paused episode, gets the reply that it has missed."""
-        if not (is_retry and self._latest and self._latest[0] == request):
-            self._latest = request, self._complete(request)
-        return self._latest[1]
+    def process_request(self, request: Any, client_address: Any) -> None:
+        self.has_read = has_read = threading.Event()
+        super().process_request(request, client_address)
+        has_read.wait()
+
+    def response_to(self, request: ChatRequest, client: socket.socket) -> dict[str, Any]:
+        """A client that has lost patience and asks again, as during a pause, gets the reply that it has missed."""
+        client.setblocking(False)
+        missed = next((one for one in [*self._undelivered] if one.request == request and one.is_abandoned), None)
+        if missed:
+            self._undelivered.remove(missed)
+        self._undelivered.append(
+            own := _Undelivered(request, missed.response if missed else self._submit(request), client)
+        )
+        self.has_read.set()
+        response = own.response.result()
+        if not own.is_abandoned:
+            self._undelivered.remove(own)
+            client.setblocking(True)
+        return response
 
 
 class _Handler(BaseHTTPRequestHandler):
     server: Endpoint
     timeout = 5
 
+    def handle(self) -> None:
+        has_read = self.server.has_read
+        try:
+            with suppress(OSError):  # The client has gone.
+                super().handle()
+        finally:
+            has_read.set()
+
     def do_GET(self) -> None:
-        with suppress(OSError):  # The client has gone.
-            try:
-                self._answer()
-            except Refusal as refusal:
-                self._send(refusal.status, json.dumps(refusal.body))
+        try:
+            self._answer()
+        except Refusal as refusal:
+            self._send(refusal.status, json.dumps(refusal.body))
 
     do_POST = do_GET
 
@@ -73,8 +113,7 @@ class _Handler(BaseHTTPRequestHandler):
             request = read_request(body := json.loads(content))
         except (ValueError, RecursionError):
             raise Refusal("The request is no JSON, or is nested too deeply.") from None
-        is_retry = self.headers.get("X-Stainless-Retry-Count", "0") != "0"
-        completion = self.server.completion_for(request, is_retry=is_retry)
+        completion = self.server.response_to(request, self.connection)
         if body.get("stream") and "error" not in completion:
             options = body.get("stream_options")
             events = as_events(completion, with_usage=isinstance(options, dict) and bool(options.get("include_usage")))

@@ -28,11 +28,12 @@ class Exchange:
 def continued_by(request: ChatRequest, earlier: Sequence[Exchange]) -> tuple[Exchange, Messages] | None:
     """The exchange that the request repeats unchanged, if it adds only tools' results and then a user's messages."""
     new = after_the_last_reply(request.messages)
-    history, roles = [*map(_meaning, request.messages[: -len(new) or None])], [message["role"] for message in new]
+    history, roles = request.messages[: -len(new) or None], [message["role"] for message in new]
     if not new or roles != ["tool"] * roles.count("tool") + ["user"] * roles.count("user"):
         return None
     for one in reversed(earlier):
-        if one.request.tools == request.tools and history == [*map(_meaning, (*one.request.messages, one.said))]:
+        theirs = [*one.request.messages, one.said]
+        if one.request.tools == request.tools and len(theirs) == len(history) and all(map(_repeats, history, theirs)):
             return one, new
     return None
 
@@ -42,10 +43,15 @@ def after_the_last_reply(messages: Messages) -> Messages:
     return messages[last + 1 :]
 
 
-def _meaning(message: dict[str, Any]) -> object:
-    """Frameworks give calls ids of their own, and a reply the name of its agent. Few send its reasoning back."""
-    name = message.get("name") if message["role"] != "assistant" else None
-    return message["role"], message["content"], name, [call["function"] for call in message.get("tool_calls", ())]
+def _repeats(message: dict[str, Any], original: dict[str, Any]) -> bool:
+    """Frameworks give calls ids of their own and a reply the name of its agent, and few send its reasoning back."""
+
+    def meaning(one: dict[str, Any]) -> object:
+        name = one.get("name") if one["role"] != "assistant" else None
+        return one["role"], one["content"], name, [call["function"] for call in one.get("tool_calls", ())]
+
+    reasoning = message.get("reasoning_content")
+    return meaning(message) == meaning(original) and reasoning in (None, original.get("reasoning_content"))
 
 
 def shared_length(one: np.ndarray, other: np.ndarray) -> int:

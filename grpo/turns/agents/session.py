@@ -1,10 +1,11 @@
-"""The user's agent, as one episode has it in a process of its own. It runs in a thread, beside its endpoint."""
+"""The user's agent, as one episode has it in a process of its own. Its endpoint runs beside it."""
 
 import asyncio
 import inspect
 import json
 import math
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
@@ -12,11 +13,11 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from grpo.clock import awake, new_event_loop
-from grpo.config.user_code import Definition, ending_forks, find
+from grpo.config.user_code import Definition, digest, ending_forks, find
 from grpo.data.problems import Row
 from grpo.errors import BadInput, EnvironmentFailed
 from grpo.turns.agents.clients import Clients, before_the_import
-from grpo.turns.agents.endpoint import Endpoint
+from grpo.turns.agents.endpoint import Endpoint, Response
 from grpo.turns.agents.requests import CONTEXT_TOO_LONG, TOO_MANY_TURNS, ChatRequest
 from grpo.turns.calls import Schemas
 from grpo.turns.exchange import Answer, Question, Reset, Respond
@@ -25,6 +26,7 @@ from grpo.turns.session import failure_of, named_arguments, overran, seed_everyt
 # What frameworks raise when the model, and not the agent's code, is at fault.
 _OF_THE_MODEL = {"ModelBehaviorError", "MaxTurnsExceeded", "LengthFinishReasonError", "GraphRecursionError"}
 _OF_THE_MODEL |= {"UnexpectedModelBehavior", "UsageLimitExceeded"}
+_Event = tuple[Answer | EnvironmentFailed, Response]
 _ADVICE = "\nIf a reply of the model can cause that, catch it in the agent and return a reward."
 
 
@@ -40,44 +42,69 @@ class AgentSession:
             ) from None
         self.schemas: Schemas = {}
         self._clients, self._is_at_a_limit = Clients(), False
-        self._events: SimpleQueue[Answer | EnvironmentFailed] = SimpleQueue()
-        self._responses: SimpleQueue[dict[str, Any]] = SimpleQueue()
+        self._rows: SimpleQueue[Row] = SimpleQueue()
+        self._events: SimpleQueue[_Event] = SimpleQueue()
+        self._passed_over: list[_Event] = []
+        self._awaited: Response = Response()
 
-    def answer(self, question: Question, seed: int) -> Answer:
-        """With the agent's next request, or its result. Raises `EnvironmentFailed`."""
+    def host(self, serve: Callable[[], None]) -> None:
+        """The agent gets the main thread, where the signals reach it that a library such as math-verify relies on."""
+        (server := threading.Thread(target=serve)).start()
+        self._play(self._rows.get())
+        server.join()
+
+    def answer(self, question: Question, seed: int, expected: str | None = None) -> Answer:
+        """With the agent's next request, or its result. In a replay, it is given the digest of the recorded one."""
         seed_everything(seed)
         if isinstance(question, Reset):
-            self._clients.point_at(Endpoint(self._complete))
-            threading.Thread(target=self._play, args=[{"seed": seed % 2**31} | question.row], daemon=True).start()
+            self._clients.point_at(Endpoint(self._submit))
+            self._rows.put({"seed": seed % 2**31} | question.row)
         elif isinstance(question, Respond):
-            self._responses.put(json.loads(question.response))
+            response = json.loads(question.response)
+            self._is_at_a_limit = response.get("error", {}).get("code") in (CONTEXT_TOO_LONG, TOO_MANY_TURNS)
+            self._awaited.set_result(response)
         else:
             return Answer([])
-        deadline = awake() + self._seconds
-        while awake() < deadline:
-            with suppress(Empty):
-                if isinstance(event := self._events.get(timeout=0.25), EnvironmentFailed):
-                    raise event
-                return event
-        return Answer([], failure=f"the agent made no request, and {overran(self._seconds)}")
+        if (event := self._next_event(expected)) is None:
+            return Answer([], failure=f"the agent made no request, and {overran(self._seconds)}")
+        self._passed_over.remove(event)
+        outcome, self._awaited = event
+        if isinstance(outcome, EnvironmentFailed):
+            raise outcome
+        return outcome
 
-    def _complete(self, request: ChatRequest) -> dict[str, Any]:
-        self._events.put(Answer([], request=json.dumps(asdict(request))))
-        response = self._responses.get()
-        self._is_at_a_limit = response.get("error", {}).get("code") in (CONTEXT_TOO_LONG, TOO_MANY_TURNS)
+    def _next_event(self, expected: str | None) -> _Event | None:
+        """Parallel requests may come in another order than they did, as a replay answers at once."""
+        deadline = awake() + self._seconds
+        while not (fitting := [one for one in self._passed_over if expected in (None, digest(one[0]))]):
+            if awake() > deadline or any(not isinstance(one, Answer) or one.is_done for one, _ in self._passed_over):
+                return next(iter(self._passed_over), None)
+            with suppress(Empty):
+                self._passed_over.append(self._events.get(timeout=0.25))
+        return fitting[0]
+
+    def _submit(self, request: ChatRequest) -> Response:
+        self._events.put((Answer([], request=json.dumps(asdict(request))), response := Response()))
         return response
 
     def _play(self, row: Row) -> None:
+        outcome: Answer | EnvironmentFailed
         try:
             with ending_forks():
-                self._events.put(Answer([], _as_reward(self._result(row)), is_done=True))
+                outcome = Answer([], _as_reward(self._result(row)), is_done=True)
         except EnvironmentFailed as failure:
-            self._events.put(failure)
+            outcome = failure
         except BaseException as error:
-            if self._is_at_a_limit or _OF_THE_MODEL & {kind.__name__ for kind in type(error).__mro__}:
-                self._events.put(Answer([], 0.0, is_done=True, errors=1))
+            kinds = {kind.__name__ for kind in type(error).__mro__}
+            if self._is_at_a_limit or kinds & _OF_THE_MODEL:
+                outcome = Answer([], 0.0, is_done=True, errors=1)
+            elif "APITimeoutError" in kinds:
+                outcome = Answer(
+                    [], failure="the agent's own client did not wait for the model. Give it `timeout=None`"
+                )
             else:
-                self._events.put(EnvironmentFailed(f"{failure_of('the agent', error, __file__)}{_ADVICE}"))
+                outcome = EnvironmentFailed(f"{failure_of('the agent', error, __file__)}{_ADVICE}")
+        self._events.put((outcome, Response()))
 
     def _result(self, row: Row) -> Any:
         is_async = any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__)))

@@ -130,6 +130,7 @@ class AgentState(EpisodeState):
             )
             raise self._too_long(self._longest_request, len(context), setting)
         if len(context) - known >= self._room:
+            self.warnings.add("An agent's request was refused, as its episode had too little of `max_new_tokens` left.")
             raise self._too_long(known + max(self._room - 1, 0), len(context), "the rest of `max_new_tokens`")
         self._room, self._context = self._room - (len(context) - known), context
         self._messages += new if self.exchanges else []
