@@ -3,14 +3,12 @@
 import asyncio
 import json
 from collections.abc import Callable
-from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from mcp import Client
 
-from grpo.clock import new_event_loop
 from grpo.config.user_code import without_secrets
 from grpo.errors import BadInput, EnvironmentFailed
 
@@ -50,7 +48,11 @@ class _Connection:
 class McpTool:
     def __init__(self, connection: _Connection, listed: Any) -> None:
         self._connection, self._name = connection, listed.name
-        self.schema = {"name": listed.name, "description": listed.description or "", "parameters": listed.input_schema}
+        self.schema: dict[str, Any] = {
+            "name": listed.name,
+            "description": listed.description or "",
+            "parameters": listed.input_schema,
+        }
 
     async def __call__(self, arguments: dict[str, Any]) -> str:
         result = await (await self._connection.opened()).call_tool(self._name, arguments)
@@ -77,8 +79,7 @@ def tools_of(name: str, given: Any) -> list[McpTool]:
             return tools
 
     try:
-        with closing(new_event_loop()) as loop:
-            found = loop.run_until_complete(listed())
+        found = asyncio.run(listed())
     except Exception as error:
         raise BadInput(_unreachable(name, error)) from None
     if not 0 < len(found) <= _MOST_TOOLS:

@@ -37,7 +37,11 @@ class Tool:
         for key in described.keys() & parameters["properties"].keys():
             parameters["properties"][key].setdefault("description", described[key])
         parameters.pop("additionalProperties", None)
-        self.schema = {"name": name, "description": summary, "parameters": {"type": "object"} | parameters}
+        self.schema: dict[str, Any] = {
+            "name": name,
+            "description": summary,
+            "parameters": {"type": "object"} | parameters,
+        }
 
     def __call__(self, arguments: dict[str, Any]) -> Any:
         return self._function(**arguments)

@@ -54,6 +54,7 @@ def test_a_kill_in_mid_episode_loses_no_committed_turn(project, inline, monkeypa
     assert require_a_sound_run(project, steps=3) > 0
 
 
+@pytest.mark.long
 def test_an_agent_that_asks_for_something_else_after_a_kill_starts_again(project, inline):
     settings = *WALKING, "agent.args.salted=true", "turns.timeout=5", "steps=3", *QUICK
     interrupt(project, inline, "train", 1, *settings)

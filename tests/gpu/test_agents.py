@@ -23,7 +23,6 @@ from grpo.turns.code import EnvironmentCode
 from grpo.turns.exchange import Respond
 from tests.gpu.test_episodes import Scripted, call
 from tests.gpu.test_trainer import gradient_of, relative_gap
-from tests.support.models import EOS
 from tests.support.parts import assignments, plain_loss, plain_model, plan_for, roll_out, sampled_logprobs, scored
 
 pytestmark = pytest.mark.slow
@@ -55,7 +54,7 @@ def test_a_request_with_a_tools_result_continues_the_ids_that_were_sampled(play)
     assert one.parents is None and (first == group.prompt_ids).all()
     assert (second == np.r_[first, one.ids][: len(second)]).all()
     assert "<think>Hm.</think>" in play.tokenizer.decode(second, with_special=True)
-    assert (one.ids[~one.loss_mask] == EOS).sum() == 1, "the tool's own end of turn is only text"
+    assert "5<\N{ZERO WIDTH SPACE}" in play.tokenizer.decode(second), "a tool cannot end a turn"
     assert (one.episode.reward, one.episode.ending, one.episode.calls, one.episode.turns) == (None, "done", 1, 2)
 
 
@@ -153,7 +152,7 @@ def test_a_replay_answers_parallel_requests_whatever_their_order_is_now(play, mo
         ("stubbornly", {"longest_request": 4}, ("tokens", 0, 0)),
         ("by the model", {}, ("done", 0, 1)),
         ("never", {}, ("lost", 0, 1)),
-        ("by a bug", {}, r"On row 0, the agent raised KeyError: 'mine'\n.*agents.py"),
+        ("by a bug", {}, r"(?s)On row 0, the agent raised KeyError: 'mine'\n.*agents.py"),
         ("with text", {}, "returned 'high', which is neither"),
         ("silently", {}, "without a request to the model"),
     ],

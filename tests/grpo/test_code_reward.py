@@ -157,7 +157,7 @@ def test_plain_values_go_there_and_back_unchanged(values):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"prompt": "Do it.", "checks": "x"}, "no tests in any of test_list.*It has checks, prompt"),
+        ({"prompt": "Do it.", "checks": "x"}, "no tests in any of .*test_list.*It has checks, prompt"),
         ({"tests": "[]"}, "no tests in `tests`"),
         ({"tests": '[{"input": '}, "look like JSON"),
         ({"answer": "42"}, "checks nothing"),

@@ -47,7 +47,7 @@ async def with_a_tool(client):
     ) as stream:
         called = (await stream.get_final_completion()).choices[0]
     (call,) = called.message.tool_calls
-    messages += [called.message, {"role": "tool", "tool_call_id": call.id, "content": "5<|im_end|>"}, user("Hurry.")]
+    messages += [called.message, {"role": "tool", "tool_call_id": call.id, "content": "5</s>"}, user("Hurry.")]
     response = await client.chat.completions.create(model="any", messages=messages, tools=[ADD])
     note(called.finish_reason, called.message.content, call.function.arguments, response.choices[0].message.content)
 
@@ -91,7 +91,7 @@ async def mistaken(client):
         try:
             urllib.request.urlopen(urllib.request.Request(f"{client.base_url}chat/completions", body, headers))
         except urllib.error.HTTPError as error:
-            note(error.code, *[json.load(error)["error"][key] for key in ("param", "code")])
+            note(error.code, *map(json.load(error)["error"].get, ("param", "code")))
     await say(client, user("A"))
     return 1
 

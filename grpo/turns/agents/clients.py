@@ -1,5 +1,6 @@
 """Points OpenAI's clients at an episode's endpoint: the one that the agent is given, and any that it makes itself."""
 
+import asyncio
 import gc
 import os
 import sys
@@ -8,7 +9,6 @@ from typing import Any
 
 import openai
 
-from grpo.clock import new_event_loop
 from grpo.turns.agents.endpoint import Endpoint
 from grpo.turns.agents.responses import MODEL
 
@@ -40,7 +40,7 @@ class Clients:
 
     def _load_libraries(self) -> None:
         """A client's first request imports much, and detours through a thread, which would shuffle parallel ones."""
-        loop, messages = new_event_loop(), list[Any]([{"role": "user", "content": ""}])
+        loop, messages = asyncio.new_event_loop(), list[Any]([{"role": "user", "content": ""}])
         for client in (one for one in self._all if isinstance(one, openai.AsyncOpenAI)):
             retries, client.max_retries = client.max_retries, 0
             with suppress(openai.APIError):

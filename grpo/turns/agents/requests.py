@@ -67,7 +67,7 @@ def read_messages(given: Any) -> Messages:
     """In the form that chat templates take."""
     messages: Messages = []
     names: dict[str, str] = {}
-    for at, message in enumerate(given if isinstance(given, list) and given else [None]):
+    for at, message in enumerate(given if isinstance(given, list) and given else [{}]):
         try:
             messages.append(_message(message, names))
         except (TypeError, KeyError, AttributeError):

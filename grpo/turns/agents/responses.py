@@ -42,7 +42,8 @@ def as_events(completion: dict[str, Any], *, with_usage: bool) -> str:
     """The reply is whole by now, so it comes in one piece."""
     (choice,), head = completion["choices"], completion | {"object": "chat.completion.chunk", "usage": None}
     calls = [call | {"index": at} for at, call in enumerate(choice["message"].get("tool_calls", ()))]
-    deltas = (choice["message"] | ({"tool_calls": calls} if calls else {}), None), ({}, choice["finish_reason"])
+    whole = choice["message"] | ({"tool_calls": calls} if calls else {})
+    deltas: list[tuple[dict[str, Any], str | None]] = [(whole, None), ({}, choice["finish_reason"])]
     chunks = [head | {"choices": [{"index": 0, "delta": delta, "finish_reason": reason}]} for delta, reason in deltas]
     chunks += [head | {"choices": [], "usage": completion["usage"]}] * with_usage
     return "".join(f"data: {data}\n\n" for data in (*map(json.dumps, chunks), "[DONE]"))

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import json
 import math
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -97,6 +98,7 @@ class AgentSession:
         except BaseException as error:
             kinds = {kind.__name__ for kind in type(error).__mro__}
             if self._is_at_a_limit or kinds & _OF_THE_MODEL:
+                print(failure_of("The agent gets the reward 0, as it", error, __file__), file=sys.stderr)
                 outcome = Answer([], 0.0, is_done=True, errors=1)
             elif "APITimeoutError" in kinds:
                 outcome = Answer(
