@@ -97,7 +97,7 @@ def _text(value: Any) -> str:
 
 
 def _unit_tests(tests: list[str], row: Mapping[str, Any]) -> UnitTests:
-    setup = "\n".join([*row.get("test_imports", ()), row.get("test_setup_code", "")])
+    setup = _text(_parsed(row.get("test_imports", ""))) + "\n" + _text(row.get("test_setup_code", ""))
     entry_point = row.get("entry_point") or None
     stub = _stub(row.get("prompt"), entry_point) if entry_point else ""
     nodes = [
