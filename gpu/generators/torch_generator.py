@@ -29,7 +29,6 @@ class TorchGenerator:
         self._has_plain_attention = survey_mixing(model.config).is_plain_attention
         # On a GPU, a fused kernel gains more than sharing the prompt.
         self._shares_prompts = self._has_plain_attention and model.device.type == "cpu"
-        self._attention = self._decoder().attention
 
     def stream(self, sampling: Sampling, stop_ids: frozenset[int]) -> Stream:
         if sampling.may_pause and self._shares_prompts:
@@ -61,6 +60,10 @@ class TorchGenerator:
 
     def _decoder(self) -> GroupDecoder | RowDecoder:
         return GroupDecoder(self._model) if self._shares_prompts else RowDecoder(self._model, self._has_plain_attention)
+
+    @cached_property
+    def _attention(self) -> str | None:
+        return self._decoder().attention
 
     @contextmanager
     def _decoding(self, sampling: Sampling) -> Iterator[None]:

@@ -70,7 +70,7 @@ class Data(Settings):
     stop_at_end_of_turn: bool = True
     """End a reply where the chat template [ends a turn](models.md#where-a-reply-ends), also in a base model."""
     max_prompt_tokens: Count | None = None
-    """Longer prompts are counted and skipped. Unset, it is what the model's context leaves for the prompt."""
+    """Longer prompts are counted and skipped. Unset: what the context leaves, and for an agent 4,096 at most."""
 
     @property
     def readings(self) -> list[str]:

@@ -62,8 +62,8 @@ def _tests_in(row: Mapping[str, Any], column: str | None) -> Tests:
         raise ValueError(f"the row has no tests in {wanted}. It has {some_of(row, 12)}")
     if isinstance(found, str) or (isinstance(found, list) and all(isinstance(test, str) for test in found)):
         return _unit_tests([found] if isinstance(found, str) else found, row)
-    if isinstance(found, Mapping) and found.get("fn_name"):
-        return _calls(found["fn_name"], _listed(found))
+    if function := (found.get("fn_name") if isinstance(found, Mapping) else None) or row.get("fn_name"):
+        return _calls(function, _listed(found))
     if not (cases := _listed(found)):
         raise ValueError("the row has no tests, as its list of inputs is empty")
     return [Exchange(_text(case["input"]), _text(case["output"])) for case in cases]
@@ -86,8 +86,8 @@ def _listed(cases: Any) -> list[Mapping[str, Any]]:
         return [{"input": given, "output": due} for given, due in zip(inputs, outputs, strict=True)]
     if not isinstance(cases, list) or not all(isinstance(c, Mapping) and {"input", "output"} <= {*c} for c in cases):
         raise ValueError("its tests are neither Python code, nor pairs of `input` and `output`")
-    if any(case.get("testtype", "stdin") != "stdin" for case in cases):
-        raise ValueError("its tests call a function, and do not name it in `fn_name`")
+    if any(case.get("fn_name") or "func" in str([case.get("testtype"), case.get("type")]) for case in cases):
+        raise ValueError("its tests call a function. Give them as `inputs` and `outputs`, beside one `fn_name`")
     return cases
 
 

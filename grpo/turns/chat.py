@@ -55,7 +55,7 @@ class Chat:
     def render(self, messages: Messages) -> str:
         if (self.native_format and self.lists_tools) or not self._schemas:
             return self._render(messages, self._tools)
-        first, *rest = messages if self.native_format else _in_plain_turns(messages)
+        first, *rest = messages if self.native_format else in_plain_turns(messages)
         instructions = _INSTRUCTIONS.format(tools="\n".join(map(_json, self._schemas.values())), call=self._example)
         parts = (first["content"], instructions) if first["role"] == "system" else (instructions, first["content"])
         return self._render([first | {"content": "\n\n".join(parts)}, *rest], None)
@@ -149,7 +149,7 @@ def tool_message(name: str, text: str) -> dict[str, Any]:
     return {"role": "tool", "name": name, "tool_call_id": CALL_ID, "content": text}
 
 
-def _in_plain_turns(messages: Messages) -> Messages:
+def in_plain_turns(messages: Messages) -> Messages:
     """A call becomes part of the assistant's text, and the results that follow it one message of the user's."""
     plain: Messages = []
     for before, message in zip([{}, *messages], messages, strict=False):

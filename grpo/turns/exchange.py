@@ -1,6 +1,6 @@
 """What an episode asks of its tools, its environment or its agent, and what comes back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from grpo.data.problems import Row
@@ -57,3 +57,5 @@ class Answer:
     """How the environment failed, if it did."""
     request: str | None = None
     """An agent's next `ChatRequest`, as JSON."""
+    refusals: list[str] = field(default_factory=list, repr=False)
+    """Why its endpoint has refused requests so far. A replay does not compare these."""

@@ -28,7 +28,7 @@ class _Connection:
         self._task: asyncio.Task[None] | None = None
 
     async def opened(self) -> Client:
-        if self._task is None or self._task.done():
+        if self._task is None:
             self._ready = asyncio.get_running_loop().create_future()
             self._task = asyncio.create_task(self._hold())
         client: Client = await asyncio.shield(self._ready)

@@ -63,7 +63,12 @@ def test_an_agent_that_asks_for_something_else_after_a_kill_starts_again(project
     assert all(line["unscored"] == 0 for line in project.learning())
 
 
-def test_check_plays_an_episode_and_names_what_breaks(project, inline, capsys):
+def test_check_plays_an_episode_and_names_what_breaks(project, inline, capsys, monkeypatch):
+    monkeypatch.setenv("AGENT_LOG", str(project.path / "log"))
+    assert (
+        main(["check", str(project.recipe), "agent=tests.support.agents:mistaken", "data.max_prompt_tokens=400"]) == 0
+    )
+    assert "request was refused. In training, `n` can only be 1" in capsys.readouterr().out
     assert main(["check", str(project.recipe), *BRANCHING]) == 0
     assert "`temperature` is overruled" in capsys.readouterr().out
     assert (

@@ -35,7 +35,9 @@ def play(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("HTTP_PROXY", "http://127.0.0.1:0")
 
     def play(agent, *scripts, settings=(), generator=None, tokens=900, **options):
-        recipe = plan_for(tiny(), f"agent.name=tests.support.agents:{agent}", *settings).recipe
+        recipe = plan_for(
+            tiny(), f"agent.name=tests.support.{agent if ':' in agent else f'agents:{agent}'}", *settings
+        ).recipe
         with closing(EnvironmentPool(EnvironmentCode.read(recipe, CodeReader(Path())), recipe.turns)) as environments:
             play.tokenizer = Tokenizer(tiny(), recipe.data)
             play.generator = generator or Scripted(play.tokenizer, scripts)
@@ -56,6 +58,14 @@ def test_a_request_with_a_tools_result_continues_the_ids_that_were_sampled(play)
     assert "<think>Hm.</think>" in play.tokenizer.decode(second, with_special=True)
     assert "5<\N{ZERO WIDTH SPACE}" in play.tokenizer.decode(second), "a tool cannot end a turn"
     assert (one.episode.reward, one.episode.ending, one.episode.calls, one.episode.turns) == (None, "done", 1, 2)
+
+
+def test_the_agents_sdk_continues_after_a_tool_and_branches_at_a_handoff(play):
+    group = play("sdk_agent:solve", ["So. " + call("add", a=2), call("transfer_to_second"), "It is 3."], tokens=2000)
+    first, second, third = (request.prompt_ids for _, request, _ in play.generator.asked)
+    (one,) = group.completions
+    assert (second == np.r_[first, one.ids][: len(second)]).all() and one.parents is not None
+    assert "transfer_to_second" in play.tokenizer.decode(third) and one.episode.reward == 1
 
 
 def test_a_changed_history_is_no_continuation(play):

@@ -56,6 +56,8 @@ def score(reply, row, **args):
         (ADD, {"input_output": json.dumps({"inputs": [["1 2"]], "outputs": [["3"]]})}),
         (ADD, {"public_tests": {"input": [], "output": []}, "private_tests": {"input": ["1 2"], "output": ["3"]}}),
         (ADD, {"answer": json.dumps({"inputs": ["1 2"], "outputs": ["3 "]}), "test": None}),
+        (DOUBLE, {"fn_name": "double", "tests": [{"input": [1], "output": 2}]}),
+        (DOUBLE, {"test": "def testIt(): assert double(1) == 2"}),
         ("print(1 / 3)", {"inputs": [""], "outputs": ["0.3333333"]}),
         (
             "class Solution:\n    def pair(self, x): return x, x",
@@ -129,6 +131,7 @@ count, find, tally, third, row = itertools.count, re.search, collections.Counter
 """
     tests = [
         "root = Node(1); root.left = Node(2); assert depth(root) == 2 and root.left is root.left",
+        "assert isinstance(Node(1), Node) and not isinstance(count(), Node)",
         "xs = [2, 1]; order(xs); assert xs == [1, 2]",
         "assert apply(lambda x: x + 1, x=1) == 2",
         "assert list(itertools.islice(count(), 3)) == [0, 1, 2] and sorted(find('a', 'a').span()) == [0, 1]",
@@ -178,6 +181,8 @@ def test_a_row_without_usable_tests_is_named(row, message):
 def test_tests_that_never_call_the_program_are_an_error_and_not_a_score():
     with pytest.raises(ValueError, match="without using the program"):
         score(DOUBLE, {"test": "from solution import double\ndef check():\n    assert double(1) == 2"})
+    with pytest.raises(ValueError, match="without using the program"):
+        score("42", {"test": "def check():\n    assert double(1) == 2"})
 
 
 def test_a_prompt_must_name_what_its_tests_call_and_the_timeout_must_outlast_the_limits():

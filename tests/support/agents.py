@@ -127,7 +127,7 @@ async def ending(client, how):
                 return 0.5
             raise
         if how in ("by a bug", "by the model"):
-            raise KeyError("mine") if how == "by a bug" else ModelBehaviorError
+            raise KeyError("mine") if how == "by a bug" else ExceptionGroup("in a task", [ModelBehaviorError()])
         if how == "never":
             await asyncio.sleep(600)
         if how == "with text":

@@ -88,6 +88,9 @@ class _Remote:
     def __next__(self) -> Any:
         return self._ask("next", self)
 
+    def __instancecheck__(self, value: Any) -> bool:
+        return type(value) is _Remote and bool(self._ask("isinstance", value, self))
+
     def __len__(self) -> int:
         return int(self._ask("len", self))
 
@@ -136,7 +139,8 @@ def judge(
     print(len(cases), file=report)
     with suppress(_Unusable):
         names |= {name: getattr(program.module, name) for name in required if hasattr(program.module, name)}
-    verdicts = []
+    # Looking for a name is no use of it, unless it is a plain value that the tests can judge by themselves.
+    program.was_used, verdicts = any(type(names[name]) not in (_Remote, partial) for name in required), []
     if (of_setup := _verdict(partial(exec, prepared, names), program)) != "passed":
         print(of_setup, file=report)
         return
@@ -162,7 +166,7 @@ def _cases(code: Any, names: dict[str, Any], entry_point: str | None) -> list[Ca
         if function:
             names[function](*[names[entry_point]] if entry_point and names[function].__code__.co_argcount else [])
 
-    if functions := [name for name in defined if name.partition("_")[0] == "test"]:
+    if functions := [name for name in defined if name.lower().startswith("test")]:
         return [partial(case, name) for name in functions]
     return [partial(case, "check" if "check" in defined and entry_point else None)]
 

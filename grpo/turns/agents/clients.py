@@ -27,16 +27,25 @@ class Clients:
         """Once the agent is imported. Each episode's process gets a copy, which is faster than making clients."""
         self.of_async = openai.AsyncOpenAI(api_key=_NO_KEY, base_url=_NOWHERE)
         self.of_plain = openai.OpenAI(api_key=_NO_KEY, base_url=_NOWHERE)
-        made = (one for one in gc.get_objects() if issubclass(type(one), openai.OpenAI | openai.AsyncOpenAI))
-        self._all = [client for client in made if str(client.base_url).startswith(_NOWHERE)]
-        if use_api := getattr(sys.modules.get("agents"), "set_default_openai_api", None):
-            use_api("chat_completions")  # The Agents SDK would use the Responses API.
+        self._all = [
+            one for one in _instances(openai.OpenAI | openai.AsyncOpenAI) if str(one.base_url).startswith(_NOWHERE)
+        ]
+        if hasattr(sdk := sys.modules.get("agents"), "set_default_openai_api"):
+            self._set_up_agents_sdk(sdk)
         self._load_libraries()
 
     def point_at(self, endpoint: Endpoint) -> None:
         _set_variables(endpoint.url, endpoint.key)
         for client in self._all:
             client.base_url, client.api_key, client.timeout = endpoint.url, endpoint.key, None
+
+    def _set_up_agents_sdk(self, sdk: Any) -> None:
+        """It would use the Responses API, with a client of its own that does not wait long enough."""
+        sdk.set_default_openai_api("chat_completions")
+        for provider in _instances(sdk.OpenAIProvider):  # Each has copied the default as it was made.
+            provider._use_responses = False
+        if sdk.models._openai_shared.get_default_openai_client() is None:
+            sdk.set_default_openai_client(self.of_async, use_for_tracing=False)
 
     def _load_libraries(self) -> None:
         """A client's first request imports much, and detours through a thread, which would shuffle parallel ones."""
@@ -49,6 +58,10 @@ class Clients:
         loop.run_until_complete(loop.shutdown_default_executor())
         loop.close()
         gc.freeze()  # A collection would write to every page, and so copy it for each episode.
+
+
+def _instances(kind: Any) -> list[Any]:
+    return [one for one in gc.get_objects() if issubclass(type(one), kind)]
 
 
 def _set_variables(url: str, key: str) -> None:

@@ -22,6 +22,7 @@ from grpo.turns.agents.responses import MODEL, as_events
 Response = Future[dict[str, Any]]
 """A chat completion, or an error."""
 _MOST_BYTES = 2**24
+_MOST_WARNINGS = 8
 
 
 @dataclass(eq=False)
@@ -45,7 +46,7 @@ class Endpoint(ThreadingTCPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url, self.key = f"http://127.0.0.1:{self.server_address[1]}/v1", f"sk-{secrets.token_hex(24)}"
         self._submit, self._undelivered = submit, list[_Undelivered]()
-        self.has_read = threading.Event()
+        self.has_read, self.refusals = threading.Event(), set[str]()
         threading.Thread(target=partial(self.serve_forever, poll_interval=3600), daemon=True).start()
 
     def process_request(self, request: Any, client_address: Any) -> None:
@@ -86,6 +87,8 @@ class _Handler(BaseHTTPRequestHandler):
         try:
             self._answer()
         except Refusal as refusal:
+            if len(self.server.refusals) < _MOST_WARNINGS:
+                self.server.refusals.add(str(refusal))
             self._send(refusal.status, json.dumps(refusal.body))
 
     do_POST = do_GET

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -58,7 +58,8 @@ class AgentSession:
         """With the agent's next request, or its result. In a replay, it is given the digest of the recorded one."""
         seed_everything(seed)
         if isinstance(question, Reset):
-            self._clients.point_at(Endpoint(self._submit))
+            self._endpoint = Endpoint(self._submit)
+            self._clients.point_at(self._endpoint)
             self._rows.put({"seed": seed % 2**31} | question.row)
         elif isinstance(question, Respond):
             response = json.loads(question.response)
@@ -72,7 +73,7 @@ class AgentSession:
         outcome, self._awaited = event
         if isinstance(outcome, EnvironmentFailed):
             raise outcome
-        return outcome
+        return replace(outcome, refusals=sorted(self._endpoint.refusals.copy()))
 
     def _next_event(self, expected: str | None) -> _Event | None:
         """Parallel requests may come in another order than they did, as a replay answers at once."""
@@ -96,8 +97,8 @@ class AgentSession:
         except EnvironmentFailed as failure:
             outcome = failure
         except BaseException as error:
-            kinds = {kind.__name__ for kind in type(error).__mro__}
-            if self._is_at_a_limit or kinds & _OF_THE_MODEL:
+            kinds = _kinds_of(error)
+            if self._is_at_a_limit or kinds & {*_OF_THE_MODEL, CONTEXT_TOO_LONG, TOO_MANY_TURNS}:
                 print(failure_of("The agent gets the reward 0, as it", error, __file__), file=sys.stderr)
                 outcome = Answer([], 0.0, is_done=True, errors=1)
             elif "APITimeoutError" in kinds:
@@ -118,6 +119,13 @@ class AgentSession:
             return result
         with asyncio.Runner(loop_factory=new_event_loop) as runner:
             return runner.run(result)
+
+
+def _kinds_of(error: BaseException) -> set[str]:
+    """The names of its classes and its error code, with those of the exceptions that it wraps."""
+    wrapped = [*getattr(error, "exceptions", ()), *filter(None, [error.__cause__])]
+    own = {*(kind.__name__ for kind in type(error).__mro__), str(getattr(error, "code", ""))}
+    return own.union(*map(_kinds_of, wrapped))
 
 
 def _as_reward(returned: Any) -> float | None:

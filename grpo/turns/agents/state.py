@@ -17,6 +17,7 @@ from grpo.rewards.reasoning import split_reply
 from grpo.turns.agents.exchanges import Exchange, after_the_last_reply, as_tree, continued_by, shared_length
 from grpo.turns.agents.requests import CONTEXT_TOO_LONG, TOO_MANY_TURNS, ChatRequest, Refusal, read_messages
 from grpo.turns.agents.responses import chat_completion
+from grpo.turns.chat import in_plain_turns
 from grpo.turns.episode_state import MAX_CALLS_A_TURN, EpisodeState
 from grpo.turns.exchange import Answer, Question, Respond
 from grpo.turns.settings import Turns
@@ -25,6 +26,7 @@ from grpo.turns.unfinished import Tokens
 _MOST_REFUSALS = 32
 # Generators know no stop strings. So a reply is sampled in pieces, each as long as all before it, and then cut.
 _FIRST_PIECE = 64
+_ANY_TOOL = {"any_tool": {"name": "any_tool", "description": "", "parameters": {"type": "object", "properties": {}}}}
 _NEUTRAL = {"frequency_penalty": 0, "presence_penalty": 0, "logit_bias": {}, "parallel_tool_calls": True}
 
 
@@ -101,6 +103,7 @@ class AgentState(EpisodeState):
 
     def _take(self, answer: Answer) -> None:
         self._errors += answer.errors
+        self.warnings |= {f"An agent's request was refused. {reason}" for reason in answer.refusals}
         if answer.failure:
             self.ending, self.failure = "lost", answer.failure
         elif answer.request is None:
@@ -121,6 +124,7 @@ class AgentState(EpisodeState):
         try:
             context, new = self._encoded(request)
         except BadInput as error:
+            self.warnings.add(f"An agent's request was refused. {error}")
             raise Refusal(str(error), "messages") from None
         known = max((shared_length(context, one.ids) for one in self.exchanges), default=len(context))
         if len(context) > self._longest_request:
@@ -149,7 +153,12 @@ class AgentState(EpisodeState):
             earlier, new = continued
             ids = tokenizer.encode_observations(self._defused(new), after_stop=self._has_ended(earlier.reply.ids))
             return np.concatenate([earlier.ids, ids]), new
-        problem = Problem("The request", self._defused(request.messages))
+        messages = self._defused(request.messages)
+        # After a handoff, the history has calls although no tool is offered. A template without tools would drop them.
+        has_calls = any("tool_calls" in message for message in messages)
+        if has_calls and not (request.tools or tokenizer.with_tools(_ANY_TOOL).chat.native_format):
+            messages = in_plain_turns(messages)
+        problem = Problem("The request", messages)
         tokenizer.require_every_role(problem)
         return tokenizer.encode(problem), after_the_last_reply(request.messages)
 
