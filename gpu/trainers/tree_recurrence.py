@@ -25,16 +25,16 @@ class TreeRecurrence:
         for at, segment in enumerate(segments):
             depths[at] = depths[segment.parent] + 1
             levels.setdefault(depths[at], []).append(at)
-        self._levels = [self._of_like_length(level) for level in levels.values()]
+        batched = [self._of_like_length(level) for level in levels.values()]
         """The batches of segments at each depth, from the roots down."""
-        places = [self._padded(batch) for level in self._levels for batch in level]
+        places = [self._padded(batch) for level in batched for batch in level]
         flat = np.concatenate([batch.flatten() for batch in places])
         self._shapes, self._places = [batch.shape for batch in places], self._tensor(flat)
         self._back = self._tensor(flat.argsort(kind="stable")[: self._tokens])
-        rows: dict[int | None, int] = {at: row for level in self._levels for row, at in enumerate(chain(*level))}
+        rows: dict[int | None, int] = {at: row for level in batched for row, at in enumerate(chain(*level))}
         self._origins = [
             [self._tensor([rows[segments[at].parent] for at in batch]) if depth else None for batch in level]
-            for depth, level in enumerate(self._levels)
+            for depth, level in enumerate(batched)
         ]
         """For each batch, where its parents' states are among those of the level before."""
         self.calls = 0

@@ -1,8 +1,10 @@
 """The GPU's attention with real values, on a CPU."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
@@ -17,12 +19,15 @@ from tests.support.parts import made_up_groups, plain_loss, plain_model, plan_fo
 
 SIZES = st.integers(1, 400) | st.sampled_from([BLOCK, 2 * BLOCK])
 FORESTS = st.lists(branching_groups(SIZES), min_size=1, max_size=2).map(lambda groups: pack([*map(tree_of, groups)]))
+# One block holds the end of the prompt and the start of its first branch, and is full all the same.
+ACROSS_A_FORK = [Segment(0, 200, None, 0), Segment(200, 400, 0, 200), Segment(600, 300, 0, 200)]
 TABLES = [
     f"{kind}{side}_{part}" for kind in ("", "full_") for side in ("kv", "q") for part in ("num_blocks", "indices")
 ]
 
 
 @given(FORESTS, st.integers(0, 2))
+@example(SimpleNamespace(ids=range(900), segments=ACROSS_A_FORK), 0)
 def test_the_blocks_are_those_that_torch_finds_by_testing_every_pair(packed, padding):
     length = BLOCK * (padding - len(packed.ids) // -BLOCK)
     ours = block_mask_of(packed.segments, length, torch.device("cpu"))

@@ -199,12 +199,14 @@ def test_one_update_takes_one_pass_and_later_updates_are_clipped_against_the_old
 def test_running_out_of_memory_halves_the_microbatch_and_keeps_the_gradient(tiny):
     def step(room):
         def layer(module, inputs):
-            if trainer.microbatch_tokens > room:
+            calls.append(1)
+            # Never in the first pass of a try, so that there is a partial gradient to forget.
+            if trainer.microbatch_tokens > room and len(calls) % 2 == 0:
                 raise torch.OutOfMemoryError("CUDA out of memory.")
 
-        plan = plan_for(tiny(), "trainer.microbatch_tokens=100")
+        plan, calls = plan_for(tiny(), "trainer.microbatch_tokens=100"), []
         trainer = FsdpTrainer(tiny(), plan)
-        groups = as_sampled(made_up_groups(), trainer)
+        groups = as_sampled(made_up_groups([(1, 0, 0, 1)] * 6), trainer)
         (begun := Accumulation(trainer)).add(groups[:1])  # That instalment's gradient is lost too.
         trainer.model.model.norm.register_forward_pre_hook(layer)
         return train_step(trainer, [groups[1:]], 1, plan, begun)

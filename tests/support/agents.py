@@ -64,7 +64,7 @@ async def stopping(client):
         note(response.choices[0].message.content, response.choices[0].finish_reason, response.usage.completion_tokens)
 
 
-def by_other_means(client, own_key=None):
+def by_other_means(client):
     script = "import openai; print(openai.OpenAI().chat.completions.create(model='m', messages=[%r]).id)"
     note(AT_IMPORT.chat.completions.create(model="m", messages=[user("A")]).id)
     note(subprocess.check_output([sys.executable, "-c", script % user("B")], text=True).strip())
