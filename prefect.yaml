@@ -21,6 +21,12 @@ deployments:
     parameters: {recipe: quickstart, overrides: []}
     work_pool: *pool
 
+  - name: eval
+    entrypoint: flows.evaluation.evaluate
+    tags: [grpoflow]
+    parameters: {recipe: quickstart, overrides: []}
+    work_pool: *pool
+
   - name: checkpoint
     entrypoint: flows.publication.publish
     tags: [grpoflow]

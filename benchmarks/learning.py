@@ -14,8 +14,9 @@ from benchmarks.in_process import InProcessWorker
 from checkpoints.inputs import read_inputs
 from gpu.machine.hardware import find_hardware
 from gpu.preflight.model_survey import read_architecture
+from grpo.algorithm.order import ProblemOrder, SetShare
 from grpo.algorithm.rollouts import Assignment, Group, GroupId, Sampling, Score
-from grpo.algorithm.seeding import ProblemOrder, evaluation_seed, sampling_seed
+from grpo.algorithm.seeding import evaluation_seed, sampling_seed
 from grpo.config.recipe_files import load_recipe
 from grpo.planning.plan import make_plan
 from grpo.rewards.functions import load
@@ -26,7 +27,7 @@ _LONGEST_PROMPT = 256
 def learn(name: str, overrides: list[str]) -> dict[str, object]:
     recipe = load_recipe(name, [*overrides, "generator.backend=torch"])
     inputs, rollout = read_inputs(recipe, Path.cwd(), None), recipe.rollout
-    train, held_out = inputs.data.train, inputs.data.eval or ()
+    train, held_out = inputs.data.train, inputs.data.eval
     function, signature = load(inputs.rewards.definitions[0])
     architecture = read_architecture(inputs.model.folder, recipe.model)
     worker = InProcessWorker(inputs.model.folder, make_plan(recipe, find_hardware(), architecture, _LONGEST_PROMPT))
@@ -44,7 +45,7 @@ def learn(name: str, overrides: list[str]) -> dict[str, object]:
     def mean(groups: list[Group]) -> float:
         return fmean(c.score.total or 0 for group in groups for c in group.completions)
 
-    walk, rewards, errors = ProblemOrder(recipe.seed, rollout.prompts, len(train)), [], []
+    walk, rewards, errors = ProblemOrder(recipe.seed, rollout.prompts, [SetShare(len(train))]), [], []
     for step in range(1, recipe.steps + 1):
         ids = [GroupId(step, 0, slot) for slot in range(rollout.prompts)]
         chosen = zip(ids, map(walk.problem_index, ids), strict=True)

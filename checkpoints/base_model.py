@@ -38,14 +38,18 @@ class SourceModel(BaseModel):
     """If `name` is a PEFT adapter: the model that it goes on."""
     quantization: str | None = None
     """FP8 or MXFP4, if that is how its maker's files hold the weights."""
+    checkpoint_dtype: str | None = None
+    """If `name` is a checkpoint of grpoflow's: what its run computed in."""
 
     @property
     def is_converted(self) -> bool:
         """The run trains on weights that it writes itself as it starts, and that no other folder holds."""
-        return bool(self.adapts or self.quantization)
+        return bool(self.adapts or self.quantization or self.checkpoint_dtype)
 
     @property
     def awaits_conversion(self) -> bool:
+        if self.checkpoint_dtype:
+            return self.folder.name == "base"
         return self.is_unmerged or bool(self.quantization and _quantization_of(self.folder, self.name))
 
     @property

@@ -12,6 +12,7 @@ def draft_manifest(inputs: Inputs, survey: Survey, step: int) -> Manifest:
         evaluations={},
         versions=library_versions(),
         model=inputs.model,
+        teacher=inputs.teacher,
         recipe=inputs.recipe,
         fingerprints=inputs.fingerprints,
         system_prompt=inputs.shared_system_prompt,

@@ -5,7 +5,8 @@ from itertools import pairwise
 
 from checkpoints.lines import Line
 from checkpoints.run_folder import RunFolder
-from grpo.algorithm.evaluations import Evaluation, evaluation_metrics
+from grpo.algorithm.evaluation_metrics import evaluation_metrics
+from grpo.algorithm.evaluations import Evaluation
 from grpo.data.settings import PROMPT_SETTINGS
 from grpo.errors import Damaged
 
@@ -16,7 +17,7 @@ _DECIDES_EVALUATIONS = (
     *(f"evaluate.{key}" for key in ("prompts", "samples", "temperature", "top_", "max_new_tokens")),
     *("rollout.max_new_tokens", "turns.max"),
 )
-_SHAPES_TRAINING = ("rollout.", "algorithm.", "optimizer.", "data.", "turns.", "model.", *_CODE)
+_SHAPES_TRAINING = ("rollout.", "algorithm.", "optimizer.", "data.", "turns.", "model.", "method", *_CODE)
 
 
 def evaluations_of(folder: RunFolder, metrics: list[Line] | None = None) -> list[Evaluation]:

@@ -31,14 +31,14 @@ class JsonLines:
                     lines += [self._parsed(text, number)] if text.strip() else []
         return lines, position
 
-    def append(self, line: Line) -> None:
+    def append(self, *lines: Line) -> None:
         if self.path.exists() and self.path.stat().st_nlink > 1:  # Shared with a copy of the run, as by `cp -al`.
             self.replace(self.read())
         with writing_to(self.path), self.path.open("a+b") as stream:
             size = stream.tell()
             if size and os.pread(stream.fileno(), 1, size - 1) != b"\n":
                 stream.truncate(self.path.read_bytes().rfind(b"\n") + 1)
-            stream.write(_encoded(line).encode())
+            stream.write("".join(map(_encoded, lines)).encode())
             stream.flush()
             os.fsync(stream.fileno())
 

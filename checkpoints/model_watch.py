@@ -9,11 +9,12 @@ from grpo.errors import Damaged, some_of
 
 
 class ModelWatch:
-    def __init__(self, model: SourceModel) -> None:
+    def __init__(self, model: SourceModel, role: str = "base model") -> None:
+        self._role = role
         self._folder, self._files = model.folder, _files_in(model.folder)
         # The run has compared only the model as it was some seconds ago, before it was examined.
         if str(model.folder) == model.name and not _has_fingerprint(model.folder, model.fingerprint):
-            raise Damaged(f"The base model in {model.folder} has changed while the run started. Start it again.")
+            raise Damaged(f"The {role} in {model.folder} has changed while the run started. Start it again.")
 
     def require_unchanged(self) -> None:
         now, then = _files_in(self._folder), self._files
@@ -24,7 +25,7 @@ class ModelWatch:
         }
         if found := [f"{how}: {some_of(names)}" for how, names in changes.items() if names]:
             raise Damaged(
-                f"The base model in {self._folder} is not as it was when the run started ({'; '.join(found)}). "
+                f"The {self._role} in {self._folder} is not as it was when the run started ({'; '.join(found)}). "
                 "Nothing made from it since was kept. Put it back, and the same command goes on."
             )
 

@@ -1,7 +1,7 @@
 """`base-model/`: a run's own folder with the model that it starts from.
 
-A run has one if the given folder may be replaced, is quantized, or would not be read the same way by all libraries.
-Workers, checkpoints and publication then see only an ordinary model.
+A run has one if the given folder may be replaced, is a checkpoint, is quantized, or would not be read the same way by
+all libraries. Workers, checkpoints and publication then see only an ordinary model.
 """
 
 import os
@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from checkpoints.base_model import SourceModel, fingerprint_of
+from checkpoints.checkpoint_model import write_model
 from checkpoints.files import whole_folder
 from checkpoints.model_files import (
     ADAPTER_CONFIG,
@@ -41,6 +42,8 @@ def pin(model: SourceModel, run: Path, config_changes: Mapping[str, Any]) -> Sou
     with whole_folder(run / PINNED) as scratch:
         if model.adapts and model.is_unmerged:
             _write_merged(model, model.adapts, scratch, config_changes)
+        elif model.awaits_conversion and model.checkpoint_dtype:
+            write_model(model.folder.parent, scratch)
         elif model.awaits_conversion:
             _write_dequantized(model.folder, scratch, config_changes)
         else:
@@ -48,7 +51,7 @@ def pin(model: SourceModel, run: Path, config_changes: Mapping[str, Any]) -> Sou
         if model.adapts:
             adapter = model.folder if model.is_unmerged else model.folder / MERGED_ADAPTER
             copy_files({name: adapter / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)}, scratch / MERGED_ADAPTER)
-        if not is_another_runs and _have_changed([model, model.adapts]):
+        if not (is_another_runs or model.checkpoint_dtype) and _have_changed([model, model.adapts]):
             raise BadInput(f"`model.name`: {model.name} was replaced while the run started. Start it again.")
         (scratch / _ORIGIN).write_text(_seal(model, scratch))
     return model.model_copy(update={"folder": run / PINNED})

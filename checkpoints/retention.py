@@ -7,11 +7,15 @@ from grpo.config.recipe import Checkpoint
 
 
 def steps_to_keep(
-    steps: Collection[int], settings: Checkpoint, evaluations: Sequence[Evaluation], milestones: Collection[int] = ()
+    steps: Collection[int],
+    settings: Checkpoint,
+    evaluations: Sequence[Evaluation],
+    milestones: Collection[int] = (),
+    metric: str | None = None,
 ) -> set[int]:
     """Each series of evaluations has a best of its own, as none can be compared with another."""
     series = [[one for one in evaluations if one.series == number] for number in {one.series for one in evaluations}]
-    best = {found.step for one in series if (found := best_of(one, steps))}
+    best = {found.step for one in series if (found := best_of(one, steps, metric))}
     return {*sorted(steps)[-settings.keep :], *_multiples(steps, settings), *best, *milestones} & set(steps)
 
 

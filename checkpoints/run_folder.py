@@ -16,6 +16,7 @@ from checkpoints.journal.journal import Journal
 from checkpoints.line_shapes import flaw_in_event, flaw_in_metrics
 from checkpoints.lines import JsonLines, Line
 from checkpoints.migration import StoredRecipe, migrated
+from checkpoints.solved import SolvedLog
 from checkpoints.store import METRICS, CheckpointStore
 from checkpoints.versions import FORMAT
 from grpo.config.former_defaults import FormerDefaults
@@ -26,7 +27,7 @@ from grpo.config.user_code import digest
 from grpo.errors import BadInput
 from grpo.planning.memory import Fit
 
-Role = Literal["trainer", "generator", "scorer"]
+Role = Literal["trainer", "generator", "teacher", "scorer"]
 State = Literal["running", "completed", "paused", "failed", "cancelled"]
 
 
@@ -92,6 +93,7 @@ class RunRecord(BaseModel):
     """A destination that the user has let this run replace once."""
     versions: dict[str, str] = {}
     model: SourceModel
+    teacher: SourceModel | None = None
     fingerprints: dict[str, str | None]
     """Of the data sets and the reward code."""
     data_commits: dict[str, str] = {}
@@ -118,6 +120,9 @@ class RunFolder:
         self.logs = path / "logs"
         self.functions = path / "functions"
         self.model = path / "model"
+        self.teacher = path / "teacher"
+        self.aside = path / "set-aside"
+        self.solved = SolvedLog(path)
         self.report = path / "report.html"
         self.metrics = JsonLines(path / METRICS, flaw_in_metrics)
         self.events = JsonLines(path / "events.jsonl", flaw_in_event)
@@ -190,7 +195,7 @@ class RunFolder:
         self.events.append({"time": now, "event": event, "message": message, **details})
 
     def set_aside(self, path: Path, reason: object) -> None:
-        target = set_aside(path, self.path / "set-aside")
+        target = set_aside(path, self.aside)
         self.note("set aside", f"{reason} Moved {path.relative_to(self.path)} to {target.relative_to(self.path)}.")
 
     def set_step_aside(self, journal: Journal, step: int, reason: object) -> None:
@@ -207,6 +212,9 @@ class RunFolder:
 
     def is_in_use(self) -> bool:
         return folder_lock(self.path).is_taken()
+
+    def has_vanished(self, record: RunRecord) -> bool:
+        return record.state == "running" and not self.is_in_use()
 
     def in_use_error(self) -> BadInput:
         return BadInput(f"Another process is using the run folder {self.path}. Wait for it, or choose a new `output`.")

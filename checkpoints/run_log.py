@@ -82,7 +82,13 @@ class RunLog:
                 elapsed = awake() - self._step_began - line.get("time/evaluate", 0)
                 # After a resume, some of the stages ran in the process before.
                 # With staleness, a step's groups may have been generated during the steps before.
-                in_turn = ("score", "train", "refit", *([] if self._recipe.rollout.staleness else ["generate"]))
+                in_turn = (
+                    "score",
+                    "teach",
+                    "train",
+                    "refit",
+                    *([] if self._recipe.rollout.staleness else ["generate"]),
+                )
                 line["time/step"] = max(elapsed, sum(line.get(f"time/{stage}", 0) for stage in in_turn))
                 line["time/tokens_per_second"] = line.get("tokens", 0) / line["time/step"]
             if self.metrics and not self._folder.metrics.path.exists():

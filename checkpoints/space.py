@@ -40,15 +40,16 @@ def require_space(plan: Plan, source: SourceModel, folder: RunFolder, *, is_rehe
     least = min(saves, recipe.checkpoint.keep + 1)
     milestones = recipe.steps // recipe.checkpoint.keep_every if recipe.checkpoint.keep_every else 0
     most = min(saves, least + milestones + recipe.data.has_eval)
-    tokens = recipe.steps * recipe.rollout.prompts * recipe.rollout.group * recipe.rollout.max_new_tokens
+    tokens = recipe.steps * recipe.rollout.prompts * recipe.group_size * recipe.rollout.max_new_tokens
     held = sum(file.stat().st_size for file in folder.checkpoints.folder.rglob("*") if file.is_file())
     converted = (
         plan.architecture.parameters * (4 if plan.architecture.stored_as_float32 else 2) * source.awaits_conversion
     )
     available = max(shutil.disk_usage(existing).free + held - converted, 0)
-    to = recipe.publish.to if recipe.publish.enabled else None
+    publishes = recipe.publish.enabled and recipe.steps > 0
+    to = recipe.publish.to if publishes else None
     shares_disk = bool(to and _nearest_existing(_written_in(to)).stat().st_dev == existing.stat().st_dev)
-    published = model * (recipe.publish.enabled + shares_disk)
+    published = model * (publishes + shares_disk)
     # `check` is also of use on a machine that lacks the cluster's storage.
     if recipe.cluster.is_local or not is_rehearsal:
         if least * checkpoint > available:

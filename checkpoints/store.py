@@ -57,6 +57,7 @@ class Manifest(BaseModel):
     """With partial rollouts: the trained groups whose ids are of later steps, and the untrained of earlier ones."""
     versions: dict[str, str]
     model: SourceModel
+    teacher: SourceModel | None = None
     recipe: StoredRecipe
     fingerprints: dict[str, str | None] = {}
     system_prompt: str | None = None

@@ -26,7 +26,12 @@ def program() -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = vars(_parser().parse_args(argv))
+    parser = _parser()
+    parsed, rest = parser.parse_known_args(argv)
+    arguments = vars(parsed)
+    if rest and ("overrides" not in arguments or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    arguments |= {"overrides": arguments["overrides"] + rest} if rest else {}  # Those that follow an option.
     status, message = outcome_of(lambda: run_command(arguments.pop("command"), arguments))
     if message:
         say(f"grpoflow: {message}", file=sys.stderr)
@@ -79,6 +84,9 @@ def _parser() -> argparse.ArgumentParser:
     for sub in (
         command("run", "Train. The same command again resumes."),
         command(
+            "eval", "Evaluate a recipe's model or a checkpoint, without a trainer. The same command again resumes."
+        ),
+        command(
             "check", "Validate a recipe, try its rewards and print its plan. It loads no weights and starts no server."
         ),
     ):
@@ -100,11 +108,22 @@ def _parser() -> argparse.ArgumentParser:
     sub = command("status", "Show where a run stands and why it stopped, or compare several.")
     sub.add_argument("runs", metavar="RUN", type=Path, nargs="+", help="a run folder")
 
-    sub = command("samples", "Show a step's prompts, completions and rewards.")
-    sub.add_argument("run", metavar="RUN", type=Path, help="a run folder")
-    sub.add_argument("--step", type=int, help="default: the latest")
-    sub.add_argument("--groups", type=int, default=4, help="how many prompts to show (default: 4)")
-    sub.add_argument("--eval", dest="evaluation", action="store_true", help="show an evaluation instead")
+    samples = command("samples", "Show a step's prompts, completions and rewards.")
+    rescore = command("rescore", "Run the rewards here on a step's saved samples, and show the scores that differ.")
+    for sub, groups in ((samples, 4), (rescore, None)):
+        sub.add_argument("run", metavar="RUN", type=Path, help="a run folder")
+        sub.add_argument("--step", type=int, help="default: the latest")
+        sub.add_argument("--groups", type=int, default=groups, help=f"how many prompts (default: {groups or 'all'})")
+        sub.add_argument("--eval", dest="evaluation", action="store_true", help="take an evaluation instead")
+        sub.add_argument("--set", dest="data_set", metavar="NAME", help="only the prompts of that data set")
+    rescore.add_argument("overrides", metavar="OVERRIDE", nargs="*", help="such as rewards=[other.py:score]")
+
+    sub = command("clean", "List what runs can do without. With --yes, delete it.")
+    sub.add_argument("runs", metavar="RUN", type=Path, nargs="+", help="a run folder")
+    sub.add_argument("--yes", dest="deletes", action="store_true", help="delete what is listed")
+    sub.add_argument(
+        "--keep-last", dest="keeps_last", action="store_true", help="keep a finished run's last checkpoint"
+    )
 
     sub = command("verify", "Check that a checkpoint or a Hugging Face folder is whole.")
     sub.add_argument("path", metavar="PATH", type=Path, help="one of those, or a run folder for all that it holds")
@@ -114,6 +133,7 @@ def _parser() -> argparse.ArgumentParser:
     sub.epilog = "What is not given is as in the run's recipe."
     sub.add_argument("--to", metavar="DEST", help="a folder, or hf://OWNER/NAME")
     sub.add_argument("--checkpoint", help="of a run: last, best or a step")
+    sub.add_argument("--metric", help="take the checkpoint that is best by this metric, such as eval/aime/pass@8")
     sub.add_argument("--dtype", choices=["auto", "source", "bfloat16", "float16", "float32"], help="auto: as computed")
     sub.add_argument("--shard-megabytes", type=float, metavar="MB", help="size of a safetensors file")
     sub.add_argument("--adapter", action=argparse.BooleanOptionalAction, help="of a LoRA run: the PEFT adapter alone")

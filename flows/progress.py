@@ -13,7 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 from checkpoints.lines import JsonLines, Line
 from checkpoints.run_folder import RunFolder
 from flows.terminal import printable
-from grpo.algorithm.evaluations import Evaluation, training_reward_in_words
+from grpo.algorithm.evaluations import Evaluation, progress_in_words
 from grpo.errors import PermanentError
 from grpo.units import duration
 
@@ -68,13 +68,13 @@ class _Watcher:
 
     def _show(self, new: list[Line]) -> None:
         for one in (Evaluation.of_line(line) for line in new if "eval/series" in line):
-            self._bar.console.print(f"step {one.step}/{self._steps}  {one.name} reward {one.result}")
-        trained = [line for line in self._metrics.recent if line.get("reward/mean") is not None]
+            self._bar.console.print(f"step {one.step}/{self._steps}  {one.name} {one.measure} {one.result}")
+        trained = [line for line in self._metrics.recent if progress_in_words(line)]
         if not trained:
             self._bar.update(self._task, description="first step")
             return
         left = statistics.median(line.get("time/step", 0) for line in trained) * (self._steps - self._step())
-        text = f"reward {training_reward_in_words(trained[-1])}  " + (f"{duration(left)} left" if left else "finishing")
+        text = f"{progress_in_words(trained[-1])}  " + (f"{duration(left)} left" if left else "finishing")
         self._bar.update(self._task, completed=self._step(), description=text)
         if self._bar.disable:
             self._bar.console.print(f"step {self._step()}/{self._steps}  {text}")

@@ -26,6 +26,7 @@ def publish(
     shard_megabytes: float | None = None,
     adapter: bool | None = None,
     replace: bool = False,
+    metric: str | None = None,
 ) -> Publication:
     """Publishes a Hugging Face model that is sure to load. What is left empty is as in the run's recipe.
 
@@ -38,14 +39,25 @@ def publish(
         shard_megabytes: The size of a safetensors file.
         adapter: Of a LoRA run, publish the PEFT adapter instead of the merged model.
         replace: Let the destination lose a model that this run did not publish.
+        metric: Publish the checkpoint that is best by this metric, such as eval/aime/pass@8.
     """
     if shard_megabytes is not None and not 0 < shard_megabytes < float("inf"):
         raise BadInput("The size of a shard, in megabytes, must be above 0.")
     workdir = working_folder()
     place = to if not to or "://" in to else str((workdir / Path(to).expanduser()).resolve())
-    options = {"dtype": dtype, "private": private, "shard_megabytes": shard_megabytes, "adapter": adapter}
+    options = {
+        "dtype": dtype,
+        "private": private,
+        "shard_megabytes": shard_megabytes,
+        "adapter": adapter,
+        "metric": metric,
+    }
     given = {key: value for key, value in (*options.items(), ("replace", replace)) if value is not None}
-    choice = None if checkpoint is None else str(checkpoint)
+    if metric and checkpoint not in (None, "best"):
+        raise BadInput(
+            "A metric says which checkpoint is the best, so it does not go with another choice of checkpoint."
+        )
+    choice = "best" if metric else None if checkpoint is None else str(checkpoint)
     publication: Publication = retryable(publish_folder, Recovery())(
         workdir / Path(path).expanduser(), place or None, choice, given
     )

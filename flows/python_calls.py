@@ -37,6 +37,8 @@ def _run(request: dict[str, Any], scratch: Path, on_output: Callable[[str], None
     if (recipe := request["recipe"]) is None:
         (scratch / "recipe.yaml").write_text("{}")
         recipe = str(scratch / "recipe.yaml")
+    if command == "eval":
+        request["overrides"].append(("steps", 0))
     overrides = _with_functions_in(scratch, request)
     if command != "check":
         output = Path(recipe if command == "resume" else load_recipe(recipe, overrides).output).resolve()

@@ -14,7 +14,7 @@ from tasks.opening import open_run
 from tasks.publication import publish
 from tasks.reservation import pausing_with_the_job, reserved_workers, stay_within_time_limit
 from tasks.run import Run
-from tasks.steps import checkpoint, commit, evaluate, generate, refit, score, train
+from tasks.steps import checkpoint, commit, evaluate, generate, refit, score, teach, train
 
 
 @dataclass(frozen=True)
@@ -27,14 +27,14 @@ class RunSummary:
     """Why, if the run stopped short of its end for a time limit."""
 
 
-class _DiscreetFlow(DurableFlow):
+class DiscreetFlow(DurableFlow):
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
         """What Prefect stores and shows. The flow itself gets the overrides as they were given."""
         shown = [*map(redacted_override, parameters.get("overrides", ()))]
         return super().serialize_parameters(parameters | {"overrides": shown})
 
 
-@partial(_DiscreetFlow, name="grpo")
+@partial(DiscreetFlow, name="grpo")
 def grpo(recipe: str, overrides: Sequence[str] = ()) -> RunSummary:
     """Post-trains a language model with GRPO. Running or retrying it again resumes.
 
@@ -42,6 +42,10 @@ def grpo(recipe: str, overrides: Sequence[str] = ()) -> RunSummary:
         recipe: A YAML file, or a built-in name such as quickstart.
         overrides: Changes to the recipe, such as optimizer.lr=1e-6.
     """
+    return run_recipe(recipe, overrides)
+
+
+def run_recipe(recipe: str, overrides: Sequence[str]) -> RunSummary:
     workdir = working_folder()
     settings = load_recipe(recipe, overrides, workdir=workdir, output_suffix=output_suffix())
     with open_run(settings, home_of(recipe, workdir)) as run, Display(run) as display, pausing_with_the_job(run):
@@ -60,6 +64,8 @@ def _train(run: Run, display: Display) -> None:
                 generate(run, workers, step=step)
                 score(run, workers, step=step)
             if step:  # Step 0 is only the first evaluation.
+                if run.rollouts.lacking_teacher_scores(step):
+                    teach(run, workers, step=step)
                 train(run, workers, step=step)
                 if run.schedule.generates_ahead_at(step):  # With staleness, they were sampled meanwhile.
                     generate(run, workers, step=step + 1)

@@ -5,7 +5,7 @@ may well be those of the caller's own modules.
 """
 
 from grpoflow import rewards, sandbox
-from grpoflow.commands import check, publish, resume, train
+from grpoflow.commands import check, evaluate, publish, resume, train
 from grpoflow.errors import BadInput, Error, Failed, Paused
 from grpoflow.run import Run, open
 
@@ -16,6 +16,7 @@ __all__ = [
     "Paused",
     "Run",
     "check",
+    "evaluate",
     "open",
     "publish",
     "resume",

@@ -22,6 +22,11 @@ def train(recipe: Place | Settings, overrides: Settings | None = None) -> Run:
     return Run(call(_request("run", recipe, overrides)).result)
 
 
+def evaluate(recipe: Place | Settings, overrides: Settings | None = None) -> Run:
+    """Evaluates the recipe's `model.name` without a trainer. The results are step 0 of the returned run."""
+    return Run(call(_request("eval", recipe, overrides)).result)
+
+
 def resume(run: Run | Place, overrides: Settings | None = None) -> Run:
     """Goes on with a run folder and the settings stored in it."""
     return Run(call(_request("resume", _path(run), overrides)).result)
@@ -42,6 +47,7 @@ def publish(
     adapter: bool | None = None,
     private: bool | None = None,
     replace: bool = False,
+    metric: str | None = None,
 ) -> None:
     """Publishes a run, a checkpoint or a model folder. What is not given is as in the run's recipe."""
     arguments: dict[str, Any] = {
@@ -49,6 +55,7 @@ def publish(
         "to": to and os.fspath(to),
         "checkpoint": checkpoint,
         "dtype": dtype,
+        "metric": metric,
     }
     arguments |= {"shard_megabytes": shard_megabytes, "adapter": adapter, "private": private, "replace": replace}
     call({"command": "publish", "arguments": arguments})

@@ -8,6 +8,7 @@ from typing import Any
 from grpoflow.rewards import recipe_entry
 from grpoflow.standalone import is_importable, is_installed, standalone_source
 
+_SINGLE_FUNCTIONS = ("environment", "environment.name", "agent", "agent.name", "algorithm.advantage", "algorithm.loss")
 FOLDER = "{functions}"
 """Stands for the folder that the flow's process puts the files in."""
 
@@ -19,11 +20,15 @@ class FunctionFiles:
 
     def named(self, key: str, value: Any) -> Any:
         """A setting's value, with names in place of the functions in it."""
+        if key in ("data", "algorithm") and isinstance(value, Mapping):
+            return {name: self.named(f"{key}.{name}", own) for name, own in value.items()}
+        if key in ("data.train", "data.eval") and isinstance(value, list | tuple):
+            return [{k: self.named(k, v) for k, v in one.items()} if isinstance(one, Mapping) else one for one in value]
         if key in ("rewards", "tools") and isinstance(value, list | tuple):
             return [*map(self._entry, value)]
         if key in ("rewards", "tools") and (callable(value) or isinstance(value, Mapping)):
             return [self._entry(value)]
-        return self._entry(value) if key in ("environment", "environment.name", "agent", "agent.name") else value
+        return self._entry(value) if key in _SINGLE_FUNCTIONS else value
 
     def _entry(self, entry: Any) -> Any:
         if isinstance(entry, Mapping) and callable(entry.get("name")):

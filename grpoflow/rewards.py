@@ -75,5 +75,11 @@ def code(
     return _built_in(reward, "code", **args)
 
 
+def reward_model(model: str, revision: str | None = None, label: str | None = None) -> Callable[..., float]:
+    """A reward from `completion`, `messages` and `transcript`: what a sequence classifier gives the conversation."""
+    reward: Callable[..., float] = _rewards().reward_model(model, revision, label)
+    return _built_in(reward, "reward_model", model=model, revision=revision, label=label)
+
+
 def _rewards() -> ModuleType:
     return internal("grpo.rewards.built_in")

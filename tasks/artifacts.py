@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from checkpoints.history import breaks_in, evaluations_of
 from checkpoints.report.charts import reward_chart
 from checkpoints.run_folder import Publication
+from grpo.algorithm.results_table import results_table
 from tasks.run import Run
 from tasks.server_link import Artifact
 
@@ -17,7 +18,7 @@ _CHARACTERS = 600
 
 def artifacts_of(run: Run) -> Iterator[Artifact]:
     step, steps = run.log.record.step, run.recipe.steps
-    yield Artifact("progress", 100 * step / steps, f"Step {step} of {steps}")
+    yield Artifact("progress", 100 * step / steps if steps else 100 * len(run.log.metrics), f"Step {step} of {steps}")
     evaluations = evaluations_of(run.folder, run.log.metrics)
     if curve := reward_chart(run.log.metrics, evaluations, breaks_in(run.folder, evaluations), 640, 320):
         image = base64.b64encode(curve.encode()).decode()
@@ -28,13 +29,19 @@ def artifacts_of(run: Run) -> Iterator[Artifact]:
             for rank in run.log.record.placement
         ]
         yield Artifact("table", json.dumps(ranks), "Placement")
-    if entry := run.folder.rollouts.entry(step):
-        rows = [
-            {"prompt": as_text(group.prompt), "completion": as_text(first.transcript), "reward": first.score.total}
-            for group in run.folder.rollouts.read_groups(entry.groups[:_SAMPLES])
+    if evaluations and (evaluations[-1].is_detailed or not steps):
+        heading, *results = results_table(evaluations[-1])
+        rows = [dict(zip(heading, map(as_text, row), strict=True)) for row in results]
+        yield Artifact("table", json.dumps(rows), f"Evaluation of step {evaluations[-1].step}")
+    journal = run.folder.rollouts if steps else run.folder.evaluations
+    if entry := journal.entry(step):
+        samples = [
+            ({"set": as_text(group.set)} if group.set else {})
+            | {"prompt": as_text(group.prompt), "completion": as_text(first.transcript), "reward": first.score.total}
+            for group in journal.read_groups(entry.from_each_set(_SAMPLES))
             for first in group.completions[:1]
         ]
-        yield Artifact("table", json.dumps(rows), f"Samples of step {step}")
+        yield Artifact("table", json.dumps(samples), f"Samples of step {step}")
 
 
 def links_to(publications: Sequence[Publication]) -> Artifact:

@@ -11,9 +11,14 @@ from checkpoints.journal.entry import Entry, Stamp, StoredGroup
 from checkpoints.journal.journal import Journal
 from checkpoints.run_folder import RunFolder
 from checkpoints.run_log import RunLog
+from grpo.algorithm.batch import training_batch
+from grpo.algorithm.estimates import passes
+from grpo.algorithm.metrics import rollout_metrics
+from grpo.algorithm.order import ProblemOrder, Resting, RestingOrder, SetShare
 from grpo.algorithm.rollouts import Assignment, GroupId, Sampling
-from grpo.algorithm.seeding import ProblemOrder, evaluation_seed, sampling_seed
-from grpo.data.data_set import DataSet
+from grpo.algorithm.seeding import evaluation_seed, sampling_seed
+from grpo.data.mixture import Mixture
+from grpo.data.problems import Split
 from grpo.errors import Damaged
 from grpo.planning.intake import Intake, Wave
 from grpo.planning.schedule import Schedule, in_waves
@@ -24,7 +29,8 @@ class Batches(ABC):
     """One batch a step, in one journal."""
 
     journal: Journal
-    data: DataSet
+    data: Mixture
+    split: Split
     sampling: Sampling
     settings: str
     """The fingerprint of the settings that the entries must have been made with."""
@@ -50,6 +56,19 @@ class Batches(ABC):
     @abstractmethod
     def is_applied(self, step: int) -> bool:
         """Whether the run has used the batch, which then stays as it is."""
+
+    @abstractmethod
+    def for_the_teacher(self, entry: Entry) -> list[StoredGroup]:
+        """The groups that need a teacher's log-probabilities."""
+
+    @cached_property
+    def are_given(self) -> bool:
+        """Whether the completions come from the data."""
+        return self._recipe.has_given_replies(self.split)
+
+    def lacking_teacher_scores(self, step: int) -> list[StoredGroup]:
+        entry = self.entry(step) if self._recipe.teacher else None
+        return [group for group in self.for_the_teacher(entry) if not group.summary.has_teacher_scores] if entry else []
 
     def entry(self, step: int) -> Entry | None:
         """Sets aside an entry that is damaged, or comes from other settings."""
@@ -115,7 +134,7 @@ class Batches(ABC):
         return Assignment(group, at, self.data[at], self.seed(group))
 
     def scoring_context(self, step: int) -> ScoringContext:
-        return ScoringContext(step, self._recipe.steps, self.sampling.max_new_tokens)
+        return self._schedule.scoring_context(step, len(self.data), self.split == "eval")
 
     def _sampled_together(self, step: int) -> Sequence[int]:
         """The steps from this one on that one version of the policy samples."""
@@ -123,17 +142,52 @@ class Batches(ABC):
 
     @cached_property
     def _environment(self) -> str | None:
-        return self._inputs.environment_code.fingerprint
+        return self._inputs.turn_code.fingerprint
 
 
 class TrainingBatches(Batches):
+    split = "train"
+
     def __init__(self, inputs: Inputs, survey: Survey, folder: RunFolder, log: RunLog) -> None:
         super().__init__(inputs, survey, folder, log)
         self.journal, self.data, self.settings = folder.rollouts, inputs.data.train, survey.plan.fingerprint
-        self.sampling, recipe = self._schedule.training_sampling, inputs.recipe
-        self._order = ProblemOrder(
-            recipe.seed, recipe.rollout.prompts, len(self.data), survey.examined["train"].too_long
-        )
+        self.sampling = self._schedule.training_sampling
+        self._solved = folder.solved.read() if self._recipe.data.rest_solved else {}
+
+    @cached_property
+    def _order(self) -> ProblemOrder:
+        recipe, too_long = self._recipe, self._survey.examined["train"].too_long
+        sets = [
+            SetShare(len(data), one.weight, one.id.name) for data, one in zip(self.data.sets, recipe.sets, strict=False)
+        ]
+        if not recipe.data.rest_solved:
+            return ProblemOrder(recipe.seed, recipe.rollout.prompts, sets, too_long)
+        resting = Resting(recipe.data.rest_solved, 1 + recipe.rollout.staleness, self._solved_in)
+        return RestingOrder(recipe.seed, recipe.rollout.prompts, sets, too_long, resting)
+
+    def _solved_in(self, step: int) -> list[int]:
+        return self._solved.get(step, []) if self._schedule.trains_at(step) else []
+
+    def note_solved(self, step: int, entry: Entry) -> None:
+        """Before the step counts as applied, since later prompts follow from this."""
+        if isinstance(self._order, RestingOrder):
+            marks = {one.id.name: one.pass_marks for one in self._recipe.sets_of("train")}
+            failed = {
+                g.problem_index
+                for g in entry.summaries
+                if not all(passes(c.score, marks[g.set]) for c in g.completions)
+            }
+            self._solved[step] = sorted({group.problem_index for group in entry.summaries} - failed)
+            self._folder.solved.add(step, self._solved[step])
+            self._order.results_changed(step)
+
+    def metrics_of(self, step: int, entry: Entry) -> dict[str, float | None]:
+        rested = {"rested": self._order.passed_over(step)} if self._recipe.data.rest_solved else {}
+        return rollout_metrics(entry.summaries, are_given=self.are_given) | rested
+
+    def for_the_teacher(self, entry: Entry) -> list[StoredGroup]:
+        chosen = {summary.id for summary in training_batch(entry.summaries, self._recipe)}
+        return [group for group in entry.groups if group.summary.id in chosen]
 
     def are_needed(self, step: int) -> bool:
         """Whether `generate` or `score` has work to do before the step can be trained."""
@@ -147,6 +201,7 @@ class TrainingBatches(Batches):
         """With the scores that it was trained with, whatever the rewards are now."""
         entry = self.entry(step)
         is_whole = entry is not None and entry.stamp.scored == len(entry.groups) and not self.has_gaps(step)
+        is_whole = is_whole and not self.lacking_teacher_scores(step)
         return is_whole if self._schedule.trains_at(step) else entry is None
 
     def out_of_turn(self, step: int) -> frozenset[GroupId]:
@@ -169,10 +224,6 @@ class TrainingBatches(Batches):
     def is_applied(self, step: int) -> bool:
         return step <= self._log.record.step
 
-    def scoring_context(self, step: int) -> ScoringContext:
-        epoch = (step - 1) * self._recipe.rollout.prompts / len(self.data)
-        return ScoringContext(step, self._recipe.steps, self.sampling.max_new_tokens, epoch)
-
     def _sampled_together(self, step: int) -> Sequence[int]:
         later = takewhile(lambda own: self.version(own) == self.version(step), range(step, self._recipe.steps + 1))
         versions = {
@@ -188,15 +239,19 @@ class TrainingBatches(Batches):
 
 
 class EvaluationBatches(Batches):
+    split = "eval"
+
     def __init__(self, inputs: Inputs, survey: Survey, folder: RunFolder, log: RunLog) -> None:
         super().__init__(inputs, survey, folder, log)
-        assert inputs.data.eval
         self.journal, self.data, self.settings = (
             folder.evaluations,
             inputs.data.eval,
             survey.plan.evaluation_fingerprint,
         )
         self.sampling = self._schedule.evaluation_sampling
+
+    def for_the_teacher(self, entry: Entry) -> list[StoredGroup]:
+        return entry.groups if self._recipe.evaluates_by_loss else []
 
     def current_round(self, step: int) -> list[GroupId]:
         skipped = set(self._survey.examined["eval"].too_long)

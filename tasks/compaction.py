@@ -106,7 +106,10 @@ class Compactions:
 
 
 def _is_final(step: _Step) -> bool:
-    return step.batches.is_applied(step.number) or step.batches.are_generated_and_scored(step.number)
+    batches, number = step.batches, step.number
+    return batches.is_applied(number) or (
+        batches.are_generated_and_scored(number) and not batches.lacking_teacher_scores(number)
+    )
 
 
 def _entry(step: _Step) -> Entry | None:

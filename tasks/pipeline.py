@@ -7,14 +7,18 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
+from checkpoints.files import writing_to
 from checkpoints.journal.backlog import Placed
 from checkpoints.journal.entry import Stamp
+from checkpoints.journal.handouts import new_handouts, write_handouts
 from checkpoints.journal.snapshots import Snapshot
 from gpu.cluster.context import RunContext
 from gpu.generators.dispatch import Commit, Generation, Occupancy
+from gpu.generators.jobs import GenerationJob
 from gpu.generators.partial_dispatch import PartialGeneration
 from gpu.scorers.dispatch import Scorers, Scoring
 from gpu.workers.manager import WorkerManager
+from gpu.workers.teachers import teacher_scores
 from grpo.algorithm.rollouts import GroupId
 from grpo.clock import awake
 from tasks.batches import Batches
@@ -53,6 +57,9 @@ class Pipeline:
 
     def generate(self, batches: Batches, step: int) -> None:
         """Waits until the step's round is committed."""
+        if batches.are_given:
+            self._write_demonstrations(batches, step)
+            return
         if (running := self._generations.get(batches)) and batches.lacking(step) and not running.lacks_groups(step):
             self.end_generating(batches)  # The journal has lost a group since it began.
         self.begin_generating(batches, step)
@@ -80,6 +87,19 @@ class Pipeline:
         for warning in scoring.outcome.warnings:
             self._run.log.warn(warning)
 
+    def teach(self, batches: Batches, step: int) -> None:
+        """Waits until the teacher has scored all that needs it."""
+        if not ((groups := batches.lacking_teacher_scores(step)) and (teacher := self._run.inputs.teacher)):
+            return
+        began, folder, entry = awake(), batches.journal.commits(step), batches.entry(step)
+        assert entry
+        with writing_to(folder):
+            folder.mkdir(exist_ok=True)
+        self._compactions.expect(batches, step)
+        scored = teacher_scores(self._manager, teacher.folder, folder, groups, entry.stamp)
+        self._run.require_the_same_model()
+        batches.journal.add_commit(step, scored, entry.stamp, awake() - began, "teach")
+
     def take_occupancy(self) -> dict[str, float]:
         """The metric, for the rollouts that were decoded since the last call."""
         counts = self._occupancy
@@ -91,6 +111,18 @@ class Pipeline:
         """Drops the work under way, once the workers are released. What they have finished is in the journal."""
         self._generations, self._scorings, self._scorers = {}, {}, Scorers(self._manager, self._context)
 
+    def _write_demonstrations(self, batches: Batches, step: int) -> None:
+        if not (missing := batches.missing(step)):
+            return
+        began, is_held_out = awake(), batches is not self._run.rollouts
+        job = GenerationJob(
+            new_handouts(batches.journal.commits(step), "assignments"), batches.stamp(step), batches.sampling
+        )
+        positions = write_handouts(job.assignments, map(batches.assignment, missing))
+        groups = self._recovery.write_demonstrations(job, positions, with_logprobs=is_held_out)
+        self._compactions.expect(batches, step)
+        batches.journal.add_commit(step, groups, job.stamp, awake() - began)
+
     def _training_early(self, batches: Batches, step: int) -> AbstractContextManager[None]:
         def offer() -> None:
             if scoring := self._scorings.get((batches, step)):
@@ -101,7 +133,7 @@ class Pipeline:
 
     def _scoring(self, batches: Batches, step: int) -> Scoring:
         if (batches, step) not in self._scorings:
-            unscored, rewards = batches.unscored(step), self._run.recipe.rewards
+            unscored, rewards = batches.unscored(step), self._run.inputs.rewards.by_label
             completions = (len(unscored) + batches.lacking(step)) * batches.sampling.completions
             self._compactions.expect(batches, step)
             folder, context = batches.journal.commits(step), batches.scoring_context(step)

@@ -14,7 +14,7 @@ from tasks.stage import stage
 @stage
 def publish(run: Run) -> None:
     settings, folder = run.recipe.publish, run.folder
-    if not settings.enabled or (run.log.record.state == "completed" and folder.model.exists()):
+    if not (settings.enabled and run.recipe.steps) or (run.log.record.state == "completed" and folder.model.exists()):
         return
     from checkpoints.publishing.delivery import deliver
     from checkpoints.publishing.origins import from_run

@@ -7,7 +7,8 @@ from checkpoints.journal.journal import Journal
 from checkpoints.line_shapes import flaw_in_metrics
 from checkpoints.lines import JsonLines, Line
 from checkpoints.store import METRICS, read_manifest
-from grpo.algorithm.evaluations import conditions, evaluation_metrics
+from grpo.algorithm.evaluation_metrics import evaluation_metrics
+from grpo.algorithm.evaluations import conditions
 from grpo.algorithm.metrics import rollout_metrics
 from grpo.errors import Damaged
 from tasks.run import Run
@@ -48,12 +49,12 @@ def _stored_in_checkpoints(run: Run) -> dict[int, Line]:
 def _from_the_journal(run: Run, step: int) -> Line:
     line: Line = {"skipped": True} if step in run.recipe.skip_steps else {}
     if entry := _scored_entry(run.folder.rollouts, step):
-        line |= rollout_metrics(entry.summaries)
+        line |= rollout_metrics(entry.summaries, are_given=run.recipe.algorithm.is_supervised)
     # Which settings an evaluation had is known only if they were always the same.
     if run.log.record.evaluation_series == [conditions(run.recipe, run.inputs.fingerprints)] and (
         entry := _scored_entry(run.folder.evaluations, step)
     ):
-        line |= evaluation_metrics(entry.summaries, 0, run.inputs.data.trained_on)
+        line |= evaluation_metrics(entry.summaries, 0, run.inputs.data.trained_on, run.recipe)
     return line
 
 

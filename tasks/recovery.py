@@ -4,9 +4,10 @@ Usually they are there already. After a death it means: start new processes, loa
 the journal's steps since, refit. That is the only recovery there is, and it also serves resume and Retry.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from checkpoints.journal.entry import StoredGroup
+from gpu.generators.jobs import GenerationJob
 from gpu.refit.coordination import ModelWorkerGroup
 from gpu.workers.manager import WorkerManager
 from gpu.workers.policy import PolicyWorkers
@@ -21,15 +22,17 @@ class Recovery:
     def __init__(self, run: Run, manager: WorkerManager, saves: Saves) -> None:
         self._run, self._manager, self._saves = run, manager, saves
         self._policy = PolicyWorkers(manager, run.plan, self._after_early_fault)
+        self._has_trainers = "trainer" in run.plan.roles
 
     def start(self) -> None:
         """Starts all workers. The trainers may find a checkpoint damaged, and the run then goes back further."""
-        self._manager.fill("trainer", "generator", "scorer")
-        saved = self._run.folder.checkpoints.steps()
-        version = self._start_trainers()
-        if saved != self._run.folder.checkpoints.steps():
-            keep_what_can_be_replayed(self._run, version)
-        prune_checkpoints(self._run)
+        self._manager.fill("trainer", "generator", "teacher", "scorer")
+        if self._has_trainers:
+            saved = self._run.folder.checkpoints.steps()
+            version = self._start_trainers()
+            if saved != self._run.folder.checkpoints.steps():
+                keep_what_can_be_replayed(self._run, version)
+            prune_checkpoints(self._run)
         self._policy.start_engines()
         self._run.require_the_same_model()
 
@@ -42,13 +45,29 @@ class Recovery:
     def refit(self, version: int) -> None:
         """Lost engines are replaced here."""
         self._manager.fill("trainer", "generator")
-        self._start_trainers()
+        if self._has_trainers:
+            self._start_trainers()
         self._policy.start_engines()
-        if len(self._policy.engines_with(version)) < self._run.plan.engines:
+        if self._has_trainers and len(self._policy.engines_with(version)) < self._run.plan.engines:
             self._bring_trainers_to(version)
             self._policy.start_engines()  # If they share the trainers' processes, which may be new.
             self._policy.refit()
         self._run.require_the_same_model()
+
+    def write_demonstrations(
+        self, job: GenerationJob, positions: Sequence[int], *, with_logprobs: bool
+    ) -> list[StoredGroup]:
+        if with_logprobs:
+            self._bring_trainers_to(job.stamp.version)
+        else:
+            self._start_trainers()
+        try:
+            return self._policy.write_demonstrations(
+                job, positions, self._run.survey.tools, with_logprobs=with_logprobs
+            )
+        except MicrobatchTooLarge:
+            self._learn_microbatch_limit(self._policy.plan.fit.microbatch_tokens // 2)
+            raise
 
     def train_early(self, step: int, scored: Collection[StoredGroup]) -> None:
         self._policy.train_early(step, self._run.folder.rollouts.folder, scored)

@@ -54,7 +54,9 @@ def reconcile(run: Run) -> None:
     protect_secrets(folder, run.log.record, run.recipe)
     if inputs.recipe.steps not in steps or inputs.model.awaits_conversion:
         run.inputs = replace(inputs, model=pin(inputs.model, folder.path, run.survey.config_changes))
-        run.log.update(model=run.inputs.model)
+        teacher = inputs.teacher and pin(inputs.teacher, folder.teacher, run.survey.teacher_config_changes)
+        run.inputs = replace(run.inputs, teacher=teacher)
+        run.log.update(model=run.inputs.model, teacher=teacher)
     if not is_new:
         folder.note("resumed", f"Resumed after step {earlier.step}.", step=earlier.step)
     _note_changes(run, changed)
@@ -103,6 +105,8 @@ def _branch(run: Run) -> None:
     shift = -1 if manifest.format == 1 else 0
     run.log.replace_metrics(completed_lines(parent, [*history, manifest.metrics], shift))
     run.folder.checkpoints.protect_secrets()
+    if manifest.fingerprints.get("data.train") == run.inputs.fingerprints["data.train"]:
+        run.folder.solved.copy_from(parent.solved, manifest.step)
     run.log.update(step=manifest.step, evaluation_series=_with_current_series(manifest.evaluation_series, run.inputs))
     run.folder.note("branched", f"Branched from {origin}.", step=manifest.step)
     code = changed_code(manifest.fingerprints, run.inputs) if manifest.fingerprints else {}

@@ -30,7 +30,7 @@ class Run:
         self.log = RunLog(folder, record, self.recipe)
         self.schedule, self.clock = Schedule(self.recipe), RunClock(self.recipe.recovery.timeouts.run)
         self.cancellation = threading.Event()
-        self._model_watch: ModelWatch | None = None
+        self._model_watches: list[ModelWatch] = []
 
     @cached_property
     def survey(self) -> Survey:
@@ -56,12 +56,13 @@ class Run:
         return self.schedule.remaining_steps(self.log.metrics, self.folder.checkpoints.steps())
 
     def watch_the_model(self) -> None:
-        self._model_watch = ModelWatch(self.inputs.model)
+        models = {"base model": self.inputs.model, "teacher": self.inputs.teacher}
+        self._model_watches = [ModelWatch(model, role) for role, model in models.items() if model]
 
     def require_the_same_model(self) -> None:
         """After anything has read its files."""
-        if self._model_watch:
-            self._model_watch.require_unchanged()
+        for watch in self._model_watches:
+            watch.require_unchanged()
 
     def require_to_go_on(self) -> None:
         require_held(self.folder.path)

@@ -149,6 +149,7 @@ class Saves:
 def prune_checkpoints(run: Run) -> None:
     """Deletes the checkpoints that are not to be kept, and then trims the journal to its size limit."""
     store, evaluations = run.folder.checkpoints, evaluations_of(run.folder, run.log.metrics)
-    store.keep_only(steps_to_keep(store.steps(), run.recipe.checkpoint, evaluations, run.log.record.milestones))
+    milestones, metric = run.log.record.milestones, run.recipe.publish.metric
+    store.keep_only(steps_to_keep(store.steps(), run.recipe.checkpoint, evaluations, milestones, metric))
     if limit := run.recipe.journal.max_gigabytes:
         prune([run.folder.rollouts, run.folder.evaluations], store.steps(), limit * GB)

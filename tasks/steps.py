@@ -2,8 +2,9 @@
 
 from prefect import get_run_logger
 
-from grpo.algorithm.evaluations import conditions, evaluation_metrics
-from grpo.algorithm.metrics import rollout_metrics, stall_warning
+from grpo.algorithm.evaluation_metrics import evaluation_metrics
+from grpo.algorithm.evaluations import conditions
+from grpo.algorithm.metrics import stall_warning
 from grpo.clock import awake
 from tasks.run import Run
 from tasks.stage import stage
@@ -23,6 +24,12 @@ def score(run: Run, workers: Workers, *, step: int) -> None:
 
 
 @stage
+def teach(run: Run, workers: Workers, *, step: int) -> None:
+    """Adds the teacher's log-probabilities to the step's rollouts."""
+    workers.pipeline.teach(run.rollouts, step)
+
+
+@stage
 def train(run: Run, workers: Workers, *, step: int) -> None:
     if run.log.record.step >= step:
         return
@@ -33,7 +40,8 @@ def train(run: Run, workers: Workers, *, step: int) -> None:
     seconds = awake() - began - trained["time/refit"] - trained.get("time/checkpoint", 0)
     metrics: dict[str, object] = {**trained, "time/train": seconds, **workers.pipeline.take_occupancy()}
     if entry := run.rollouts.entry(step):
-        metrics |= rollout_metrics(entry.summaries)
+        metrics |= run.rollouts.metrics_of(step, entry)
+        run.rollouts.note_solved(step, entry)
         metrics |= {f"time/{name}": seconds for name, seconds in entry.stamp.seconds.items()}
     else:
         metrics["skipped"] = True
@@ -63,24 +71,27 @@ def evaluate(run: Run, workers: Workers, *, step: int) -> None:
     began = awake()
     workers.pipeline.generate(run.evaluations, step)
     workers.pipeline.score(run.evaluations, step)
+    workers.pipeline.teach(run.evaluations, step)
     workers.compactions.begin()
     entry = run.evaluations.entry(step)
     assert entry
     series = run.log.record.evaluation_series.index(conditions(run.recipe, run.inputs.fingerprints))
-    run.log.measure(evaluation_metrics(entry.summaries, series, run.inputs.data.trained_on))
+    run.log.measure(evaluation_metrics(entry.summaries, series, run.inputs.data.trained_on, run.recipe))
     run.log.measure({"time/evaluate": awake() - began})
 
 
 @stage
 def commit(run: Run, workers: Workers, *, step: int) -> None:
     """Writes the step's metrics. The last step also waits for its checkpoint."""
-    if run.log.finish_step(step) and (warning := stall_warning(run.log.metrics)):
+    needs_spread = not (run.recipe.teacher or run.recipe.algorithm.advantage)
+    if run.log.finish_step(step) and needs_spread and (warning := stall_warning(run.log.metrics)):
         run.log.warn(warning)
     workers.saves.add_results(step)
     run.require_gates_to_hold()
     workers.compactions.clean_up()
     if is_last := step == run.recipe.steps:
-        workers.recovery.begin_save(step)  # In case its trainer has died since.
+        if step:
+            workers.recovery.begin_save(step)  # In case its trainer has died since.
         workers.compactions.finish()
         run.folder.rollouts.backlog.remove()
     workers.saves.finish(wait=is_last)

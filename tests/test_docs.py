@@ -22,13 +22,15 @@ def choices(annotation):
 def recipe_page():
     rows = ["| Key | Default | Meaning |", "|---|---|---|"]
     for key, field in recipe_fields():
-        if any(other.startswith(f"{key}.") for other, _ in recipe_fields()):
+        is_a_section = not field.description and any(other.startswith(f"{key}.") for other, _ in recipe_fields())
+        if is_a_section or re.match(r"data\.(eval\.|train\.\w+\.)", key):  # Those repeat other rows.
             continue
         assert field.description, key
         default = "" if field.is_required() else f"`{json.dumps(field.default).strip(chr(34))}`"
         options = choices(field.annotation)
         listed = f" One of {', '.join(f'`{option}`' for option in options)}." if len(options) > 1 else ""
-        rows.append(f"| `{key.replace('rewards.', 'rewards[].')}` | {default} | {field.description}{listed} |")
+        shown = re.sub(r"^(rewards|data\.train)\.", r"\1[].", key)
+        rows.append(f"| `{shown}` | {default} | {field.description}{listed} |")
     return "".join(RECIPE_PAGE.read_text().partition("-->\n")[:2]) + "\n" + "\n".join(rows) + "\n"
 
 

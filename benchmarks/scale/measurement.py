@@ -83,8 +83,8 @@ def measure(folder: Path, ranks: int, groups: int, tokens: int, steps: int = 2) 
 
 
 def _survey(inputs: Inputs) -> Survey:
-    examined = {"train": Examined(len(inputs.data.train), [], 100)}
-    return Survey(make_plan(inputs.recipe, _HARDWARE, _MODEL, 100), examined, "", [], [])
+    examined = Examined(len(inputs.data.train), [], 100)
+    return Survey(make_plan(inputs.recipe, _HARDWARE, _MODEL, 100), {"train": examined}, {}, [], [])
 
 
 def _write_project(folder: Path, ranks: int, groups: int, tokens: int, steps: int) -> Path:

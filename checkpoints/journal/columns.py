@@ -11,15 +11,19 @@ import pyarrow as pa
 from grpo.algorithm.rollouts import TOKEN_ARRAYS, Completion, Episode, Group, GroupId, Score
 
 _PART = "reward/"
-OPTIONAL = ("images", "experts", "parents", "episode", "begins_in_reasoning")
+_OPTIONAL_ARRAYS = {"parents": pa.int32(), "teacher_logprobs": pa.float32()}
+EXTRACTED = "extracted"
+OPTIONAL = ("images", "experts", "parents", "teacher_logprobs", "episode", "begins_in_reasoning", EXTRACTED)
 """Columns that a file has only if one of its groups needs them."""
 
 
 def optional_columns(group: Group) -> set[str]:
-    of_completions = (any(getattr(c, name) for c in group.completions) for name in OPTIONAL[3:])
-    branches = any(c.parents is not None for c in group.completions)
-    needed = group.images, group.prompt_experts is not None, branches, *of_completions
-    return {name for name, is_needed in zip(OPTIONAL, needed, strict=True) if is_needed}
+    completions = group.completions
+    needed = {name: any(getattr(c, name) for c in completions) for name in ("episode", "begins_in_reasoning")}
+    needed |= {name: any(getattr(c, name) is not None for c in completions) for name in _OPTIONAL_ARRAYS}
+    needed |= {"images": bool(group.images), "experts": group.prompt_experts is not None}
+    needed[EXTRACTED] = any(c.score.answer is not None for c in completions)
+    return {name for name, is_needed in needed.items() if is_needed}
 
 
 def to_table(group: Group, optional: Collection[str], labels: Collection[str]) -> pa.Table:
@@ -27,6 +31,7 @@ def to_table(group: Group, optional: Collection[str], labels: Collection[str]) -
     completions, count = group.completions, len(group.completions)
     columns = {
         **{key: pa.array([value] * count, pa.int32()) for key, value in group.id._asdict().items()},
+        "set": pa.array([group.set] * count, pa.string()),
         "problem": pa.array([group.problem_index] * count, pa.int64()),
         "prompt": pa.array([group.prompt] * count, pa.large_string()),
         "answer": pa.array([group.answer] * count, pa.large_string()),
@@ -43,8 +48,10 @@ def to_table(group: Group, optional: Collection[str], labels: Collection[str]) -
     if "experts" in optional:
         columns["experts"] = pa.array([as_npy(c.experts) for c in completions], pa.large_binary())
         columns["prompt_experts"] = pa.array([as_npy(group.prompt_experts), *[None] * (count - 1)], pa.large_binary())
-    if "parents" in optional:
-        columns["parents"] = pa.array([c.parents for c in completions], pa.list_(pa.int32()))
+    for name in (name for name in _OPTIONAL_ARRAYS if name in optional):
+        columns[name] = pa.array([getattr(c, name) for c in completions], pa.list_(_OPTIONAL_ARRAYS[name]))
+    if EXTRACTED in optional:
+        columns[EXTRACTED] = pa.array([c.score.answer for c in completions], pa.large_string())
     if "episode" in optional:
         columns["episode"] = pa.array([c.episode and _as_json(c.episode) for c in completions], pa.large_string())
     if "begins_in_reasoning" in optional:
@@ -56,7 +63,7 @@ def to_table(group: Group, optional: Collection[str], labels: Collection[str]) -
 
 def to_group(table: pa.Table, version: int) -> Group:
     """`version` is for format 1, which has one for the whole file."""
-    arrays = [name for name in ("completion_ids", "parents", *TOKEN_ARRAYS) if name in table.column_names]
+    arrays = [name for name in ("completion_ids", *_OPTIONAL_ARRAYS, *TOKEN_ARRAYS) if name in table.column_names]
     rows = table.drop_columns(["prompt_ids", *arrays]).to_pylist()
 
     def array(column: str, row: int) -> np.ndarray | None:
@@ -72,7 +79,7 @@ def to_group(table: pa.Table, version: int) -> Group:
             ids=ids,
             text=plain["completion"],
             truncated=plain["truncated"],
-            score=Score(plain["reward"], parts),
+            score=Score(plain["reward"], parts, plain.get(EXTRACTED)),
             episode=_episode(plain["episode"]) if plain.get("episode") else None,
             begins_in_reasoning=plain.get("begins_in_reasoning", False),
             experts=from_npy(plain.get("experts")),
@@ -90,6 +97,7 @@ def to_group(table: pa.Table, version: int) -> Group:
         first["answer"],
         images=tuple(first.get("images") or ()),
         prompt_experts=from_npy(first.get("prompt_experts")),
+        set=first.get("set"),
     )
 
 

@@ -1,5 +1,6 @@
 """What the flow knows of one step in the journal: where each group is stored, and its summary."""
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
@@ -67,6 +68,11 @@ class Entry:
     @property
     def summaries(self) -> list[GroupSummary]:
         return [group.summary for group in self.groups]
+
+    def from_each_set(self, count: int) -> list[StoredGroup]:
+        """The first groups, taken from the sets in turn."""
+        turns = {group.summary.set: itertools.count() for group in self.groups}
+        return sorted(self.groups, key=lambda group: next(turns[group.summary.set]))[:count]
 
     def unscored(self, rewards: str) -> list[StoredGroup]:
         """Those without scores from the reward code of that fingerprint."""

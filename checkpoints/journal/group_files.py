@@ -5,6 +5,7 @@ Each group is a row group of its own, so that a worker reads only its share.
 
 import errno
 import json
+import uuid
 from bisect import bisect_right
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from checkpoints.files import record_file, sync, writing_to
-from checkpoints.journal.columns import OPTIONAL, optional_columns, to_group, to_table
+from checkpoints.journal.columns import EXTRACTED, OPTIONAL, optional_columns, to_group, to_table
 from checkpoints.journal.entry import Entry, Location, Stamp, StoredGroup, stored_in
 from checkpoints.versions import require_known_format
 from grpo.algorithm.metrics import part_labels
@@ -32,6 +33,15 @@ def write_commit(journal: Path, file: str, groups: Sequence[Group], stamp: Stamp
     return stored_in(file, record_file(journal / file).sha256, map(summary_of, groups))
 
 
+def new_file_name(writer: str) -> str:
+    return f"{writer}-{uuid.uuid4().hex[:8]}.parquet"
+
+
+def new_commit(folder: Path, writer: str, groups: Sequence[Group], stamp: Stamp) -> list[StoredGroup]:
+    """In a folder of the journal's. Without groups, nothing is written."""
+    return write_commit(folder.parent, f"{folder.name}/{new_file_name(writer)}", groups, stamp) if groups else []
+
+
 def compact(
     journal: Path, file: str, groups: Sequence[tuple[Location, list[Score]]], labels: Sequence[str], stamp: Stamp
 ) -> None:
@@ -40,6 +50,7 @@ def compact(
     for source in {location.file for location, _ in groups}:
         with opened_parquet(journal / source) as opened:
             columns |= set(opened.schema_arrow.names)
+    columns |= {EXTRACTED} if any(score.answer is not None for _, scores in groups for score in scores) else set()
     scored = (reader.read(location).with_scores(scores) for location, scores in groups)
     _write(journal / file, scored, columns & set(OPTIONAL), labels, stamp)
 

@@ -91,19 +91,31 @@ class Journal:
         file = f"{folder.name}/{source.name}"
         return [StoredGroup(summary, location._replace(file=file)) for summary, location in groups]
 
-    def add_commit(self, step: int, groups: Sequence[StoredGroup], stamp: Stamp, seconds: float) -> None:
-        """A step that has an entry takes only the version from `stamp`."""
-        entry, (file, sha256, *_) = self.entry(step) or Entry([], stamp), groups[0].location
-        stamp = replace(entry.stamp, version=stamp.version).having_spent("generate", seconds)
-        self._ledger(step).append({"commit": file, "sha256": sha256, "stamp": stamp.stored()})
-        self._remember(step, Entry(sorted([*entry.groups, *groups], key=lambda group: group.summary.id), stamp))
+    def add_commit(
+        self, step: int, groups: Sequence[StoredGroup], stamp: Stamp, seconds: float, stage: str = "generate"
+    ) -> None:
+        """Records the groups' files with one write. A step that has an entry takes only the version from `stamp`.
+
+        A group that is there already keeps its scores. That is how a teacher's log-probabilities are added.
+        """
+        entry, files = self.entry(step) or Entry([], stamp), {place.file: place.sha256 for _, place in groups}
+        stamp = replace(entry.stamp, version=stamp.version).having_spent(stage, seconds)
+        self._ledger(step).append(
+            *({"commit": file, "sha256": sha, "stamp": stamp.stored()} for file, sha in files.items())
+        )
+        known = {group.summary.id: group for group in entry.groups}
+        scores = {
+            id: [c.score for c in known[id].summary.completions] for id in known.keys() & {g.summary.id for g in groups}
+        }
+        known |= {group.summary.id: group for group in _scored(groups, scores)}
+        self._remember(step, Entry([known[id] for id in sorted(known)], stamp))
 
     def add_scores(self, step: int, scores: Mapping[GroupId, list[Score]], rewards: str, seconds: float) -> None:
         """Records the scores of all unscored groups. `rewards` is the fingerprint of the reward code."""
         entry = self.entry(step)
         assert entry
         stamp = replace(entry.stamp.having_spent("score", seconds), rewards=rewards, scored=len(entry.groups))
-        listed = [(id, [(score.total, score.parts) for score in own]) for id, own in scores.items()]
+        listed = [(id, [score.as_tuple() for score in own]) for id, own in scores.items()]
         self._ledger(step).append({"scores": listed, "stamp": stamp.stored()})
         self._remember(step, Entry(_scored(entry.groups, scores), stamp))
 
@@ -144,7 +156,11 @@ class Journal:
         except (KeyError, TypeError) as error:
             raise Damaged(f"{ledger.path} is damaged: {error!r}") from None
         compacted = read_entry(self.folder, self.path(step).name) if self.path(step).exists() else None
-        groups = {group.summary.id: group for group in (*committed, *(compacted.groups if compacted else ()))}
+        # A stop may have compacted the step before its teacher came to it.
+        found = sorted(
+            [*committed, *(compacted.groups if compacted else ())], key=lambda one: one.summary.has_teacher_scores
+        )
+        groups = {group.summary.id: group for group in found}
         if not groups or not (stamp := stamp or (compacted and compacted.stamp) or None):
             return None
         if not scores.keys() <= groups.keys():  # A scored commit is lost, and its round has to be scored again.

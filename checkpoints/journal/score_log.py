@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from dataclasses import astuple
 from pathlib import Path
 
 from checkpoints.files import writing_to
@@ -26,7 +27,7 @@ class ScoreLog:
     def add(self, key: str, results: list[RewardResult]) -> None:
         if self._path:
             with writing_to(self._path), self._path.open("ab") as stream:
-                stream.write(b"\n" + json.dumps([key, [(one.score, one.details) for one in results]]).encode())
+                stream.write(b"\n" + json.dumps([key, [*map(astuple, results)]]).encode())
 
 
 def log_file(folder: Path, writer: str) -> Path:

@@ -8,24 +8,15 @@ from typing import Any
 
 from checkpoints.base_model import as_code
 from checkpoints.model_config import auto_class, read_config
+from checkpoints.publishing.lineage import lineage_of
 from checkpoints.publishing.usage import usage_example
 from checkpoints.store import Manifest
 from grpo.algorithm.evaluations import Evaluation, percent
+from grpo.algorithm.results_table import results_table
 from grpo.config.recipe_files import dump_recipe
 from grpo.data.images.families import family_of
 
 _SHOWN = {"steps", "seed", "skip_steps", "rollout", "algorithm", "optimizer", "evaluate"}
-
-
-def lineage_of(manifest: Manifest) -> list[str]:
-    """The model, its parent, and so on, each in words."""
-    recipe = manifest.recipe
-    found = [f"step {manifest.step} of the run {as_code(Path(recipe.output).name)}"]
-    if recipe.branch_from:
-        origin = Path(recipe.branch_from)
-        is_in_a_run = origin.parent.name == "checkpoints"
-        found.append(as_code(origin.name) + f" of the run {as_code(origin.parent.parent.name)}" * is_in_a_run)
-    return found + manifest.model.ancestry
 
 
 def trained_card(manifest: Manifest, files: Path, *, adapter: bool = False) -> str:
@@ -37,8 +28,11 @@ def trained_card(manifest: Manifest, files: Path, *, adapter: bool = False) -> s
     recipe, model = manifest.recipe, (adapter and manifest.model.adapts) or manifest.model
     own, parent, *ancestors = lineage_of(manifest)
     text = _header(model.name if model.commit else None, "peft" if adapter else "transformers", sees_images)
-    text += f"This is {own}, trained with {recipe.algorithm.name.upper()} by grpoflow. Its parent is {parent}"
+    method = {"distill": "on-policy distillation"}.get(recipe.algorithm.name, recipe.algorithm.name.upper())
+    text += f"This is {own}, trained with {method} by grpoflow. Its parent is {parent}"
     text += "".join(f", which came from {ancestor}" for ancestor in ancestors) + ".\n"
+    if manifest.teacher:
+        text += f"Its teacher was {manifest.teacher.ancestry[0]}.\n"
     if adapter:
         text += f"This is its LoRA adapter{', joined with the one that it started from' * (model != manifest.model)}.\n"
     elif recipe.model.lora:
@@ -51,6 +45,12 @@ def trained_card(manifest: Manifest, files: Path, *, adapter: bool = False) -> s
     elif manifest.evaluations:  # Of format 1, which does not say on what prompts, or how many were scored.
         rows = [f"| {step} | {reward:.4g} |" for step, reward in sorted(manifest.evaluations.items())]
         sections["Evaluation"] = ["\n".join(["| Step | Mean reward |", "|---|---|", *rows])]
+    if (last := manifest.history[-1:]) and (last[0].is_detailed or last[0].measure == "loss"):
+        heading, *results = (f"| {' | '.join(row)} |" for row in results_table(last[0]))
+        table = "\n".join([heading, "|---" * (heading.count("|") - 1) + "|", *results])
+        sections.setdefault("Evaluation", []).extend(
+            [f"At step {last[0].step}, with standard errors over prompts:", table]
+        )
     sections["Recipe"] = [*_recipe(manifest)]
     return text + "".join(f"\n## {title}\n\n" + "\n\n".join(parts) + "\n" for title, parts in sections.items())
 
@@ -69,18 +69,25 @@ def _header(base: str | None, library: str = "transformers", sees_images: bool =
 def _prompting(manifest: Manifest) -> Iterator[str]:
     recipe = manifest.recipe
     yield "The model may show nothing of what it has learned unless it is prompted as in training."
-    if system := manifest.system_prompt or recipe.data.system_prompt:
-        yield f"The system prompt:\n\n{_fenced(system, 'text')}"
-    if recipe.data.template:
-        yield f"The Jinja template of the user's message:\n\n{_fenced(recipe.data.template, 'jinja')}"
+    sets = recipe.sets_of("train")
+    if manifest.system_prompt:
+        yield f"The system prompt:\n\n{_fenced(manifest.system_prompt, 'text')}"
+    for one in sets:
+        where, reading = f" in the set {as_code(one.id.name)}" if one.id.name else "", one.reading
+        if reading["system_prompt"] and not manifest.system_prompt:
+            yield f"The system prompt{where}:\n\n{_fenced(reading['system_prompt'], 'text')}"
+        if reading["template"]:
+            yield f"The Jinja template of the user's message{where}:\n\n{_fenced(reading['template'], 'jinja')}"
+        if one.tools:
+            names = ", ".join(as_code(tool.rpartition(":")[2]) for tool in one.tools)
+            yield f"It was offered these tools{where}, which the example leaves out: {names}."
+        if one.environment:
+            name = as_code(one.environment.name.rpartition(":")[2])
+            yield f"It played the environment {name}{where}, whose first observation followed the prompt."
+    if len(sets) > 1:
+        yield f"The example prompts as the set {as_code(str(sets[0].id.name))} did."
     if not manifest.uses_chat_template:
         yield "Prompts were plain text, without a chat template."
-    if recipe.tools:
-        names = ", ".join(as_code(tool.rpartition(":")[2]) for tool in recipe.tools)
-        yield f"It was offered these tools, which the example leaves out: {names}."
-    if recipe.environment:
-        name = as_code(recipe.environment.name.rpartition(":")[2])
-        yield f"It played the environment {name}, whose first observation followed the prompt."
     if recipe.agent:
         name = as_code(recipe.agent.name.rpartition(":")[2])
         yield f"It was trained inside the agent {name}, which wrote its prompts."
@@ -123,8 +130,17 @@ def _recipe(manifest: Manifest) -> Iterator[str]:
     recipe = manifest.recipe
     trained = recipe.model.model_dump(include={"lora", "freeze_vision"}, exclude_defaults=True)
     settings: dict[str, Any] = {"model": trained} if trained else {}
-    settings |= {"rewards": [{"name": reward.label, "weight": reward.weight} for reward in recipe.rewards]}
+    for one in recipe.sets_of("train"):
+        own = {"rewards": [{"name": reward.label, "weight": reward.weight} for reward in one.rewards]}
+        if one.id.name:
+            settings.setdefault("data", {"train": []})["train"].append(
+                {"name": one.id.name, "weight": one.weight, **own}
+            )
+        else:
+            settings |= own
     settings |= recipe.model_dump(include=_SHOWN)
+    for key in (key for key in ("advantage", "loss") if settings["algorithm"][key]):
+        settings["algorithm"][key] = settings["algorithm"][key].rpartition(":")[2]
     if manifest.changed:
         yield f"These are the latest settings. Earlier steps had other {', '.join(map(as_code, manifest.changed))}."
     yield _fenced(dump_recipe(settings).rstrip(), "yaml")

@@ -40,7 +40,9 @@ def publish_path(path: Path, to: str, checkpoint: str | None, settings: Publish)
     run = run_holding(path)
     claim = _claim(run, to, settings) if run else Claim.of_folder(path, replaces=settings.replace)
     destination(to, claim, private=settings.private).require_ready()
-    publication = deliver(find_model(path, checkpoint, adapter=settings.adapter), to, settings, claim)
+    publication = deliver(
+        find_model(path, checkpoint, adapter=settings.adapter, metric=settings.metric), to, settings, claim
+    )
     if run is None:
         return publication
     try:

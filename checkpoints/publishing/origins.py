@@ -1,8 +1,10 @@
 """Finds the model in what the user names: a run, a checkpoint, a NeMo RL checkpoint or a Hugging Face folder."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+from checkpoints.choice import chosen_step, no_such_checkpoint
 from checkpoints.files import verify_files
 from checkpoints.history import evaluations_of
 from checkpoints.model_files import (
@@ -21,11 +23,12 @@ from checkpoints.run_folder import RunFolder, run_holding
 from checkpoints.safetensors_index import SINGLE_FILE
 from checkpoints.store import Manifest, is_checkpoint, read_manifest, verify_checkpoint
 from checkpoints.tensor_files import SafetensorsFolder
-from grpo.algorithm.evaluations import best_of, comparable
 from grpo.errors import BadInput, Damaged
 
 
-def find_model(path: Path, checkpoint: str | None = None, *, adapter: bool = False) -> Publishable:
+def find_model(
+    path: Path, checkpoint: str | None = None, *, adapter: bool = False, metric: str | None = None
+) -> Publishable:
     """`checkpoint` picks among a run's: `last`, `best` or a step. Unset, it is what the run's recipe publishes."""
     if not path.is_dir():
         raise BadInput(f"There is no folder {path}.")
@@ -34,7 +37,7 @@ def find_model(path: Path, checkpoint: str | None = None, *, adapter: bool = Fal
         is_dropped = record.state == "completed" and record.step not in run.checkpoints.steps()
         if (is_dropped or not run.checkpoints.steps()) and run.model.is_dir() and checkpoint is None:
             return from_tree(run.model)
-        return from_run(run, checkpoint or record.recipe.publish.checkpoint, adapter=adapter)
+        return from_run(run, checkpoint or record.recipe.publish.checkpoint, adapter=adapter, metric=metric)
     if checkpoint is not None:
         raise BadInput(f"A checkpoint can be picked only from a run folder, and {path} is none.")
     if is_checkpoint(path):
@@ -44,28 +47,12 @@ def find_model(path: Path, checkpoint: str | None = None, *, adapter: bool = Fal
     return from_tree(path)
 
 
-def from_run(run: RunFolder, checkpoint: str, *, adapter: bool = False) -> Publishable:
-    kept, evaluations = run.checkpoints.steps(), comparable(evaluations_of(run))
-    named = checkpoint.removeprefix("step-")
-
-    def choose(steps: list[int]) -> int | None:
-        if checkpoint == "best":
-            return best.step if (best := best_of(evaluations, steps)) else None
-        if checkpoint == "last":
-            return max(steps)
-        return int(named) if named.isdecimal() and int(named) in steps else None
-
+def from_run(run: RunFolder, checkpoint: str, *, adapter: bool = False, metric: str | None = None) -> Publishable:
     damage: list[str] = []
+    choose = partial(chosen_step, run, checkpoint, metric=metric)
     step = run.checkpoints.whole(choose, lambda _, error: damage.append(str(error)))
-    if step is None and damage:
-        raise Damaged(" ".join(damage))
     if step is None:
-        what = (
-            "checkpoint that was scored with the latest rewards and settings"
-            if checkpoint == "best"
-            else f"checkpoint `{checkpoint}`"
-        )
-        raise BadInput(f"{run.path} has no {what}. It keeps these steps: {', '.join(map(str, kept)) or 'none'}.")
+        raise Damaged(" ".join(damage)) if damage else BadInput(no_such_checkpoint(run, checkpoint))
     folder = run.checkpoints.path(step)
     model = from_checkpoint(folder, _as_its_run_knows(read_manifest(folder), run), adapter=adapter)
     return replace(model, remarks=[f"{error} It was passed over for step {step}." for error in damage])

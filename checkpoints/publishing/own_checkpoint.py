@@ -14,7 +14,8 @@ from checkpoints.base_model import SourceModel, fetch_model, fingerprint_of
 from checkpoints.model_config import is_wrapped
 from checkpoints.model_files import ADAPTER_CONFIG, companion_files
 from checkpoints.pinned_model import MERGED_ADAPTER, PINNED, pinned
-from checkpoints.publishing.card import lineage_of, trained_card
+from checkpoints.publishing.card import trained_card
+from checkpoints.publishing.lineage import lineage_of
 from checkpoints.publishing.publishable import Publishable
 from checkpoints.safetensors_index import stored_tensors
 from checkpoints.store import Manifest
@@ -96,7 +97,13 @@ def _original_at_hand(model: SourceModel) -> Path | None:
 
 def _fetch_base(model: SourceModel, needed: Collection[str]) -> Path:
     if model.is_converted:
-        origin = f"weights in {model.quantization}" if model.quantization else "an adapter"
+        origin = (
+            f"weights in {model.quantization}"
+            if model.quantization
+            else "an adapter"
+            if model.adapts
+            else "a checkpoint"
+        )
         raise BadInput(
             f"The run started from {origin}, so {some_of(needed)} must come from its folder {PINNED}. "
             "Publish the checkpoint from within its run folder."

@@ -2,6 +2,7 @@
 
 from checkpoints.store import Manifest
 from grpo.data.images.references import MARK
+from grpo.data.settings import Data
 from grpo.data.shapes import template_variables
 
 
@@ -9,7 +10,7 @@ def usage_example(manifest: Manifest, *, adapter: bool, sees_images: bool, kind:
     """`kind` is the end of the name of transformers' auto class."""
     loader = "AutoProcessor" if sees_images else "AutoTokenizer"
     imports = [
-        *["from jinja2 import Template"] * bool(manifest.recipe.data.template),
+        *["from jinja2 import Template"] * bool(_data_of(manifest).template),
         *["from peft import PeftModel"] * adapter,
         f"from transformers import AutoModelFor{kind}, {loader}",
     ]
@@ -32,8 +33,14 @@ def usage_example(manifest: Manifest, *, adapter: bool, sees_images: bool, kind:
     return "\n\n".join("\n".join(part) for part in (imports, loading, _prompting(manifest, sees_images), answer))
 
 
+def _data_of(manifest: Manifest) -> Data:
+    """As for the first set."""
+    return manifest.recipe.data.model_copy(update=manifest.recipe.sets[0].reading)
+
+
 def _prompting(manifest: Manifest, sees_images: bool) -> list[str]:
-    data, system = manifest.recipe.data, manifest.system_prompt or manifest.recipe.data.system_prompt
+    data = _data_of(manifest)
+    system = manifest.system_prompt or data.system_prompt
     lines = ['prompt = "Your question."']
     if data.template:
         columns = {name: f"Your {name}." for name in template_variables(data.template) if name != "prompt"}

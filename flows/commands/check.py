@@ -1,4 +1,5 @@
 import shlex
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from grpo.planning.fitting import fits_within
 from grpo.planning.memory import GB, Fit, Workload
 from grpo.planning.placement import nodes_needed
 from grpo.planning.plan import Plan
+from grpo.rewards.settings import Reward
 from grpo.units import size
 
 _SHOWN_CHARACTERS = 2000
@@ -35,23 +37,27 @@ def main(recipe: str, overrides: list[str]) -> None:
         *_trained(plan),
         *_amounts(inputs, found),
         *_turns(settings, found),
-        ("Algorithm", _algorithm(settings)),
+        ("Algorithm", _algorithm(settings) if settings.steps else ""),
         ("Hardware", _hardware(plan)),
-        ("Trainer", _trainer(plan)),
-        ("Generator", _generator(plan)),
-        ("GPU memory", _memory(plan)),
+        ("Trainer", _trainer(plan) if settings.steps else "none"),
+        ("Generator", _generator(plan) if plan.engines else "none"),
+        ("Teacher", _teacher(plan)),
+        ("GPU memory", _memory(plan) if settings.steps else ""),
         ("Disk space", f"up to {size(space.peak)} ({size(space.checkpoint)} a checkpoint), of {size(space.available)}"),
         (
             "Run folder",
             settings.output + (f", which holds a {earlier.state} run at step {earlier.step}" if earlier else ""),
         ),
-        ("Rewards", ", ".join(r.label + (f" x {r.weight:g}" if r.weight != 1 else "") for r in settings.rewards)),
+        ("Rewards", _rewards(settings.rewards)),
         ("Tried on", "\n".join(map(_trial, found.trials))),
         *_left_out(inputs, found),
         ("Stops at", some_of([token or f"id {at}" for at, token in found.stop_tokens.items()], 8) or "no token"),
-        ("First prompt", _ends(found.first_prompt, _SHOWN_CHARACTERS).rstrip()),
+        *(
+            ("First prompt", f"of {one.split}/{one.name}:\n" * bool(one.name) + _ends(text, _SHOWN_CHARACTERS).rstrip())
+            for one, text in found.first_prompts.items()
+        ),
     ]
-    say(*table(rows), *input_warnings(inputs, found), *found.failed_trials)
+    say(*table([row for row in rows if row[1]]), *input_warnings(inputs, found), *found.failed_trials)
     if space.peak > space.available:
         say("Warning: the disk may fill up before the run ends.")
 
@@ -71,55 +77,97 @@ def _trained(plan: Plan) -> list[tuple[str, str]]:
     return []
 
 
-def _left_out(inputs: Inputs, found: Survey) -> list[tuple[str, str]]:
-    first = inputs.data.train[0]
-    seen = found.first_prompt + str(first.answer)
-    texts = {
-        name: cell
-        for name, cell in first.columns.items()
-        if isinstance(cell, str) and name in inputs.data.train.columns
-    }
-    unseen = [name for name, text in texts.items() if text.strip() not in seen and not text.endswith(str(first.answer))]
-    return [("Not prompted", f"the first row's {some_of(unseen, 10)}")] if unseen else []
+def _left_out(inputs: Inputs, found: Survey) -> Iterator[tuple[str, str]]:
+    for data in inputs.distinct_sets:
+        first = data[0]
+        seen = found.first_prompts[data.id] + str(first.answer)
+        texts = {name: cell for name, cell in first.columns.items() if isinstance(cell, str) and name in data.columns}
+        if unseen := [
+            name for name, text in texts.items() if text.strip() not in seen and not text.endswith(str(first.answer))
+        ]:
+            yield "Not prompted", f"the first row's {some_of(unseen, 10)}" + f" in {data.id.name}" * bool(data.id.name)
 
 
 def _turns(recipe: Recipe, found: Survey) -> list[tuple[str, str]]:
-    names, rows = ", ".join(tool.rpartition(":")[2] for tool in recipe.tools), []
-    if recipe.tools and found.tool_format:
+    names, rows = ", ".join({tool.rpartition(":")[2]: None for one in recipe.sets for tool in one.tools}), []
+    if names and found.tool_format:
         rows.append(("Tools", f"{names}, through the chat template, in the {found.tool_format} format"))
-    elif recipe.tools:
+    elif names:
         rows.append(("Tools", f"{names}, explained in the prompt, as the chat template has no known format for calls"))
-    if recipe.played:
-        rows.append(("Agent" if recipe.agent else "Environment", recipe.played.name))
+    rows += [("Agent", recipe.agent.name)] if recipe.agent else []
+    rows += [("Environment", name) for name in {one.environment.name: None for one in recipe.sets if one.environment}]
     return rows and [*rows, ("Turns", f"up to {recipe.turns.max}, with {recipe.turns.timeout:g} s for each call")]
 
 
 def _amounts(inputs: Inputs, found: Survey) -> list[tuple[str, str]]:
-    recipe, rollout, rounds = inputs.recipe, inputs.recipe.rollout, inputs.recipe.algorithm.method.rounds
-    usable = len(inputs.data.train) - len(found.examined["train"].too_long)
+    recipe, rollout, algorithm = inputs.recipe, inputs.recipe.rollout, inputs.recipe.algorithm
     use = "evaluated" if inputs.data.trained_on else "held out"
     held_out = f"{len(inputs.data.eval):,} {use}" if inputs.data.eval else "none held out, so no evaluation"
-    epochs = float(f"{recipe.steps * rollout.prompts / usable:.3g}")
+    if not recipe.steps:
+        return [("Data", f"{held_out}, with {recipe.evaluate.samples} sample(s) each"), *_sets(inputs)]
+    usable = len(inputs.data.train) - len(found.examined["train"].too_long)
+    batch = (
+        f"{rollout.prompts} conversations"
+        if algorithm.is_supervised
+        else f"{rollout.prompts} prompts x {rollout.group} = {rollout.prompts * rollout.group:,} completions of up to "
+        f"{rollout.max_new_tokens:,} tokens"
+    )
+    rounds, epochs = algorithm.method.rounds, _epochs(recipe.steps * rollout.prompts, usable)
     return [
         ("Data", f"{usable:,} prompts{' with images' * inputs.data.has_images}, {held_out}"),
-        ("Steps", f"{recipe.steps:,}, which is {epochs:,g} epochs"),
+        *_sets(inputs),
+        ("Steps", f"{recipe.steps:,}" + f", which is {epochs}" * (len(inputs.data.train.sets) == 1)),
         (
             "Each step",
-            f"{rollout.prompts} prompts x {rollout.group} = {rollout.prompts * rollout.group:,} completions of up to "
-            f"{rollout.max_new_tokens:,} tokens, {recipe.algorithm.updates} update(s)"
+            f"{batch}, {algorithm.optimizer_steps} update(s)"
             + (f"\ndynamic sampling generates up to {rounds} times as many" if rounds > 1 else ""),
         ),
     ]
 
 
+def _sets(inputs: Inputs) -> Iterator[tuple[str, str]]:
+    recipe, settings = inputs.recipe, {one.id: one for one in inputs.recipe.sets}
+    whole = sum(one.weight for one in recipe.sets_of("train"))
+    for data in (data for mixture in inputs.used_splits.values() for data in mixture.sets if data.id.name):
+        share, rewards = settings[data.id].weight / whole if whole else 0, _rewards(settings[data.id].rewards)
+        use = f"{share:.0%} of a step, {_epochs(share * recipe.steps * recipe.rollout.prompts, len(data))}"
+        details = [f"{len(data):,} rows", use if data.id.split == "train" else "", rewards and f"scored by {rewards}"]
+        yield "Set", f"{data.id.split}/{data.id.name}: {', '.join(filter(None, details))}"
+
+
+def _epochs(drawn: float, rows: int) -> str:
+    return f"{float(f'{drawn / rows:.3g}'):,g} epochs"
+
+
+def _rewards(rewards: list[Reward]) -> str:
+    return ", ".join(reward.label + (f" x {reward.weight:g}" if reward.weight != 1 else "") for reward in rewards)
+
+
 def _algorithm(recipe: Recipe) -> str:
     algorithm, method = recipe.algorithm, recipe.algorithm.method
     bounds = f"{'' if method.clipping == 'weight' else f'{1 - method.clip:g} '}to {1 + method.clip_high:g}"
-    idle = "\nwith one update a step the ratio is always 1, so nothing is clipped" if algorithm.updates == 1 else ""
-    return (
-        f"{algorithm.name}: baseline {method.baseline}, scale {method.scale}, aggregation {method.aggregation}, "
-        f"{method.ratio} ratio clipped {bounds}, kl {algorithm.kl:g}{idle}"
-    )
+    is_rl, has_rewards = not algorithm.is_supervised, any(one.rewards for one in recipe.sets_of("train"))
+    parts = [
+        f"advantage {algorithm.advantage}"
+        if algorithm.advantage
+        else has_rewards * f"baseline {method.baseline}, scale {method.scale}",
+        f"aggregation {method.aggregation}",
+        f"loss {algorithm.loss}" if algorithm.loss else is_rl * f"{method.ratio} ratio clipped {bounds}",
+        is_rl * f"kl {algorithm.kl:g}",
+        bool(algorithm.entropy_bonus) * f"entropy bonus {algorithm.entropy_bonus:g}",
+        bool(recipe.teacher and has_rewards) * f"rewards x {algorithm.reward_weight:g}",
+        bool(recipe.teacher) * f"teacher x {algorithm.teacher_weight:g}",
+    ]
+    is_idle = is_rl and algorithm.optimizer_steps == 1 and not algorithm.loss
+    idle = "\nwith one update a step the ratio is always 1, so nothing is clipped" * is_idle
+    return f"{algorithm.name}: {', '.join(filter(None, parts))}{idle}"
+
+
+def _teacher(plan: Plan) -> str:
+    if not (plan.teacher and (settings := plan.recipe.teacher)):
+        return ""
+    where = "beside the trainer" if settings.colocated else f"on {plan.request.teacher} worker(s) of its own"
+    return f"{settings.name}: {plan.teacher.name}, {_count(plan.teacher.parameters)} parameters, {where}"
 
 
 def _hardware(plan: Plan) -> str:
@@ -167,6 +215,8 @@ def _generator(plan: Plan) -> str:
     share = f", {plan.engine_memory_share:.0%} of the GPU while awake" if plan.engine_memory_share else ""
     need, where = plan.request.generator, "beside the trainer" if plan.request.colocated else "apart from the trainer"
     engines = f"{need.slots // need.group} engine(s) of {need.group} worker(s)"
+    if not plan.recipe.steps:
+        return f"{plan.generator}, {engines}, in {plan.dtype}"
     return f"{plan.generator}, {engines} {where}{stale}, refit through {plan.refit}{share}"
 
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 from checkpoints.files import writing_to
 from checkpoints.run_folder import RunFolder, home_of
-from flows.commands.status import failed_worker_lines
+from flows.commands.status import failed_worker_lines, results_lines
 from flows.embedded import PrefectSession
 from flows.progress import showing_progress
 from flows.terminal import noise_sent_to, say
@@ -37,5 +37,10 @@ def main(recipe: str, overrides: list[str]) -> None:
             raise
     if summary.paused:
         raise Paused(summary.paused)
-    say(f"Finished {summary.steps} steps.", *(f"Model: {place}" for place in summary.published_to))
+    say(
+        *results_lines(folder),
+        f"Finished {summary.steps} steps." if settings.steps else f"Samples: {folder.evaluations.path(0)}",
+    )
+    for place in summary.published_to:
+        say(f"Model: {place}")
     say(f"Report: {folder.report}")

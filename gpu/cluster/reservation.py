@@ -15,7 +15,7 @@ from gpu.cluster import slurm
 from gpu.cluster.client import Cluster, ClusterLost
 from gpu.cluster.context import RunContext
 from gpu.cluster.messages import Inspect, NodeReport, Reserve, Setup
-from gpu.cluster.shipping import ship_packages, ship_user_code
+from gpu.cluster.shipping import UserCode, ship_packages, ship_user_code
 from gpu.cluster.topology import node_name
 from gpu.processes.allocator import ONE_HEAP
 from gpu.processes.variables import USUAL_PRIORITY
@@ -49,7 +49,7 @@ class Reservation:
         self._run, self._plan, self._settings = run, run.plan, run.plan.recipe.cluster
         self.cluster: Cluster | None = None
         self.slots: dict[str, list[WorkerSlot]] = {}
-        self.rewards, self.environment_code = run.inputs.rewards, run.inputs.environment_code
+        self.user_code = UserCode(run.inputs.rewards, run.inputs.turn_code, run.inputs.method_code)
         self._allocation: slurm.Allocation | None = None
         self._reports: dict[str, NodeReport] = {}
         self._strikes: Counter[str] = Counter()
@@ -171,10 +171,7 @@ class Reservation:
         variables = {name: value for name, value in settings.variables.items() if _READ_AT_START.fullmatch(name)}
         if not settings.is_local:
             variables = USUAL_PRIORITY | variables
-            inputs = self._run.inputs
-            self.rewards, self.environment_code = ship_user_code(
-                inputs.rewards, inputs.environment_code, self._code / "user"
-            )
+            self.user_code = ship_user_code(self.user_code, self._code / "user")
         if settings.py_executable or not settings.is_local:
             code = str(ship_packages(self._code / "packages"))
             theirs = variables.get("PYTHONPATH") or (os.environ.get("PYTHONPATH") if settings.is_local else None)
@@ -204,7 +201,9 @@ class Reservation:
                 except Shortage as shortage:
                     missing = str(shortage)
                 else:
-                    counts = Counter(slot.node.id for slot in {*placement.trainer, *placement.generator})
+                    counts = Counter(
+                        slot.node.id for slot in {*placement.trainer, *placement.generator, *placement.teacher}
+                    )
                     self._require_storage([self._reports[node] for node in counts], proof)
                     if gpus := cluster.reserve(Reserve(resource, dict(counts))):
                         return placement, gpus
@@ -225,7 +224,8 @@ class Reservation:
 
     def _needed(self, proof: Path) -> list[str]:
         interpreter = self._settings.py_executable if self._settings.kind == "ray" else None
-        return [str(proof), str(self._run.inputs.model.folder / "config.json"), *filter(None, [interpreter])]
+        models = filter(None, [self._run.inputs.model, self._run.inputs.teacher])
+        return [str(proof), *(str(model.folder / "config.json") for model in models), *filter(None, [interpreter])]
 
     def _best_placement(self) -> Placement:
         nodes = {
@@ -248,9 +248,10 @@ class Reservation:
         has_later_waves = rollout.prompts > plan.groups_in_a_wave(rollout.group) * plan.engines
         # Otherwise they take turns on the cores, and each can have them all.
         roles_overlap = schedule.overlaps or (schedule.accumulates_early and has_later_waves)
-        for role in ("trainer", "generator"):
-            slots = getattr(placement, role)
-            at_once = [*placement.trainer, *placement.generator] if roles_overlap else slots
+        teachers = placement.teacher or (placement.trainer if "teacher" in plan.roles else [])
+        roles = {"trainer": placement.trainer, "generator": placement.generator, "teacher": teachers}
+        for role, slots in roles.items():
+            at_once = [*placement.trainer, *placement.generator, *placement.teacher] if roles_overlap else slots
             sharing = Counter(slot.node for slot in at_once)
             self.slots[role] = []
             for rank, (node, index) in enumerate(slots):
@@ -260,7 +261,7 @@ class Reservation:
                     WorkerSlot(node.id or None, report.address if report else "127.0.0.1", gpu, cores)
                 )
                 ranks.append(RankPlacement(role=role, rank=rank, node=node.name, domain=node.domain, gpu=gpu))
-        nodes = {slot.node: slot.address for role in ("trainer", "generator") for slot in self.slots[role]}
+        nodes = {slot.node: slot.address for role in roles for slot in self.slots[role]}
         scorers = [
             WorkerSlot(node, address, None, (self._reports[node] if node else self._plan.hardware).cores)
             for node, address in nodes.items()

@@ -3,11 +3,13 @@
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from checkpoints.files import whole_folder
+from grpo.algorithm.method_code import MethodCode
 from grpo.config.user_code import Definition
 from grpo.rewards.code import RewardCode
-from grpo.turns.code import EnvironmentCode
+from grpo.turns.code import TurnCode
 
 _PACKAGES = ("gpu", "checkpoints", "grpo", "grpoflow")
 _ONLY_SOURCE = shutil.ignore_patterns("__pycache__")
@@ -22,15 +24,17 @@ def ship_packages(target: Path) -> Path:
     return target
 
 
-def ship_user_code(
-    rewards: RewardCode, environment_code: EnvironmentCode, target: Path
-) -> tuple[RewardCode, EnvironmentCode]:
+class UserCode(NamedTuple):
+    rewards: RewardCode
+    turns: TurnCode
+    method: MethodCode
+
+
+def ship_user_code(code: UserCode, target: Path) -> UserCode:
     """The modules and packages beside each of the user's files, for a node that cannot see its folder."""
     copies: dict[Path, Path] = {}
     with whole_folder(target) as scratch:
-        for folder in dict.fromkeys(
-            Path(d.folder) for d in (*rewards.definitions, *environment_code.definitions) if d.folder
-        ):
+        for folder in dict.fromkeys(Path(d.folder) for part in code for d in part.definitions if d.folder):
             packages = [marker.parent for marker in folder.glob("*/__init__.py")]
             files = [*folder.glob("*.py"), *(file for package in packages for file in package.rglob("*.py"))]
             name = str(len(copies))
@@ -43,11 +47,9 @@ def ship_user_code(
     def shipped(own: Definition) -> Definition:
         return replace(own, copy_of_folder=str(copies[Path(own.folder)])) if own.folder else own
 
-    return (
+    rewards, turns, method = code
+    return UserCode(
         replace(rewards, definitions=[*map(shipped, rewards.definitions)]),
-        replace(
-            environment_code,
-            tools=tuple(map(shipped, environment_code.tools)),
-            environment=environment_code.environment and shipped(environment_code.environment),
-        ),
+        turns.changed(shipped),
+        MethodCode(method.advantage and shipped(method.advantage), method.loss and shipped(method.loss)),
     )

@@ -85,7 +85,7 @@ def checkpoint(run: RunContext, reservation: Reservation, seconds: float) -> str
                 f"After an update, the trainers hold only zeros in {some_of(zeros)}.", "Mend `gradient` first."
             )
         files = {name: record for own, _ in saved for name, record in own.items()}
-        draft = draft_manifest(run.inputs, Survey(run.plan, {}, "", [], []), 1).model_copy(update={"files": files})
+        draft = draft_manifest(run.inputs, Survey(run.plan, {}, {}, [], []), 1).model_copy(update={"files": files})
         store.commit(scratch, group.call_first(lambda worker, _: worker.join_shares(scratch, draft)))
         verify_checkpoint(store.path(1))
         if changed := {name for names in group.call(lambda worker, _: worker.restore(store.path(1))) for name in names}:

@@ -5,7 +5,8 @@ from collections.abc import Hashable, Sequence
 from gpu.environments.processes import EpisodeProcesses, Exchange, Outcome
 from gpu.generators.protocol import SampleId
 from gpu.workers.ranks import Ranks
-from grpo.turns.code import EnvironmentCode
+from grpo.data.problems import TRAIN, SetId
+from grpo.turns.code import TurnCode
 from grpo.turns.exchange import Question
 from grpo.turns.settings import Turns
 
@@ -13,17 +14,17 @@ _ALONE = Ranks()
 
 
 class EnvironmentPool:
-    def __init__(self, code: EnvironmentCode, turns: Turns, ranks: Ranks = _ALONE) -> None:
+    def __init__(self, code: TurnCode, turns: Turns, ranks: Ranks = _ALONE) -> None:
         is_empty = not code.definitions
-        self.turns, self.has_environment = None if is_empty else turns, code.environment is not None
-        self.has_agent = code.is_agent
+        self.code, self.turns = code, None if is_empty else turns
         self._ranks = _ALONE if is_empty else ranks
         self._processes = None if is_empty or ranks.rank else EpisodeProcesses(code, turns.timeout)
         self.schemas = self._ranks.each(self._processes.schemas if self._processes else {})[0]
+        """Of the tools of each set that has tools or an environment."""
 
-    def ask(self, sample_id: SampleId, question: Question, seed: int) -> None:
+    def ask(self, sample_id: SampleId, question: Question, seed: int, data_set: SetId = TRAIN) -> None:
         if self._processes:
-            self._processes.ask(sample_id, question, seed)
+            self._processes.ask(sample_id, question, seed, data_set)
 
     def answers(self, patience: float, *, at_least_one: bool) -> list[tuple[SampleId, Outcome]]:
         """In the order of the sample_ids. See `EpisodeProcesses.answers`."""
@@ -35,8 +36,8 @@ class EnvironmentPool:
         if self._processes:
             self._processes.park(sample_id, name)
 
-    def resume(self, sample_id: SampleId, name: Hashable, exchanges: Sequence[Exchange]) -> bool:
-        return self._ranks.each(not self._processes or self._processes.resume(sample_id, name, exchanges))[0]
+    def resume(self, sample_id: SampleId, name: Hashable, exchanges: Sequence[Exchange], data_set: SetId) -> bool:
+        return self._ranks.each(not self._processes or self._processes.resume(sample_id, name, exchanges, data_set))[0]
 
     def end(self, sample_id: SampleId) -> None:
         if self._processes:
@@ -47,4 +48,4 @@ class EnvironmentPool:
             self._processes.close()
 
 
-NO_ENVIRONMENTS = EnvironmentPool(EnvironmentCode(), Turns())
+NO_ENVIRONMENTS = EnvironmentPool(TurnCode(), Turns())

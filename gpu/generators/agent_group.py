@@ -8,9 +8,9 @@ from gpu.generators.protocol import Request
 from grpo.algorithm.rollouts import Assignment, Group
 from grpo.data.tokenizer import Tokenizer
 from grpo.errors import EnvironmentFailed
-from grpo.turns.agents.exchanges import shared_length
 from grpo.turns.agents.state import AgentState
 from grpo.turns.exchange import Answer
+from grpo.turns.trees import shared_length
 
 
 class AgentGroup(PendingGroup[AgentState]):
@@ -46,4 +46,12 @@ class AgentGroup(PendingGroup[AgentState]):
         prompt = first.context if first else self.request.prompt_ids
         completions = tuple(episode.completion_after(prompt) for episode in self.episodes)
         answer = None if problem.answer is None else str(problem.answer)
-        return Group(self.assignment.id, self.assignment.problem_index, problem.text, prompt, completions, answer)
+        return Group(
+            self.assignment.id,
+            self.assignment.problem_index,
+            problem.text,
+            prompt,
+            completions,
+            answer,
+            set=problem.set.name,
+        )

@@ -119,9 +119,12 @@ class Generation:
 
     def _for_engines(self, assignments: Iterable[Assignment]) -> Iterable[Assignment]:
         """Of a row's columns, which may hold megabytes of test cases, only an environment or an agent has any use."""
-        if self._plan.recipe.played:
-            return assignments
-        return (replace(one, problem=replace(one.problem, columns={})) for one in assignments)
+        recipe = self._plan.recipe
+        played = {one.id for one in recipe.sets if recipe.agent or one.environment}
+        return (
+            one if one.problem.set in played else replace(one, problem=replace(one.problem, columns={}))
+            for one in assignments
+        )
 
     def _deal_first(self) -> None:
         plan, copies = self._plan, self._job.sampling.completions

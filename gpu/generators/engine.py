@@ -4,12 +4,11 @@ Its ranks get the same calls in the same order, and only counts decide what they
 """
 
 import math
-import uuid
 from collections.abc import Sequence
 from itertools import groupby
 
 from checkpoints.journal.entry import StoredGroup
-from checkpoints.journal.group_files import write_commit
+from checkpoints.journal.group_files import new_commit, new_file_name
 from checkpoints.journal.handouts import read_handout
 from checkpoints.journal.snapshots import Snapshot, read_snapshot, write_snapshots
 from gpu.environments.pool import EnvironmentPool
@@ -72,7 +71,7 @@ class Engine:
         assert self._job
         folder, groups = self._job.assignments.parent, self._rollout.pause() if pauses else self._rollout.snapshot()
         self._job = None if pauses else self._job
-        return write_snapshots(folder / self._new_file(), groups) if groups and self._writer else []
+        return write_snapshots(folder / new_file_name(self._writer), groups) if groups and self._writer else []
 
     def _must_report(self, steps: int, *, has_news: bool) -> bool:
         assert self._job
@@ -95,11 +94,4 @@ class Engine:
         folder, stamp, is_partial = self._job.assignments.parent, self._job.stamp, self._job.sampling.may_pause
         groups = groups if is_partial else sorted(groups, key=lambda group: group.id)
         files = groupby(groups if self._writer else (), lambda group: group.id if is_partial else group.id.step)
-        return [
-            stored
-            for _, own in files
-            for stored in write_commit(folder.parent, f"{folder.name}/{self._new_file()}", list(own), stamp)
-        ]
-
-    def _new_file(self) -> str:
-        return f"{self._writer}-{uuid.uuid4().hex[:8]}.parquet"
+        return [stored for _, own in files for stored in new_commit(folder, str(self._writer), list(own), stamp)]

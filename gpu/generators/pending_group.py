@@ -139,4 +139,5 @@ class PendingGroup(Generic[State]):
             None if problem.answer is None else str(problem.answer),
             images=problem.images,
             prompt_experts=routing.of_prompt,
+            set=problem.set.name,
         )

@@ -112,11 +112,17 @@ class Rollout:
 
     def _new_group(self, assignment: Assignment) -> PendingGroup[Any]:
         pool, tokenizer, sampling = self._environments, self._tokenizer, self._sampling
-        if pool.has_agent and pool.turns:
+        code = pool.code.of(assignment.problem.set)
+        if code.is_agent and pool.turns:
             new_state = partial(AgentState, tokenizer, pool.turns, sampling, self._longest_request)
             return AgentGroup(assignment, tokenizer, new_state, sampling.completions)
-        new_episode = partial(EpisodeState, tokenizer, pool.turns, pool.has_environment, sampling.max_new_tokens)
+        tokenizer = tokenizer.with_tools(pool.schemas.get(assignment.problem.set, {}))
+        turns = pool.turns if code.definitions else None
+        new_episode = partial(EpisodeState, tokenizer, turns, code.environment is not None, sampling.max_new_tokens)
         return PendingGroup(assignment, tokenizer, new_episode, sampling.completions)
+
+    def _has_environment(self, at: int) -> bool:
+        return self._environments.code.of(self._pending[at].problem.set).environment is not None
 
     def _admit(self, at: int, assignment: Assignment, begun: UnfinishedGroup | None) -> None:
         copies = range(self._sampling.completions)
@@ -124,7 +130,7 @@ class Rollout:
         self._episodes += len(copies)
         if begun:
             self._resume(at, begun)
-        elif self._environments.has_environment:
+        elif self._has_environment(at):
             for copy in copies:
                 self._ask((at, copy), Reset(assignment.problem.row))
         else:
@@ -148,8 +154,9 @@ class Rollout:
             if log.is_closed:
                 self._leave((at, copy))
                 continue
-            can_go_on = self._environments.resume((at, copy), (begun.id, copy), history) or group.episodes[copy].ending
-            if not can_go_on or (self._environments.has_environment and log.opening is None):
+            is_restored = self._environments.resume((at, copy), (begun.id, copy), history, group.problem.set)
+            can_go_on = is_restored or group.episodes[copy].ending
+            if not can_go_on or (self._has_environment(at) and log.opening is None):
                 self._start_over((at, copy))
             else:
                 self._go_on((at, copy), question)
@@ -160,7 +167,8 @@ class Rollout:
         self._ask(sample_id, Reset(group.assignment.problem.row))
 
     def _ask(self, sample_id: SampleId, question: Question) -> None:
-        self._environments.ask(sample_id, question, self._pending[sample_id[0]].seed_of(sample_id[1], question))
+        group = self._pending[sample_id[0]]
+        self._environments.ask(sample_id, question, group.seed_of(sample_id[1], question), group.problem.set)
 
     def _go_on(self, sample_id: SampleId, question: Question | None = None) -> None:
         group = self._pending[sample_id[0]]
@@ -196,7 +204,7 @@ class Rollout:
             self._start_over(sample_id)
         elif episode.ending:
             self._leave(sample_id)
-        elif self._environments.has_environment and episode.log.opening is None:
+        elif self._has_environment(at) and episode.log.opening is None:
             group.after_reset(copy, answer)
             if group.request:
                 self._go_on(sample_id)
@@ -211,7 +219,7 @@ class Rollout:
         failure = group.episodes[sample_id[1]].failure
         if failure is not None:
             self._losses.append(f"On {group.problem.origin}, {failure}")
-        if self._environments.has_environment and not failure:
+        if self._has_environment(sample_id[0]) and not failure:
             self._ask(sample_id, Close())
         else:
             self._leave(sample_id)

@@ -57,7 +57,7 @@ def engine_arguments(model_folder: Path, plan: Plan) -> dict[str, Any]:
         "logprobs_mode": "processed_logprobs",  # The default leaves out the temperature.
         "max_model_len": plan.longest_sequence,
         "max_num_seqs": plan.recipe.generator.max_batch,
-        "enable_sleep_mode": plan.device == "cuda" and plan.recipe.generator.colocated,
+        "enable_sleep_mode": plan.device == "cuda" and plan.request.colocated,
         "enable_return_routed_experts": plan.recipe.rollout.router_replay,
     }
     ours |= bridging_arguments(model_folder)

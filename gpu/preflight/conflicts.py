@@ -1,5 +1,6 @@
 """Compares a recipe with the run that its folder already holds, and with the checkpoint that it branches from."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +16,11 @@ from grpo.errors import BadInput, Damaged, some_of
 _LOCATIONS = (
     *("model.name", "model.base", "model.revision"),
     *("output", "rewards", "tools", "environment", "environment.name", "agent", "agent.name", "branch_from"),
+    *("algorithm.advantage", "algorithm.loss", "teacher.name", "teacher.revision"),
     *(f"data.{key}" for key in ("train", "eval", "subset", "eval_subset", "train_split", "eval_split", "revision")),
+)
+_LOCATIONS_IN_A_SET = re.compile(
+    r"data\.(train|eval)\..+\.(source|subset|split|revision|rewards|tools|environment(\.name)?)"
 )
 # Stored recipes hold every default of their day. That the plan now chooses these is no change by the user.
 _CHOSEN_BY_THE_PLAN = {
@@ -32,7 +37,15 @@ def refuse_conflicts(inputs: Inputs, folder: RunFolder, earlier: RunRecord | Non
         branch_point(inputs, read_manifest)
     if earlier is None or not folder.has_begun(earlier):
         return
+    if earlier.recipe.steps and not recipe.steps:
+        raise BadInput(
+            f"{folder.path} holds a run that trains. Give the evaluation an `output` of its own. "
+            f"To evaluate what that run has learned, also set model.name={folder.path}/last."
+        )
+    teachers = earlier.fingerprints.get("teacher"), inputs.fingerprints.get("teacher")
     identity = {
+        "algorithm.name": tuple(r.algorithm.is_supervised for r in (earlier.recipe, recipe)),
+        "teacher.name": teachers if earlier.recipe.steps else (None, None),
         "model.name": (earlier.model.fingerprint, inputs.model.fingerprint),
         "data.exclude_eval": tuple(r.data.exclude_eval is False for r in (earlier.recipe, recipe)),
         "data.holdout": (earlier.recipe.data.holdout, recipe.data.holdout),
@@ -55,8 +68,9 @@ def refuse_conflicts(inputs: Inputs, folder: RunFolder, earlier: RunRecord | Non
         # What a run goes on with decides where its next model goes, and which checkpoints it keeps.
         free = {key for key in changed if key == "steps" or key.startswith(("publish.", "checkpoint."))}
         if refused := changed.keys() - (free if extended else set()):
+            ended = "has finished, and only `steps` can be raised" if recipe.steps else "is a finished evaluation"
             raise BadInput(
-                f"The run in {folder.path} has finished, and only `steps` can be raised, but this changes "
+                f"The run in {folder.path} {ended}, but this changes "
                 f"{some_of(f'`{key}`' for key in refused)}. Choose a new `output`."
                 + (" `grpoflow publish` sends a finished run elsewhere." if "publish.to" in refused else "")
             )
@@ -73,9 +87,7 @@ def refuse_conflicts(inputs: Inputs, folder: RunFolder, earlier: RunRecord | Non
 
 def fingerprints_then(earlier: RunRecord, inputs: Inputs) -> dict[str, str | None]:
     """Those of format 1 do not cover imported modules, so there these are taken to be as they were."""
-    narrow = replace(
-        inputs, rewards=inputs.rewards.without_imports(), environment_code=inputs.environment_code.without_imports()
-    )
+    narrow = replace(inputs, rewards=inputs.rewards.without_imports(), turn_code=inputs.turn_code.without_imports())
     is_same = [key for key, value in narrow.fingerprints.items() if earlier.fingerprints.get(key) == value]
     return earlier.fingerprints | {key: inputs.fingerprints[key] for key in is_same if earlier.format == 1}
 
@@ -96,12 +108,14 @@ def changed_settings(before: Recipe, now: Recipe) -> dict[str, tuple[object, obj
     return {
         key: (old, new)
         for key, (old, new) in differences(before, now).items()
-        if key not in (*_LOCATIONS, "publish.replace") and (old, new) != (_CHOSEN_BY_THE_PLAN.get(key), None)
+        if key not in (*_LOCATIONS, "publish.replace")
+        and not _LOCATIONS_IN_A_SET.fullmatch(key)
+        and (old, new) != (_CHOSEN_BY_THE_PLAN.get(key), None)
     }
 
 
 def changed_code(before: Mapping[str, str | None], inputs: Inputs) -> dict[str, tuple[object, object]]:
-    pairs = {key: (before.get(key), inputs.fingerprints[key]) for key in ("rewards", "tools")}
+    pairs = {key: (before.get(key), inputs.fingerprints.get(key)) for key in ("rewards", "tools", "method")}
     return {key: (old, new) for key, (old, new) in pairs.items() if old != new}
 
 

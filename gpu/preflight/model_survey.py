@@ -62,6 +62,8 @@ def survey_model(model: SourceModel, recipe: Recipe, scratch: Path, *, has_image
             f"{model.name} holds whole weights and an adapter. The weights are taken to be merged, and the adapter "
             "is not applied. To apply it instead, set `model.base` to the model without it."
         )
+    if whole.checkpoint_dtype and whole.awaits_conversion:
+        architecture = replace(architecture, stored_as_float32=whole.checkpoint_dtype == "float32")
     if whole.quantization:
         architecture = replace(architecture, stored_as_float32=whole.quantization == "FP8")
         warnings.append(

@@ -44,14 +44,15 @@ def preflight(recipe: Recipe, workdir: Path, *, is_rehearsal: bool = False) -> t
             # `check` is also of use on a machine that is not part of the cluster.
             if recipe.cluster.kind == "slurm" and (slurm.is_installed() or not is_rehearsal):
                 slurm.require_accepted(survey(inputs).plan)
-        _require_destinations(recipe, folder, earlier)
+        if recipe.steps:
+            _require_destinations(recipe, folder, earlier)
     return inputs, earlier
 
 
 def survey(inputs: Inputs) -> Survey:
     """Runs `gpu.preflight.probe`, which keeps torch, CUDA, vLLM and the user's code out of this process."""
     # The command line asks before it starts the flow, and then the flow does.
-    key = repr((inputs.recipe, inputs.workdir, inputs.model, inputs.fingerprints, inputs.is_rehearsal))
+    key = repr((inputs.recipe, inputs.workdir, inputs.model, inputs.teacher, inputs.fingerprints, inputs.is_rehearsal))
     if key not in _LATEST:
         found = _probe(inputs)
         _LATEST.clear()

@@ -44,7 +44,7 @@ def try_agent(
 
 
 def _answer(environments: EnvironmentPool, problem: Problem, question: Question) -> Answer:
-    environments.ask((0, 0), question, 0)
+    environments.ask((0, 0), question, 0, problem.set)
     ((_, answer),) = environments.answers(0, at_least_one=True)
     if not isinstance(answer, Answer) or answer.failure:
         action = f"\nAction: {WRONG_REPLY!r}" if isinstance(question, Step | Respond) else ""

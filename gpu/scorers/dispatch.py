@@ -1,6 +1,6 @@
 """Hands each group to a scorer as soon as it is committed, and collects the scores of a batch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ from gpu.workers.groups import Pending, WorkerGroup
 from gpu.workers.manager import WorkerManager
 from grpo.algorithm.rollouts import GroupId, Score
 from grpo.clock import awake
-from grpo.data.data_set import DataSet
+from grpo.data.mixture import Mixture
 from grpo.errors import PermanentError, RewardFailed
 from grpo.rewards.arguments import ScoringContext
 from grpo.rewards.settings import Reward
@@ -30,8 +30,8 @@ class Scoring:
         self,
         folder: Path,
         context: ScoringContext,
-        data: DataSet,
-        rewards: Sequence[Reward],
+        data: Mixture,
+        rewards: Mapping[str, Reward],
         completions: int,
     ) -> None:
         """`completions` counts those that are yet to be generated too."""
@@ -45,7 +45,7 @@ class Scoring:
         self.fault: Exception | None = None
 
     def add(self, groups: Sequence[StoredGroup]) -> None:
-        rows = (replace(self._data[summary.problem_index], images=()) for summary, _ in groups)
+        rows = (replace(self._data[summary.problem_index], images=(), demonstration=()) for summary, _ in groups)
         for group, position in zip(groups, write_handouts(self.job.problems, rows), strict=True):
             name = f"{self.job.problems.parents[1].name} {group.summary.id} {group.summary.problem_index}"
             self._groups[name] = group

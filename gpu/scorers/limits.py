@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from grpo.algorithm.batch import losses_allowed
@@ -37,7 +37,7 @@ class FailedCall(NamedTuple):
 
 def most_scorers(recipe: Recipe) -> int:
     """The most that can share the recipe's limits on concurrency, with at least one call each."""
-    limits = (recipe.cluster.scorers, *(reward.concurrency for reward in recipe.rewards))
+    limits = (recipe.cluster.scorers, *(reward.concurrency for one in recipe.sets for reward in one.rewards))
     return min(limit or ASYNC_CONCURRENCY for limit in limits)
 
 
@@ -48,8 +48,8 @@ def share_of(total: int, scorer: int, scorers: int) -> int:
 class BatchOutcome:
     """Collects what the scorers report of a batch, and decides whether the run can go on."""
 
-    def __init__(self, rewards: Sequence[Reward], completions: int) -> None:
-        self._rewards, self._size = {reward.label: reward for reward in rewards}, completions
+    def __init__(self, rewards: Mapping[str, Reward], completions: int) -> None:
+        self._rewards, self._size = rewards, completions
         self.scores: dict[str, list[Score]] = {}
         self._failed: dict[str, list[FailedCall]] = defaultdict(list)
         self._gave_up: Counter[str] = Counter()

@@ -1,7 +1,7 @@
 """Shows, for `grpoflow check`, whether each reward tells a row's own reference answer from another row's."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from functools import partial
 from itertools import pairwise
@@ -10,12 +10,12 @@ from checkpoints.inputs import Inputs
 from gpu.scorers.pool import RunnerLost
 from gpu.scorers.scorer import Scorer
 from gpu.scorers.trials import WRONG_REPLY, first_step, made_up_group, reference_of
-from grpo.data.problems import Problem
+from grpo.data.data_set import DataSet
+from grpo.data.problems import Problem, SetId
 from grpo.data.tokenizer import Tokenizer
 from grpo.errors import RewardFailed, some_of
 from grpo.rewards.arguments import Caller
 from grpo.rewards.built_in import BUILT_IN, NEED_ANSWER
-from grpo.rewards.code import RewardCode
 
 _ROWS, _ROWS_AT_ONCE = 300, 5
 # A function of the user's may call a service that costs money, and is then slow.
@@ -35,10 +35,16 @@ _FORMS = (
 _Score = Callable[[list[tuple[Problem, list[str]]]], list[list[float]]]
 
 
-def prove_rewards(inputs: Inputs, callers: list[Caller], tokenizer: Tokenizer) -> Iterator[str]:
+def prove_rewards(inputs: Inputs, callers: Mapping[SetId, list[Caller]], tokenizer: Tokenizer) -> Iterator[str]:
     """On rows from all over the data. Says in sentences how that went."""
-    rows = [(problem, reference) for problem in inputs.data.train.spread(_ROWS) if (reference := reference_of(problem))]
-    for caller, definition in zip(callers, inputs.rewards.definitions, strict=True):
+    for data in inputs.scored_sets:
+        where = f"In {data.id.split}/{data.id.name}: " if data.id.name else ""
+        yield from (where + sentence for sentence in _prove_on(data, inputs, callers[data.id], tokenizer))
+
+
+def _prove_on(data: DataSet, inputs: Inputs, callers: list[Caller], tokenizer: Tokenizer) -> Iterator[str]:
+    rows = [(problem, reference) for problem in data.spread(_ROWS) if (reference := reference_of(problem))]
+    for caller, (at, _) in zip(callers, inputs.rewards.of_sets[data.id], strict=True):
         reward, signature = caller.reward, caller.signature
         is_a_judge = signature.is_async or reward.concurrency or reward.retries
         is_provable = signature.names & _TAKES_THE_ANSWER and (reward.name in NEED_ANSWER or not is_a_judge)
@@ -47,7 +53,7 @@ def prove_rewards(inputs: Inputs, callers: list[Caller], tokenizer: Tokenizer) -
             yield f"The reward `{reward.label}` is not proved on the data, as {why}."
         elif rows and is_provable:
             try:
-                with closing(Scorer(RewardCode([reward], [definition]), 1)) as scorer:
+                with closing(Scorer(inputs.rewards.only(data.id, at, reward), 1)) as scorer:
                     yield from _findings(reward.label, reward.name, rows, partial(_scores, inputs, tokenizer, scorer))
             except (RewardFailed, RunnerLost) as error:
                 yield f"A reference answer as the reply makes a reward fail. {str(error).partition(chr(10))[0]}"
@@ -102,7 +108,7 @@ def _scores(
 ) -> list[list[float]]:
     """Unweighted. No score counts for less than any."""
     groups = [made_up_group(inputs, tokenizer, problem, texts) for problem, texts in replies]
-    label = scorer.callers[0].reward.label
+    label = scorer.callers[replies[0][0].set][0].reward.label
     return [
         [-float("inf") if (part := score.parts[label]) is None else part for score in scores]
         for scores in scorer.score(groups, first_step(inputs)).scores

@@ -3,13 +3,11 @@
 Calls run on the main thread, where the signals that a library such as math-verify times itself with can reach it.
 """
 
-import copy
 import faulthandler
 import inspect
 import os
 import sys
 import threading
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -20,7 +18,7 @@ from grpo.clock import new_event_loop
 from grpo.config.user_code import Definition, ending_forks, hide_main_module
 from grpo.errors import BadInput
 from grpo.rewards.functions import load
-from grpo.rewards.results import Failure, Logged, failure_of, outcome_of
+from grpo.rewards.results import Failure, failure_of, outcome_of, with_log_hooks
 
 
 class Request(NamedTuple):
@@ -60,10 +58,10 @@ def _serve_in_turn(connection: Connection, functions: dict[str, Callable[..., An
     loop = None
     while True:
         request: Request = connection.recv()
-        logged = _prepare(request)
+        arguments, logged = with_log_hooks(request.arguments, request.scores)
         try:
             with ending_forks():
-                returned = functions[request.label](**request.arguments)
+                returned = functions[request.label](**arguments)
                 if inspect.isawaitable(returned):  # An async function behind a plain decorator.
                     loop = loop or new_event_loop()
                     returned = loop.run_until_complete(returned)
@@ -77,12 +75,12 @@ def _serve_together(connection: Connection, functions: dict[str, Callable[..., A
     import asyncio
 
     async def answer(request: Request) -> None:
-        logged = _prepare(request)
+        arguments, logged = with_log_hooks(request.arguments, request.scores)
         limit = asyncio.timeout(request.seconds)
         try:
             async with limit:
                 with ending_forks():
-                    returned = await functions[request.label](**request.arguments)
+                    returned = await functions[request.label](**arguments)
             connection.send((request.number, outcome_of(returned, request.scores, logged)))
         except BaseException as error:
             connection.send((request.number, timed_out(request.seconds) if limit.expired() else failure_of(error)))
@@ -98,18 +96,6 @@ def _serve_together(connection: Connection, functions: dict[str, Callable[..., A
     asyncio.set_event_loop(loop)
     threading.Thread(target=receive, daemon=True).start()
     loop.run_forever()
-
-
-def _prepare(request: Request) -> Logged:
-    """Makes a group's arguments what TRL's are. Returns where `log_metric` puts its numbers."""
-    logged: Logged = defaultdict(list)
-    hooks = {"log_metric": lambda name, value: logged[name].append(value), "log_extra": lambda column, values: None}
-    for name, value in request.arguments.items() if request.scores is not None else ():
-        if name in hooks:
-            request.arguments[name] = hooks[name]
-        elif isinstance(value, list):  # They arrive sharing one row, which the function may write into.
-            request.arguments[name] = [*map(copy.deepcopy, value)]
-    return logged
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from grpo.rewards.built_in import BUILT_IN
 from grpo.rewards.code import RewardCode
 from grpo.rewards.functions import Signature
 from grpo.rewards.results import Failure, RewardResult
+from grpo.rewards.totals import total_score
 
 _FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.5, 60.0
 # Calls that are under way when another stops the batch are paid for, so their scores are worth a short wait.
@@ -45,6 +46,8 @@ class _Job:
     """One reward's work on one reply, or on one group."""
 
     caller: Caller
+    function: str
+    """The label of its definition."""
     replies: list[Reply]
     key: str
     tries: int = 0
@@ -56,6 +59,7 @@ class _OpenGroup:
     given: ToScore
     jobs: list[_Job]
     log: ScoreLog
+    context: ScoringContext
     calls: dict[Call, _Job] = field(default_factory=dict)
     """Those without a final outcome."""
     aborted_at: float | None = None
@@ -64,22 +68,30 @@ class _OpenGroup:
 class Scorer:
     def __init__(self, code: RewardCode, processes: int, rank: int = 0, scorers: int = 1) -> None:
         """It is one of that many `scorers`, which share each reward's `concurrency`."""
-        self._fingerprints = code.fingerprints
+        self._code, self._fingerprints = code, code.fingerprints
         shared = RunnerPool(code.definitions, processes)
-        signatures = _read_signatures(code, shared)
+        signatures = _read_signatures(code, shared) if code.definitions else {}
         try:
-            self.callers = [Caller(reward, signatures[reward.label]) for reward in code.rewards]
+            self.callers = {
+                data_set: [Caller(reward, signatures[code.definitions[at].label]) for at, reward in own]
+                for data_set, own in code.of_sets.items()
+            }
         except BadInput:
             shared.close()
             raise
         self._pools: dict[str, RunnerPool] = {}
-        for caller, definition in zip(self.callers, code.definitions, strict=True):
-            concurrency = share_of(caller.reward.concurrency or ASYNC_CONCURRENCY, rank, scorers)
-            if caller.signature.is_async:
+        for reward, definition in zip(code.rewards, code.definitions, strict=True):
+            concurrency, signature = (
+                share_of(reward.concurrency or ASYNC_CONCURRENCY, rank, scorers),
+                signatures[definition.label],
+            )
+            if signature.is_async:
                 self._pools[definition.label] = RunnerPool([definition], 1, concurrency)
+            elif reward.concurrency or signature.holds_a_model:
+                self._pools[definition.label] = RunnerPool([definition], concurrency if reward.concurrency else 1)
             else:
-                has_own = caller.reward.concurrency
-                self._pools[definition.label] = RunnerPool([definition], concurrency) if has_own else shared
+                self._pools[definition.label] = shared
+        shared.definitions = [definition for definition in code.definitions if self._pools[definition.label] is shared]
         if shared not in self._pools.values():
             shared.close()
         self._groups: list[_OpenGroup] = []
@@ -93,13 +105,13 @@ class Scorer:
 
     def submit(self, group: ToScore, context: ScoringContext, log: ScoreLog) -> None:
         """What `log` holds is not computed again, and each new result is added to it at once."""
-        self._groups.append(opened := _OpenGroup(group, self._jobs(group), log))
+        self._groups.append(opened := _OpenGroup(group, self._jobs(group), log, context))
         for job in opened.jobs:
             job.results, reward = log.get(job.key), job.caller.reward
             if job.results is None:
                 count = len(job.replies) if job.caller.signature.takes_groups else None
                 arguments = job.caller.arguments(group.problem, job.replies, context)
-                call = Call(reward.label, arguments, count, reward.timeout)
+                call = Call(job.function, arguments, count, reward.timeout)
                 opened.calls[call], self._owners[call] = job, opened
                 self._pools[call.label].waiting.append(call)
 
@@ -119,7 +131,7 @@ class Scorer:
             elif group.aborted_at is None and self._will_retry(call, job, outcome):
                 continue
             else:
-                description = _describe(group.given.problem, job, outcome)
+                description = job.caller.describe(outcome, group.given.problem, job.replies)
                 reports.append(FailedCall(group.given.name, call.label, len(job.replies), outcome.kind, description))
             del group.calls[call], self._owners[call]
         overdue = awake() - _LAST_CALLS_SECONDS
@@ -144,7 +156,7 @@ class Scorer:
 
     def score(self, groups: Sequence[ToScore], context: ScoringContext, log: ScoreLog | None = None) -> Scored:
         """A whole batch, on this scorer alone."""
-        outcome = BatchOutcome([caller.reward for caller in self.callers], sum(len(g.replies) for g in groups))
+        outcome = BatchOutcome(self._code.by_label, sum(len(g.replies) for g in groups))
         try:
             for group in groups:
                 self.submit(group, context, log or ScoreLog())
@@ -167,9 +179,11 @@ class Scorer:
         asked = repr((group.name, group.problem.messages, group.problem.answer, group.problem.answer_is_named))
         asked += repr([reply.episode for reply in group.replies]).replace("failure=", "loss=")  # As in format 1.
         content = hashlib.sha256(asked.encode() + b"\0".join(r.ids.tobytes() for r in group.replies)).hexdigest()
+        data_set = group.problem.set
         return [
-            _Job(caller, replies, f"{caller.reward.label} {fingerprint} {content[:24]} {at}")
-            for caller, fingerprint in zip(self.callers, self._fingerprints, strict=True)
+            _Job(caller, label, replies, f"{label} {self._fingerprints[place]} {content[:24]} {at}")
+            for caller, (place, _) in zip(self.callers[data_set], self._code.of_sets[data_set], strict=True)
+            for label in [self._code.definitions[place].label]
             for at, replies in enumerate(
                 [group.replies] if caller.signature.takes_groups else [[reply] for reply in group.replies]
             )
@@ -192,9 +206,13 @@ class Scorer:
             for at, reply in enumerate(job.replies):
                 results[reply].append(job.results[at] if job.results else None)
         built_in = (job for job in group.jobs if job.caller.reward.name in BUILT_IN)
+        rewards = [caller.reward for caller in self.callers[group.given.problem.set]]
         return ScoredGroup(
             group.given.name,
-            [self._total(reply, own) for reply, own in results.items()],
+            [
+                total_score(rewards, reply, own, keeps_answer=group.context.keeps_answers)
+                for reply, own in results.items()
+            ],
             [job.caller.reward.label for job in built_in for one in job.results or () if "gave_up" in one.details],
             [
                 f"On {group.given.problem.origin}, {r.episode.failure}"
@@ -202,22 +220,6 @@ class Scorer:
                 if r.episode and r.episode.failure
             ],
         )
-
-    def _total(self, reply: Reply, results: list[RewardResult | None]) -> Score:
-        if reply.episode and reply.episode.failure:  # How it would have ended is not known.
-            return Score(None, dict.fromkeys(caller.reward.label for caller in self.callers))
-        parts: dict[str, float | None] = {}
-        weighted = []
-        for caller, result in zip(self.callers, results, strict=True):
-            label = caller.reward.label
-            parts[label] = result.score if result else None
-            parts |= {f"{label}/{name}": value for name, value in (result.details if result else {}).items()}
-            if result and result.score is not None:
-                weighted.append(caller.reward.weight * result.score)
-        if not math.isfinite(sum(weighted)):
-            raise RewardFailed(f"The weighted sum of the scores {parts} is not a finite number.")
-        # Without a score that was due, the sum of the others would count the failure against the completion.
-        return Score(sum(weighted) if weighted and None not in results else None, parts)
 
 
 def _read_signatures(code: RewardCode, pool: RunnerPool) -> dict[str, Signature]:
@@ -229,11 +231,3 @@ def _read_signatures(code: RewardCode, pool: RunnerPool) -> dict[str, Signature]
         pool.close()
         raise
     return signatures
-
-
-def _describe(problem: Problem, job: _Job, failure: Failure) -> str:
-    caller = job.caller
-    text = f"On {problem.origin}, the reward `{caller.reward.label}` {failure.what_happened}"
-    if caller.signature.style == "trl" and failure.trace:
-        text += f"\nIt got `completions` as {caller.form(problem)}. The reward's setting of that name changes that."
-    return f"{text}\nCompletion: {job.replies[0].text[:500]!r}\n{failure.trace}".rstrip()

@@ -16,7 +16,7 @@ _TRIED_ROWS = 3
 
 def try_rewards(inputs: Inputs, scorer: Scorer, tokenizer: Tokenizer) -> tuple[list[Trial], list[str]]:
     """Every reward, on a few rows only, since a call may cost money. Returns the trials, and warnings."""
-    problems = islice(inputs.data.train, _TRIED_ROWS)
+    problems = (problem for data in inputs.scored_sets for problem in islice(data, _TRIED_ROWS))
     groups = [made_up_group(inputs, tokenizer, one, [reference_of(one) or "42", WRONG_REPLY]) for one in problems]
     scored = scorer.score(groups, first_step(inputs))
     return [
@@ -27,11 +27,13 @@ def try_rewards(inputs: Inputs, scorer: Scorer, tokenizer: Tokenizer) -> tuple[l
 
 
 def made_up_group(inputs: Inputs, tokenizer: Tokenizer, problem: Problem, texts: list[str]) -> ToScore:
+    is_played = inputs.turn_code.of(problem.set).environment is not None
+
     def reply(text: str) -> Reply:
-        episode = Episode([{"role": "assistant", "content": text}], "done", 0.0) if inputs.recipe.played else None
+        episode = Episode([{"role": "assistant", "content": text}], "done", 0.0) if is_played else None
         return Reply(text, tokenizer.encode_reply(text), False, episode)
 
-    return ToScore(f"{problem.origin} {texts}", problem, [*map(reply, texts)])
+    return ToScore(f"{problem.set} {problem.origin} {texts}", problem, [*map(reply, texts)])
 
 
 def first_step(inputs: Inputs) -> ScoringContext:

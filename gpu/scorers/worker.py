@@ -74,11 +74,6 @@ class ScoringWorker:
     def _submit(self, job: ScoringJob, groups: Sequence[GroupToScore]) -> None:
         reader = GroupReader(job.problems.parents[1])
         for name, location, position in groups:
-            completions = reader.read(location).completions
-            # An agent's completion may begin with the part of its first request that differs from the prompt.
-            replies = [
-                Reply(c.text, c.ids[c.loss_mask.argmax() :], c.truncated, c.episode, c.begins_in_reasoning)
-                for c in completions
-            ]
+            replies = [*map(Reply.of, reader.read(location).completions)]
             group = ToScore(name, read_handout(job.problems, position), replies)
             self._scorer.submit(group, job.context, self._log_of(job))

@@ -22,6 +22,7 @@ from gpu.trainers.rows import Packer, Rows
 from gpu.trainers.sharding import ShardedModel
 from gpu.trainers.update_stats import UpdateStats
 from gpu.workers.ranks import Ranks
+from grpo.algorithm.custom import CustomMethod
 from grpo.algorithm.loss import TokenLogprobs, token_targets
 from grpo.algorithm.objective import IDLE, Objective, objective_of
 from grpo.algorithm.packing import Tree, by_completion, completions_in, tree_of
@@ -40,7 +41,8 @@ class FsdpTrainer:
         self._algorithm, self.microbatch_tokens = plan.algorithm, plan.fit.microbatch_tokens
         self._sharded = ShardedModel(model_folder, plan, ranks)
         self.model, self.described = self._sharded.model, self._sharded.described
-        self._policy = _network(self._sharded, model_folder, plan)
+        self._custom = CustomMethod(plan.method_code, plan.algorithm)
+        self._policy = _network(self._sharded, model_folder, plan, self._custom.needs_entropy)
         self.routers = routers_of(self.model) if plan.recipe.rollout.router_replay else None
         offload = plan.fit.optimizer_offload
         self.optimizer = MasterWeights(self._sharded.trained(), plan.recipe, offload, ranks)
@@ -68,7 +70,7 @@ class FsdpTrainer:
 
     def accumulate(self, groups: Sequence[Group], old: Logprobs | None = None) -> Logprobs:
         self._compile_every_length()
-        objective = objective_of(groups, self._recipe)
+        objective = objective_of(groups, self._recipe, self._custom.advantage)
         self.stats.count(objective)
         # Left on the device until the end, so that the host can prepare a micro-batch while the last one runs.
         results = [
@@ -114,7 +116,7 @@ class FsdpTrainer:
             return
         for length in reversed(self._packer.compiled_lengths(self.microbatch_tokens)):
             self._backward(IDLE.trees, IDLE, None, length)
-            if self._recipe.algorithm.updates > 1:
+            if self._recipe.algorithm.optimizer_steps > 1:
                 self._logprobs(self._policy, *self._tokens(IDLE.trees, length))
         self._compiled_for = self.microbatch_tokens
 
@@ -135,7 +137,7 @@ class FsdpTrainer:
         with self._replaying(rows), backbone.hidden_states(rows) as hidden:
             chunks = head.chunks(len(ids), self.microbatch_tokens)
             gradient, logprobs, sums = backward_through_head(
-                head.logprobs, chunks, hidden, ids, targets, self._algorithm
+                head.logprobs, chunks, hidden, ids, targets, self._algorithm, self._custom.loss
             )
             hidden.backward(gradient)
         self.stats.sums += sums
@@ -150,6 +152,6 @@ class FsdpTrainer:
         return rows, completion_ids(completions_in(batch), self._device)
 
 
-def _network(sharded: ShardedModel, folder: Path, plan: Plan) -> _Network:
+def _network(sharded: ShardedModel, folder: Path, plan: Plan, with_entropy: bool = False) -> _Network:
     backbone = Backbone(sharded, folder, plan)
-    return backbone, Head(backbone.logits, plan)
+    return backbone, Head(backbone.logits, plan, with_entropy)

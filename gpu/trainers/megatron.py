@@ -26,6 +26,7 @@ from gpu.trainers.protocol import Logprobs, Update
 from gpu.trainers.rows import Packer, Rows
 from gpu.trainers.update_stats import UpdateStats
 from gpu.workers.ranks import Ranks
+from grpo.algorithm.custom import CustomMethod
 from grpo.algorithm.loss import TokenLogprobs, token_targets
 from grpo.algorithm.objective import IDLE, Objective, objective_of
 from grpo.algorithm.packing import Tree, by_completion, completions_in, tree_of
@@ -62,7 +63,9 @@ class MegatronTrainer:
         # Always from the base model's files, whatever checkpoint the policy is restored from.
         self._reference = Network(model_folder, plan, split, ranks) if plan.recipe.algorithm.kl else None
         head = ShardedHead if split.tensor_parallel > 1 else Head
-        self._heads = {net: head(net.own_logits, plan) for net in (self.network, self._reference) if net}
+        self._custom = CustomMethod(plan.method_code, plan.algorithm)
+        self._heads = {self.network: head(self.network.own_logits, plan, self._custom.needs_entropy)}
+        self._heads |= {self._reference: head(self._reference.own_logits, plan)} if self._reference else {}
         pieces = 2 * split.context_parallel if split.context_parallel > 1 else 1
         self._packer, self.stats = Packer(plan, ranks, split.tensor_parallel * pieces), UpdateStats(self._device, ranks)
         self._processor = partial(processor_of, model_folder, plan.recipe.data.processor_args)
@@ -87,7 +90,7 @@ class MegatronTrainer:
         }
 
     def accumulate(self, groups: Sequence[Group], old: Logprobs | None = None) -> Logprobs:
-        objective = objective_of(groups, self._recipe)
+        objective = objective_of(groups, self._recipe, self._custom.advantage)
         passes = self._passes(objective.trees)
         references = [found.whole for found in self._logprobs(self._reference, passes)] if self._reference else []
 
@@ -162,7 +165,9 @@ class MegatronTrainer:
         head, ids = self._heads[self.network], completion_ids(completions, self._device)
         targets = token_targets(completions, objective, old, reference, self._device)
         chunks = head.chunks(len(ids), self.microbatch_tokens)
-        gradient, logprobs, sums = backward_through_head(head.logprobs, chunks, hidden, ids, targets, self._algorithm)
+        gradient, logprobs, sums = backward_through_head(
+            head.logprobs, chunks, hidden, ids, targets, self._algorithm, self._custom.loss
+        )
         if self._reports:
             self.stats.sums += sums
         return (hidden * gradient).sum(), logprobs

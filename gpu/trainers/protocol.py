@@ -23,6 +23,8 @@ class Update:
     clip_fraction: float
     grad_norm: float
     """Before clipping."""
+    entropy: float
+    """0 unless the loss needs it."""
 
 
 class Trainer(Protocol):

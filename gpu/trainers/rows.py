@@ -53,8 +53,7 @@ class Packer:
         self._device, self._ranks, self._multiple = torch.device(plan.device), ranks, multiple
         self._mixing = plan.architecture.mixing
         self.as_trees, self._flex = self._mixing.why_no_trees is None, plan.device == "cuda"
-        rollout = plan.recipe.rollout
-        self._most_tokens = rollout.prompts * rollout.group * plan.longest_sequence
+        self._most_tokens = plan.recipe.rollout.prompts * plan.recipe.group_size * plan.longest_sequence
         # Past this limit torch stops compiling, and flex attention then needs memory for every pair of tokens.
         torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 4096
 

@@ -1,4 +1,4 @@
-"""A rank's running sums for the next update: loss, KL, clipped tokens and the loss divisor."""
+"""A rank's running sums for the next update: loss, KL, clipped tokens, entropy and the loss divisor."""
 
 from collections.abc import Callable
 
@@ -15,7 +15,7 @@ class UpdateStats:
         self.clear()
 
     def clear(self) -> None:
-        self.sums, self.divisor, self._tokens = torch.zeros(3, device=self._device), 0.0, 0
+        self.sums, self.divisor, self._tokens = torch.zeros(4, device=self._device), 0.0, 0
 
     def count(self, objective: Objective) -> None:
         self.divisor += objective.divisor
@@ -24,7 +24,7 @@ class UpdateStats:
     def close(self, step: Callable[[float], float]) -> Update:
         """`step` takes the divisor of all ranks together, and returns the gradient's norm."""
         own = torch.tensor([*self.sums.tolist(), self.divisor, self._tokens], dtype=torch.float64)
-        loss, kl, clipped, divisor, tokens = self._ranks.total(own).tolist()
+        loss, kl, clipped, entropy, divisor, tokens = self._ranks.total(own).tolist()
         self.clear()
         divisor = divisor or 1.0
-        return Update(loss / divisor, kl / divisor, clipped / (tokens or 1), step(divisor))
+        return Update(loss / divisor, kl / divisor, clipped / (tokens or 1), step(divisor), entropy / divisor)

@@ -1,4 +1,7 @@
-"""Builds the trainer and the generator that a plan names. vLLM and megatron-core are imported only on demand."""
+"""Builds the trainer, the generator and the teacher that a plan names.
+
+vLLM and megatron-core are imported only on demand.
+"""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -11,6 +14,7 @@ from gpu.models.megatron.acceptance import generator_split, require_installed
 from gpu.models.transformers_model import load_model
 from gpu.trainers.fsdp import FsdpTrainer
 from gpu.trainers.protocol import Trainer
+from gpu.trainers.teacher import Teacher
 from gpu.workers.ranks import Ranks, join
 from gpu.workers.rendezvous import GroupRank
 from grpo.planning.plan import Plan
@@ -24,6 +28,11 @@ def new_trainer(folder: Path, plan: Plan, ranks: Ranks) -> Trainer:
     from gpu.trainers.megatron import MegatronTrainer
 
     return MegatronTrainer(folder, plan, ranks)
+
+
+def new_teacher(folder: Path, plan: Plan, ranks: Ranks) -> Teacher:
+    _keep_float32_exact()
+    return Teacher(folder, plan.teachers_plan, ranks)
 
 
 def new_generator(

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from checkpoints.run_folder import Role, WorkerRecord
@@ -32,7 +33,8 @@ class WorkerLauncher:
 
     def count(self, role: Role) -> int:
         """How many groups the role has."""
-        return {"trainer": 1, "generator": self._plan.engines, "scorer": len(self._reservation.slots["scorer"])}[role]
+        slots = len(self._reservation.slots[role])
+        return {"generator": self._plan.engines, "scorer": slots}.get(role, min(slots, 1))
 
     def launch(self, cluster: Cluster, wanted: Sequence[tuple[Role, int]]) -> list[WorkerGroup[Any]]:
         """Starts those groups, each given by its role and index. Their processes hold nothing yet."""
@@ -53,10 +55,11 @@ class WorkerLauncher:
         if group.role == "scorer":
             total, place = self._plan.recipe.cluster.scorers, (group.index, self.count("scorer"))
             processes = share_of(total, *place) if total else min(slot.cores, _MOST_REWARD_PROCESSES)
-            return build(ScoringWorker, name, self._reservation.rewards, processes, *place)
+            return build(ScoringWorker, name, self._reservation.user_code.rewards, processes, *place)
         # A replacement would count as taken what the other role already holds of their GPU.
         known = self._hardware.get((slot.node, slot.gpu))
-        return build(model_worker, self._run.inputs.model.folder, self._plan, slot.address, known, name)
+        plan = replace(self._plan, method_code=self._reservation.user_code.method)
+        return build(model_worker, self._run.inputs.model.folder, plan, slot.address, known, name)
 
     def learn_hardware(self, group: WorkerGroup[Any], found: Sequence[Hardware]) -> None:
         self._hardware |= {(slot.node, slot.gpu): own for slot, own in zip(group.slots, found, strict=True)}

@@ -6,7 +6,7 @@ Many calls can be under way at once. The flow has one thread, so every wait here
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from checkpoints.run_folder import Role, WorkerRecord
 from gpu.cluster.actor import WorkerRaised
@@ -44,6 +44,10 @@ class WorkerManager:
     @property
     def trainers(self) -> "WorkerGroup[ModelWorker] | None":
         return self._groups.get(("trainer", 0))
+
+    @property
+    def teachers(self) -> "WorkerGroup[ModelWorker] | None":
+        return self._groups.get(("teacher", 0))
 
     @property
     def engines(self) -> "list[WorkerGroup[ModelWorker]]":
@@ -287,7 +291,7 @@ class WorkerManager:
             self._announce()
 
     def _announce(self) -> None:
-        records = [record for role in ("trainer", "generator", "scorer") for record in self._records(role)]
+        records = [record for role in get_args(Role) for record in self._records(role)]
         self._run.listener.workers_started(records, self._launcher.hardware_summary)
 
     def _records(self, role: Role) -> list[WorkerRecord]:

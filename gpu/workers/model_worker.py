@@ -1,16 +1,18 @@
-"""A process that holds one rank of the trainer, of the generator, or of both. It knows which version each has."""
+"""A process that holds one rank of the trainer, of the generator, of both, or of the teacher."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from checkpoints.files import FileRecord
-from checkpoints.journal.entry import Location
+from checkpoints.journal.entry import Location, Stamp, StoredGroup
+from checkpoints.journal.group_files import GroupReader, new_commit
 from checkpoints.journal.snapshots import Snapshot
 from checkpoints.saving import join_shares, write_share
 from checkpoints.store import Manifest, Witness, verify_share
@@ -23,19 +25,22 @@ from gpu.processes.allocator import keep_freed_memory
 from gpu.refit.messages import Bucket
 from gpu.refit.transfer import Receiver, Sender
 from gpu.trainers.accumulation import Accumulation
+from gpu.trainers.demonstrations import DemonstrationWriter
 from gpu.trainers.shares import ShareReader, StoredShare
 from gpu.trainers.step import train_step
 from gpu.trainers.witness import witness_of
 from gpu.workers import ranks
-from gpu.workers.backends import new_generator, new_trainer
+from gpu.workers.backends import new_generator, new_teacher, new_trainer
 from gpu.workers.rendezvous import GroupRank, Rendezvous
+from grpo.data.problems import SetId
 from grpo.data.tokenizer import Tokenizer
 from grpo.errors import Damaged, RefitFailed
 from grpo.planning.memory import Fit
 from grpo.planning.plan import Hardware, ModelRole, Plan
-from grpo.turns.code import EnvironmentCode
+from grpo.turns.calls import Schemas
+from grpo.turns.code import TurnCode
 
-_ALONE, _NO_CODE = GroupRank(), EnvironmentCode()
+_ALONE, _NO_CODE = GroupRank(), TurnCode()
 
 
 class ModelWorker:
@@ -96,22 +101,41 @@ class ModelWorker:
         self._trainer.discard()
         return {} if place.rank else self._trainer.settings
 
-    def start_generator(
-        self, place: GroupRank = _ALONE, code: EnvironmentCode = _NO_CODE, fit: Fit | None = None
-    ) -> None:
+    def start_generator(self, place: GroupRank = _ALONE, code: TurnCode = _NO_CODE, fit: Fit | None = None) -> None:
         self._share_out(fit, "generator")
         recipe, self._is_first_of_engine = self._plan.recipe, place.rank == 0
         trained = tensors_in_use(self._folder, text_alone=self._plan.architecture.trains_on_text_alone)
         shared = self._trainer if self._plan.shares_weights else None
         generator = new_generator(self._folder, self._plan, trained, place, shared)
         environments = EnvironmentPool(code, recipe.turns, ranks.Ranks(place.rank, place.size))
-        tokenizer, writer = (
-            Tokenizer(self._folder, recipe.data, environments.schemas),
-            None if place.rank else self._name,
-        )
+        tokenizer, writer = Tokenizer(self._folder, recipe.data), None if place.rank else self._name
         self._engine, self._sampling = Engine(generator, tokenizer, environments, self._plan, writer), 0
         self._receiver = Receiver(generator, trained, torch.device(self._plan.device))
         self._refit_ends.append(self._receiver)
+
+    def start_teacher(self, folder: Path, place: GroupRank = _ALONE) -> None:
+        self._share_out(None, "teacher")
+        self._teacher = new_teacher(folder, self._plan, ranks.join(place, self._plan.device))
+
+    def teach(self, folder: Path, locations: Sequence[Location], stamp: Stamp) -> list[StoredGroup]:
+        """Commits those groups again, to `folder`, with the teacher's log-probabilities."""
+        groups = [*map(GroupReader(folder.parent).read, locations)]
+        return new_commit(folder, self._name, self._teacher.scored(groups), stamp)
+
+    def write_demonstrations(
+        self, job: GenerationJob, positions: Sequence[int], tools: Mapping[SetId, Schemas]
+    ) -> list[StoredGroup]:
+        return self._demonstrations.write(job, positions, tools, with_logprobs=False)
+
+    def measure_demonstrations(
+        self, job: GenerationJob, positions: Sequence[int], tools: Mapping[SetId, Schemas]
+    ) -> list[StoredGroup]:
+        _require_version("trainer", self._trained, job.stamp.version)
+        return self._demonstrations.write(job, positions, tools, with_logprobs=True)
+
+    @cached_property
+    def _demonstrations(self) -> DemonstrationWriter:
+        return DemonstrationWriter(self._trainer, self._folder, self._plan.recipe.data, self._name)
 
     def _share_out(self, fit: Fit | None, role: ModelRole) -> None:
         """Plans for this worker's own GPU, with the fit that the flow has chosen for all."""

@@ -1,17 +1,20 @@
 """The workers that hold the model: starts them, lets them take turns on a GPU, and has them train and refit."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from checkpoints.journal.entry import Entry, StoredGroup
+from gpu.generators.jobs import GenerationJob
 from gpu.refit.coordination import ModelWorkerGroup, Refits
 from gpu.workers.instalments import Instalments
 from gpu.workers.manager import WorkerManager
 from gpu.workers.rendezvous import GroupRank
 from grpo.algorithm.batch import training_batch
+from grpo.data.problems import SetId
 from grpo.errors import Damaged
 from grpo.planning.plan import Plan
+from grpo.turns.calls import Schemas
 
 # The version of an engine whose weights, as it has loaded and rounded them, equal none of the trainer's.
 _NEEDS_REFIT = -1
@@ -73,8 +76,9 @@ class PolicyWorkers:
         if not (new := [engine for engine in manager.engines if not engine.has_engine]):
             return
         # vLLM starts only if its whole share of the GPU is free, and a refit may have been cut short.
-        manager.call("start", self.trainers, lambda trainer, _: trainer.release_memory())
-        code, places = manager.reservation.environment_code, [self._places(engine) for engine in new]
+        if has_trainers := "trainer" in self.plan.roles:
+            manager.call("start", self.trainers, lambda trainer, _: trainer.release_memory())
+        code, places = manager.reservation.user_code.turns, [self._places(engine) for engine in new]
 
         def start(engine: ModelWorkerGroup, own: list[GroupRank]) -> Any:
             return manager.submit(engine, lambda worker, rank: worker.start_generator(own[rank], code, fit))
@@ -84,7 +88,7 @@ class PolicyWorkers:
         for engine in (call.group for call in starts if not call.fault):
             engine.has_engine = True
             if not self.plan.shares_weights:
-                engine.version = _NEEDS_REFIT if self.plan.narrows_files else 0
+                engine.version = _NEEDS_REFIT if self.plan.narrows_files and has_trainers else 0
         manager.finish("start", starts)
 
     def put_engines_to_sleep(self) -> None:
@@ -107,6 +111,24 @@ class PolicyWorkers:
         metrics = self._instalments_of(step, journal).finish([group for group in groups if group.summary.id in chosen])
         trainers.version = step
         return metrics
+
+    def write_demonstrations(
+        self, job: GenerationJob, positions: Sequence[int], tools: Mapping[SetId, Schemas], *, with_logprobs: bool
+    ) -> list[StoredGroup]:
+        """Each replica takes its share of the rows."""
+        settings = self.plan.recipe.trainer
+        shares = [
+            positions[settings.megatron.replica_of(rank, settings.workers) :: settings.replicas]
+            for rank in range(settings.workers)
+        ]
+        written = self._manager.call(
+            "generate",
+            self.trainers,
+            lambda own, at: (own.measure_demonstrations if with_logprobs else own.write_demonstrations)(
+                job, shares[at], tools
+            ),
+        )
+        return [group for own in written for group in own]
 
     def refit(self) -> None:
         """Gives every engine the trainers' weights."""

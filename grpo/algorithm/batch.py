@@ -24,11 +24,18 @@ class GroupPart:
     rewards: list[float | None]
     """The rewards of the whole group."""
     batch_deviation: float
+    parts: list[dict[str, float | None]] | None = None
+    """Each reward's own scores, which only a custom advantage can ask for."""
 
     def of(self, group: Group) -> Group:
-        own = tuple(replace(group.completions[at], score=Score(self.rewards[at])) for at in self.completions)
-        others = tuple(reward for at, reward in enumerate(self.rewards) if at not in self.completions)
-        return replace(group, completions=own, other_rewards=others, batch_deviation=self.batch_deviation)
+        whole = group.with_scores(map(Score, self.rewards, self.parts or [{}] * len(self.rewards)))
+        return replace(
+            group,
+            completions=tuple(whole.completions[at] for at in self.completions),
+            whole=whole.outcomes(),
+            places=self.completions,
+            batch_deviation=self.batch_deviation,
+        )
 
 
 Share = list[list[GroupPart]]
@@ -54,8 +61,8 @@ def training_batch(groups: Sequence[GroupSummary], recipe: Recipe) -> list[Group
 
 def needs_whole_batch(recipe: Recipe) -> bool:
     """Whether a group's gradient depends on the others of its step."""
-    method = recipe.algorithm.method
-    return method.rounds > 1 or method.scale == "batch" or recipe.algorithm.updates > 1
+    algorithm, method = recipe.algorithm, recipe.algorithm.method
+    return method.rounds > 1 or method.scale == "batch" or algorithm.optimizer_steps > 1 or bool(algorithm.advantage)
 
 
 def filling_a_pass(groups: Sequence[GroupSummary], recipe: Recipe, microbatch_tokens: int) -> int | None:
@@ -87,28 +94,33 @@ def _balanced(groups: Sequence[GroupSummary], spread: float, recipe: Recipe) -> 
     best: tuple[float, list[list[GroupPart]]] = math.inf, []
     for most in (math.inf, sum(whole) / replicas, sum(whole) / replicas / 2):
         parts = [
-            (GroupPart(group.id, completions, group.rewards(), spread), _cost(group, completions, recipe))
+            (_part(group, completions, spread, recipe), _cost(group, completions, recipe))
             for group, tokens in zip(groups, whole, strict=True)
             for completions in _split(group, math.ceil(tokens / most) if tokens > max(most, 1) else 1)
         ]
-        load, bins = _packed([tokens for _, tokens in parts], replicas)
+        load, bins = evenly_packed([tokens for _, tokens in parts], replicas)
         if load < (1 - _LEAST_GAIN) * best[0]:
             best = load, [[parts[at][0] for at in members] for members in bins]
     return best[1]
 
 
+def _part(group: GroupSummary, completions: Sequence[int], spread: float, recipe: Recipe) -> GroupPart:
+    parts = [c.score.parts for c in group.completions] if recipe.algorithm.advantage else None
+    return GroupPart(group.id, completions, group.rewards(), spread, parts)
+
+
 def _cost(group: GroupSummary, completions: Sequence[int], recipe: Recipe) -> int:
-    is_skipped = not recipe.algorithm.kl and not group.has_spread()
+    is_skipped = not (recipe.trains_without_advantage or recipe.algorithm.advantage or group.has_spread())
     return 1 if is_skipped else group.prompt_tokens + sum(group.completions[at].tokens for at in completions)
 
 
 def _split(group: GroupSummary, count: int) -> list[Sequence[int]]:
     if count == 1:
         return [range(len(group.completions))]
-    return [members for members in _packed([c.tokens for c in group.completions], count)[1] if members]
+    return [members for members in evenly_packed([c.tokens for c in group.completions], count)[1] if members]
 
 
-def _packed(sizes: Sequence[int], count: int) -> tuple[int, list[list[int]]]:
+def evenly_packed(sizes: Sequence[int], count: int) -> tuple[int, list[list[int]]]:
     """Puts each item, the largest first, in the emptiest bin. Returns the largest load, and each bin's items."""
     loads = [(0, at) for at in range(count)]
     bins: list[list[int]] = [[] for _ in loads]

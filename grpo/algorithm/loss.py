@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from grpo.algorithm.custom import CustomLoss
 from grpo.algorithm.objective import Objective
 from grpo.algorithm.rollouts import Completion
-from grpo.algorithm.settings import Algorithm
+from grpo.algorithm.settings import Algorithm, Method
 
 # exp() of a larger log-ratio would let one token swamp the gradient, or overflow.
 _MAX_LOG_RATIO = 20.0
@@ -20,6 +21,8 @@ class TokenLogprobs(NamedTuple):
     """Under the distribution that tokens are drawn from, with top-p and top-k."""
     whole: torch.Tensor
     """Without top-p and top-k. The KL term needs these, as the reference model would truncate to other tokens."""
+    entropy: torch.Tensor | None = None
+    """Of the whole distribution at each token. It is computed only if the loss needs it."""
 
 
 @dataclass(frozen=True)
@@ -36,8 +39,9 @@ class TokenTargets:
     old_logprobs: torch.Tensor | None
     """None in a step's first update, where the old policy is the current one."""
     reference_logprobs: torch.Tensor | None
+    teacher_logprobs: torch.Tensor | None = None
     mean_log_ratio: torch.Tensor | None = None
-    """The mean over the token's completion. Precomputed, so that loss chunks may split a completion."""
+    """The mean over the token's completion."""
     mean_gap: torch.Tensor | None = None
     """The same for the log-ratio of the old policy to the generator."""
 
@@ -74,6 +78,7 @@ def token_targets(
     def repeated(values: Sequence[float], dtype: type) -> torch.Tensor:
         return joined([np.repeat(np.array(values, dtype), [len(c.ids) for c in completions])])
 
+    taught = [c.teacher_logprobs for c in completions if c.teacher_logprobs is not None]
     return TokenTargets(
         advantage=repeated([objective.advantages[c] for c in completions], np.float32),
         weight=joined([objective.weights[c] for c in completions]),
@@ -82,15 +87,44 @@ def token_targets(
         generator_logprobs=joined([c.logprobs for c in completions]),
         old_logprobs=None if old is None else joined([old[c] for c in completions]),
         reference_logprobs=reference,
+        teacher_logprobs=joined(taught) if taught else None,
     )
 
 
 def summed_loss(
-    logprobs: TokenLogprobs, targets: TokenTargets, algorithm: Algorithm
+    logprobs: TokenLogprobs, targets: TokenTargets, algorithm: Algorithm, custom: CustomLoss | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The loss, and three sums for the metrics: the loss, the KL estimate within it, and the clipped tokens."""
-    method, current, advantage = algorithm.method, logprobs.sampled, targets.advantage
+    """The loss, and four sums for the metrics: the loss, the KL estimate, the clipped tokens and the entropy."""
+    current, advantage = logprobs.sampled, targets.advantage
     old = current.detach() if targets.old_logprobs is None else targets.old_logprobs
+    if targets.teacher_logprobs is not None:
+        # As an advantage, this gives the gradient of the reverse KL divergence at each token.
+        preference = (targets.teacher_logprobs - logprobs.whole.detach()).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
+        advantage = advantage + algorithm.teacher_weight * preference
+    if custom:
+        given = vars(targets) | {"logprobs": current, "old_logprobs": old, "advantages": advantage}
+        loss = custom.of_tokens(given | {"entropy": logprobs.entropy}, targets.owner, targets.weight > 0)
+        is_clipped = torch.zeros_like(loss, dtype=torch.bool)
+    else:
+        loss, is_clipped = _policy_term(current, old, advantage, targets, algorithm.method)
+    if isinstance(algorithm.importance_cap, float):
+        loss = loss * _importance(old, targets, algorithm, algorithm.importance_cap)
+    kl = entropy = torch.zeros_like(loss)
+    if targets.reference_logprobs is not None:
+        gap = (targets.reference_logprobs - logprobs.whole).clamp(max=_MAX_LOG_RATIO)
+        kl = (gap.expm1() - gap) * (_bounded_exp(current - old) if algorithm.kl_corrected else 1)
+    if logprobs.entropy is not None:
+        entropy = logprobs.entropy
+        loss = loss - algorithm.entropy_bonus * entropy
+    total = ((loss + algorithm.kl * kl) * targets.weight).sum()
+    clipped = (is_clipped & (targets.weight > 0)).sum()
+    return total, torch.stack([total, (kl * targets.weight).sum(), clipped, (entropy * targets.weight).sum()]).detach()
+
+
+def _policy_term(
+    current: torch.Tensor, old: torch.Tensor, advantage: torch.Tensor, targets: TokenTargets, method: Method
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each token's loss, and whether it is clipped."""
     log_ratio = current - old
     if method.ratio != "token" and targets.old_logprobs is not None:
         assert targets.mean_log_ratio is not None
@@ -100,19 +134,9 @@ def summed_loss(
     low, high = 1 - method.clip, 1 + method.clip_high
     if method.clipping == "weight":
         surprise = -current * targets.length if method.ratio == "product" else -current
-        loss, is_clipped = ratio.detach().clamp(max=high) * advantage * surprise, (ratio > high) & (advantage != 0)
-    else:
-        loss = -torch.minimum(ratio * advantage, ratio.clamp(low, high) * advantage)
-        is_clipped = ((ratio > high) & (advantage > 0)) | ((ratio < low) & (advantage < 0))
-    if isinstance(algorithm.importance_cap, float):
-        loss = loss * _importance(old, targets, algorithm, algorithm.importance_cap)
-    kl = torch.zeros_like(loss)
-    if targets.reference_logprobs is not None:
-        gap = (targets.reference_logprobs - logprobs.whole).clamp(max=_MAX_LOG_RATIO)
-        kl = (gap.expm1() - gap) * (_bounded_exp(current - old) if algorithm.kl_corrected else 1)
-    total = ((loss + algorithm.kl * kl) * targets.weight).sum()
-    clipped = (is_clipped & (targets.weight > 0)).sum()
-    return total, torch.stack([total, (kl * targets.weight).sum(), clipped]).detach()
+        return ratio.detach().clamp(max=high) * advantage * surprise, (ratio > high) & (advantage != 0)
+    is_clipped = ((ratio > high) & (advantage > 0)) | ((ratio < low) & (advantage < 0))
+    return -torch.minimum(ratio * advantage, ratio.clamp(low, high) * advantage), is_clipped
 
 
 def _importance(old: torch.Tensor, targets: TokenTargets, algorithm: Algorithm, cap: float) -> torch.Tensor:

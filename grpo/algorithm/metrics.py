@@ -1,6 +1,7 @@
 """Metrics that are computed from a step's rollouts alone, without the model."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
@@ -25,30 +26,66 @@ def unscored_shares(groups: Sequence[GroupSummary]) -> dict[str, float]:
     """The share of completions without a total reward and, with several rewards, without each one's score."""
     scores = [completion.score for group in groups for completion in group.completions]
     labels = [label for label in part_labels(groups) if "/" not in label]
-    each = {f"unscored/{label}": fmean(score.parts.get(label) is None for score in scores) for label in labels}
+    each = {f"unscored/{label}": fmean(part is None for part in _where_due(groups, label)) for label in labels}
     return {"unscored": fmean(score.total is None for score in scores)} | (each if len(each) > 1 else {})
+
+
+def _where_due(groups: Sequence[GroupSummary], label: str) -> list[float | None]:
+    """That reward's scores in the sets that have it."""
+    sets = {group.set for group in groups if any(part is not None for part in group.rewards(label))}
+    return [part for group in groups if group.set in sets or not sets for part in group.rewards(label)]
+
+
+def by_set(groups: Sequence[GroupSummary]) -> dict[str, list[GroupSummary]]:
+    """For each named set, its groups with only its own rewards' scores. A step's file has a column for every set's."""
+    found: dict[str, list[GroupSummary]] = {}
+    for name in sorted({group.set for group in groups if group.set}):
+        own = [group for group in groups if group.set == name]
+        labels = [label for label, mean in reward_means(own).items() if mean is not None and label != "mean"]
+        found[name] = [
+            group.with_scores(
+                replace(c.score, parts={at: c.score.parts.get(at) for at in labels}) for c in group.completions
+            )
+            for group in own
+        ]
+    return found
 
 
 def part_labels(groups: Sequence[GroupSummary]) -> list[str]:
     return list({label: None for group in groups for c in group.completions for label in c.score.parts})
 
 
-def rollout_metrics(groups: Sequence[GroupSummary]) -> dict[str, float | None]:
-    """Over all generated groups, including those that dynamic sampling filtered out."""
+def rollout_metrics(groups: Sequence[GroupSummary], *, are_given: bool = False) -> dict[str, float | None]:
+    """Over all generated groups, including those that dynamic sampling filtered out. `are_given` is for `sft`."""
+    found = _lengths(groups) if are_given else _of_samples(groups) | {"rounds": rounds_in(groups)}
+    for name, own in by_set(groups).items():
+        metrics = (_lengths(own) if are_given else _of_samples(own)) | {"prompts": len(own)}
+        found |= {f"train/{name}/{'reward' if key == 'reward/mean' else key}": value for key, value in metrics.items()}
+    return found
+
+
+def _lengths(groups: Sequence[GroupSummary]) -> dict[str, float | None]:
+    lengths = [completion.sampled_tokens for group in groups for completion in group.completions]
+    return {"length/mean": fmean(lengths), "length/max": max(lengths), "tokens": sum(lengths)}
+
+
+def _of_samples(groups: Sequence[GroupSummary]) -> dict[str, float | None]:
     completions = [completion for group in groups for completion in group.completions]
-    lengths = [completion.sampled_tokens for completion in completions]
+    taught = [completion for completion in completions if completion.teacher_logprob is not None]
     return {
         **{f"reward/{label}": mean for label, mean in reward_means(groups).items()},
         "reward/std": fmean(deviation(group.rewards()) for group in groups),
         # The mean negative log-probability of the sampled tokens is an unbiased estimate of the entropy.
-        "entropy": -sum(completion.logprob for completion in completions) / max(sum(lengths), 1),
-        "length/mean": fmean(lengths),
-        "length/max": max(lengths),
-        "tokens": sum(lengths),
+        "entropy": -sum(c.logprob for c in completions) / max(sum(c.sampled_tokens for c in completions), 1),
+        **_lengths(groups),
         "truncated": fmean(completion.truncated for completion in completions),
         **unscored_shares(groups),
         "no_spread": fmean(not group.has_spread() for group in groups),
-        "rounds": rounds_in(groups),
+        **(
+            {"teacher_kl": sum(c.loss for c in taught) / max(sum(c.sampled_tokens for c in taught), 1)}
+            if taught
+            else {}
+        ),
         **_episode_metrics([c.episode for c in completions if c.episode]),
     }
 

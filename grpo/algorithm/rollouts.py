@@ -1,6 +1,6 @@
 """Data types for rollouts: `Group`, `Completion` and `Sampling`. A group is one prompt with its completions."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
@@ -50,10 +50,23 @@ class Score:
     """None if no reward gave a score, or one failed. The completion then takes no part in training."""
     parts: dict[str, float | None] = field(default_factory=dict)
     """Each function's score by its label, and what else it reported as `label/name`."""
+    answer: str | None = None
+    """For a majority vote: the answer that a reward has extracted. Empty if the reply gives none."""
+
+    def as_tuple(self) -> tuple[object, ...]:
+        return (self.total, self.parts) if self.answer is None else (self.total, self.parts, self.answer)
 
     def __reduce__(self) -> tuple[type["Score"], tuple[object, ...]]:
         """Smaller than a dataclass's own pickle. Thousands of these pass through the flow in a step."""
-        return Score, (self.total, self.parts)
+        return Score, self.as_tuple()
+
+
+class Outcome(NamedTuple):
+    """All that an advantage may depend on, of one completion."""
+
+    score: Score
+    tokens: int
+    truncated: bool
 
 
 @dataclass(frozen=True)
@@ -102,6 +115,8 @@ class Completion:
 
     That is always an earlier place, or -1 for an id that follows nothing. None is one sequence after the whole prompt.
     """
+    teacher_logprobs: np.ndarray | None = None
+    """For each id, once a teacher has scored the completion."""
 
     def parents_after(self, prompt_tokens: int) -> np.ndarray:
         return prompt_tokens - 1 + np.arange(len(self.ids)) if self.parents is None else self.parents
@@ -126,13 +141,20 @@ class Group:
     batch_deviation: float | None = None
     """The standard deviation of the whole step's rewards. The group carries it to whichever worker trains it."""
     images: tuple[bytes, ...] = ()
-    other_rewards: tuple[float | None, ...] = ()
-    """If the group is split over replicas: the rewards of the completions that the other replicas train on."""
+    whole: tuple[Outcome, ...] = ()
+    """If the group is split over replicas: the outcomes of all its completions."""
+    places: Sequence[int] = ()
+    """Those of `completions` in `whole`."""
     prompt_experts: np.ndarray | None = None
     """As a completion's `experts`, for each id of the prompt."""
+    set: str | None = None
+    """The name of its data set, if the recipe names any."""
 
     def rewards(self) -> list[float | None]:
         return [completion.score.total for completion in self.completions]
+
+    def outcomes(self) -> tuple[Outcome, ...]:
+        return self.whole or tuple(Outcome(c.score, int(c.loss_mask.sum()), c.truncated) for c in self.completions)
 
     def sequence_to(self, completion: Completion, index: int) -> np.ndarray:
         """The places, counted from the start of the prompt, of that id of the completion and of all that it follows."""

@@ -1,7 +1,6 @@
-"""Which problem a group gets and how it samples: pure functions of the run's seed and the group's id."""
+"""All that is random in a run, as pure functions of its seed."""
 
 import hashlib
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -32,26 +31,17 @@ def continuation_seed(seed: int, sampled: int) -> int:
     return _hashed(f"continue {seed} {sampled}")
 
 
-def problem_order(seed: int, round: int, epoch: int, problems: int) -> np.ndarray:
+def problem_order(seed: int, round: int, epoch: int, problems: int, data_set: str | None = None) -> np.ndarray:
+    return _shuffled(f"order {seed} {round} {epoch}" + (f" {data_set}" if data_set else ""), problems)
+
+
+def slot_order(seed: int, step: int, round: int, slots: int) -> np.ndarray:
+    return _shuffled(f"slots {seed} {step} {round}", slots)
+
+
+def _shuffled(text: str, count: int) -> np.ndarray:
     # NumPy keeps a bit generator's raw stream the same across releases, but not `permutation`.
-    draws = np.random.PCG64(_hashed(f"order {seed} {round} {epoch}")).random_raw(problems)
-    return np.argsort(draws, kind="stable").astype(np.int32)
-
-
-class ProblemOrder:
-    """Shuffles the problems anew each epoch. Each round of dynamic sampling has its own order."""
-
-    def __init__(self, seed: int, prompts_a_step: int, problems: int, skipped: Sequence[int] = ()) -> None:
-        """`skipped` lists problems to leave out. It need only cover those that the run reaches."""
-        self._seed, self._prompts, self._problems, self._skipped = seed, prompts_a_step, problems, skipped
-        self._latest: dict[int, tuple[int, np.ndarray]] = {}
-
-    def problem_index(self, group: GroupId) -> int:
-        epoch, offset = divmod((group.step - 1) * self._prompts + group.slot, self._problems - len(self._skipped))
-        if group.round not in self._latest or self._latest[group.round][0] != epoch:
-            order = problem_order(self._seed, group.round, epoch, self._problems)
-            self._latest[group.round] = epoch, order[~np.isin(order, self._skipped)]
-        return int(self._latest[group.round][1][offset])
+    return np.argsort(np.random.PCG64(_hashed(text)).random_raw(count), kind="stable").astype(np.int32)
 
 
 def _hashed(text: str) -> int:

@@ -37,11 +37,17 @@ PRESETS: dict[str, dict[str, Any]] = {
     "gspo": {"ratio": "sequence", "clip": 3e-4, "clip_high": 4e-4},
     "cispo": {"clipping": "weight", "clip_high": 4.0, "aggregation": "token"},
     "rloo": {"baseline": "leave_one_out", "scale": "none", "ratio": "product"},
+    # With an advantage of 1, the policy term is then each token's negative log-probability.
+    "sft": {"clipping": "weight", "aggregation": "token"},
+    "distill": {"aggregation": "token"},
 }
+# What shapes the policy term, and what shapes the advantage.
+_OF_THE_LOSS, _OF_THE_ADVANTAGE = ("ratio", "clipping", "clip", "clip_high"), ("baseline", "scale")
+_OF_SAMPLING = ("rounds", "spread_of", "updates", "passes", "kl", "advantage", "mask_truncated", "max_logprob_gap")
 
 
 class Algorithm(Settings):
-    name: Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo"] = "grpo"
+    name: Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "sft", "distill"] = "grpo"
     """The [preset](algorithms.md) that decides the next eight settings where they are unset."""
     baseline: Baseline | None = None
     """What a reward is compared with: the mean of its group, or of the others in its group."""
@@ -63,6 +69,18 @@ class Algorithm(Settings):
     """The reward whose scores must differ for dynamic sampling. Unset: the total."""
     updates: Count = 1
     """Optimizer updates a step, each on its share of the groups."""
+    passes: Annotated[int, Field(ge=1, le=100)] = 1
+    """How often a step goes through its batch, with all its `updates` each time."""
+    advantage: Text | None = None
+    """[Your own function](own-method.md) from a group's rewards to its advantages, as `file.py:function`."""
+    loss: Text | None = None
+    """[Your own function](own-method.md) for the policy term of a completion's tokens, as `file.py:function`."""
+    entropy_bonus: NonNegative = 0.0
+    """Weight of the bonus for each token's entropy, which is computed over the whole vocabulary."""
+    reward_weight: NonNegative = 1.0
+    """With a `teacher`: the factor of the rewards' advantage. With 0, the rewards are only measured."""
+    teacher_weight: Positive = 1.0
+    """With a `teacher`: the factor of the reverse KL divergence from it."""
     kl: NonNegative = 0.0
     """Weight of the KL penalty towards the base model. Above 0, a second copy of the model is loaded."""
     kl_corrected: bool = False
@@ -84,11 +102,20 @@ class Algorithm(Settings):
         chosen = PRESETS[self.name] | given
         return Method(**{"clip_high": chosen.get("clip", Method.clip)} | chosen)
 
+    @property
+    def is_supervised(self) -> bool:
+        return self.name == "sft"
+
+    @property
+    def optimizer_steps(self) -> int:
+        """In one step of the run."""
+        return self.updates * self.passes
+
     def in_force(self, *, uses_vllm: bool, is_stale: bool) -> Self:
         """A copy with `importance_cap` resolved to a number or None."""
         cap = self.importance_cap
         if cap in ("auto", None):
-            is_wanted = is_stale or self._shapes_importance or (cap == "auto" and uses_vllm)
+            is_wanted = is_stale or self._shapes_importance or (cap == "auto" and uses_vllm and not self.is_supervised)
             cap = USUAL_IMPORTANCE_CAP if is_wanted else None
         return self.model_copy(update={"importance_cap": cap})
 
@@ -98,7 +125,18 @@ class Algorithm(Settings):
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
-        method = self.method
+        method, of_loss, of_advantage = (
+            self.method,
+            self.first_changed(*_OF_THE_LOSS),
+            self.first_changed(*_OF_THE_ADVANTAGE),
+        )
+        importance = "importance_cap" if isinstance(self.importance_cap, float) else ""
+        of_rl = (
+            of_loss
+            or of_advantage
+            or importance
+            or self.first_changed(*_OF_SAMPLING, "importance_ratio", "importance_outliers")
+        )
         refuse_clashes(
             {
                 "`clipping: weight` has no lower bound, so set `clip_high` and not `clip`": (
@@ -109,6 +147,11 @@ class Algorithm(Settings):
                     self.importance_outliers == "mask" and self.importance_cap == 1
                 ),
                 "`kl_corrected` needs `kl` above 0": self.kl_corrected and not self.kl,
+                f"`{of_loss}` shapes the built-in policy term, which `loss` replaces": self.loss and of_loss,
+                f"`{of_advantage}` shapes the built-in advantage, which `advantage` replaces": (
+                    self.advantage and of_advantage
+                ),
+                f"`sft` trains on given replies, so `{of_rl}` has no use": self.is_supervised and of_rl,
             }
         )
         return self

@@ -25,6 +25,13 @@ class CompletionSummary(NamedTuple):
     truncated: bool
     episode: EpisodeSummary | None
     score: Score
+    teacher_logprob: float | None = None
+    """The sum over the sampled tokens, once a teacher has scored them."""
+
+    @property
+    def loss(self) -> float:
+        """Summed over the tokens: the KL estimate from its teacher, or else the negative log-probability."""
+        return -self.logprob if self.teacher_logprob is None else self.logprob - self.teacher_logprob
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,11 @@ class GroupSummary:
     problem_index: int
     prompt_tokens: int
     completions: tuple[CompletionSummary, ...]
+    set: str | None = None
+
+    @property
+    def has_teacher_scores(self) -> bool:
+        return self.completions[0].teacher_logprob is not None
 
     def rewards(self, label: str | None = None) -> list[float | None]:
         """The totals, or the scores of one reward function."""
@@ -47,11 +59,12 @@ class GroupSummary:
 
 
 def summary_of(group: Group) -> GroupSummary:
-    return GroupSummary(group.id, group.problem_index, len(group.prompt_ids), (*map(_summary, group.completions),))
+    completions = tuple(map(_summary, group.completions))
+    return GroupSummary(group.id, group.problem_index, len(group.prompt_ids), completions, group.set)
 
 
 def _summary(completion: Completion) -> CompletionSummary:
-    episode = completion.episode
+    episode, teacher = completion.episode, completion.teacher_logprobs
     return CompletionSummary(
         tokens=len(completion.ids),
         sampled_tokens=int(completion.loss_mask.sum()),
@@ -59,4 +72,5 @@ def _summary(completion: Completion) -> CompletionSummary:
         truncated=completion.truncated,
         episode=EpisodeSummary(episode.ending, episode.turns, episode.calls, episode.errors) if episode else None,
         score=completion.score,
+        teacher_logprob=None if teacher is None else float(teacher[completion.loss_mask].sum(dtype=np.float64)),
     )

@@ -1,15 +1,19 @@
 """A recipe: every setting of a run."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from grpo.algorithm.settings import Algorithm
+from grpo.config.agreement import require_agreement
 from grpo.config.cluster import Cluster
 from grpo.config.gates import Gate
 from grpo.config.parallelism import Megatron
 from grpo.config.redaction import redacted, secrets_in
 from grpo.config.settings import Count, NonNegative, Positive, Settings, Text, TopP, refuse_clashes
+from grpo.data.problems import Split
+from grpo.data.sets import ResolvedSet, resolve_sets
 from grpo.data.settings import Data, Evaluate
 from grpo.rewards.settings import Reward
 from grpo.turns.settings import Agent, Environment, Turns
@@ -33,7 +37,7 @@ class Lora(Settings):
 
 class Model(Settings):
     name: Text
-    """A Hub name or a folder, of [a model with safetensors weights or of a LoRA adapter](models.md)."""
+    """A Hub name or a folder: [a model with safetensors weights, a LoRA adapter or a checkpoint](models.md)."""
     base: Text | None = None
     """The model that an adapter in `name` goes on. Unset: the one that its config names."""
     revision: Text | None = None
@@ -52,11 +56,27 @@ class Model(Settings):
         return "nearest" if self.lora else self.rounding or "unbiased"
 
 
+class Teacher(Settings):
+    name: Text
+    """The frozen model [to distil](distillation.md), given as `model.name` is. It needs the student's vocabulary."""
+    revision: Text | None = None
+    """A Hub branch, tag or commit. A run stays on the commit that it started with."""
+    colocated: bool = True
+    """It is sharded over the trainer's GPUs. `false` gives it GPUs of its own."""
+    workers: Annotated[int, Field(ge=1, le=65536)] | None = None
+    """How many GPUs of its own it is sharded over. Unset: one."""
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        refuse_clashes({"`workers` needs `colocated: false`": self.workers and self.colocated})
+        return self
+
+
 class Rollout(Settings):
     prompts: Annotated[int, Field(ge=1, le=1_000_000)] = 32
     """Prompts a step."""
-    group: Annotated[int, Field(ge=2, le=10_000)] = 8
-    """Completions a prompt."""
+    group: Annotated[int, Field(ge=1, le=10_000)] = 8
+    """Completions a prompt. Rewards need at least two."""
     max_new_tokens: Count = 512
     """A completion is cut off here. With [tools or turns](tools.md), it is the whole episode."""
     temperature: Annotated[float, Field(ge=0.01)] = 1.0
@@ -164,7 +184,7 @@ class Checkpoint(Settings):
     every: Count = 10
     """Steps between checkpoints. The last step always has one."""
     keep: Count = 2
-    """How many of the newest are kept, besides the best by evaluation reward. Lowering it deletes no earlier ones."""
+    """How many of the newest are kept, besides the best by `publish.metric`. Lowering it deletes no earlier ones."""
     keep_every: Count | None = None
     """Also keep those whose step is a multiple of this, until you delete them."""
     consolidated: bool = False
@@ -190,7 +210,9 @@ class Publish(Settings):
     to: Text | None = None
     """A further destination: a folder, or `hf://OWNER/NAME`."""
     checkpoint: Literal["last", "best"] = "last"
-    """`best` is the kept checkpoint with the highest evaluation reward."""
+    """`best` is the kept checkpoint with the best value of `metric`."""
+    metric: Text | None = None
+    """What makes a checkpoint [the best](evaluation.md#the-best-checkpoint). Unset: `eval/reward`, or `eval/loss`."""
     dtype: PublishDtype = "auto"
     """`auto` is what the run computed with, and `source` the base model's. A narrower type is rounded without bias."""
     shard_megabytes: Positive = 4000
@@ -260,20 +282,21 @@ class Recovery(Settings):
 class Recipe(Settings):
     model: Model
     data: Data
-    rewards: Annotated[list[Reward], Field(min_length=1)]
+    rewards: list[Reward] = []
     tools: Annotated[list[Text], Field(max_length=128)] = []
     """[Functions that the model may call](tools.md): `python`, `file.py:function` or `package.module:function`."""
     environment: Environment | None = None
     agent: Agent | None = None
     turns: Turns = Turns()
+    teacher: Teacher | None = None
     output: Text
-    """The run folder. Unset: `runs/` and the recipe's name."""
-    steps: Annotated[int, Field(ge=1, le=999_999)] = 200
-    """Steps to train."""
+    """The run folder. Unset: `runs/` and the recipe's name, with `-eval` if it only evaluates."""
+    steps: Annotated[int, Field(ge=0, le=999_999)] = 200
+    """Steps to train. With 0 the run only evaluates, as `grpoflow eval` does."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides the order of prompts, and all sampling."""
     branch_from: Text | None = None
-    """Another run's checkpoint folder. This run goes on from its step, weights and optimizer state."""
+    """Another run's checkpoint, or `RUN/best`. This run goes on from its step, weights and optimizer state."""
     skip_steps: list[Count] = []
     """Steps that neither generate nor train."""
     rollout: Rollout = Rollout()
@@ -301,14 +324,58 @@ class Recipe(Settings):
         return secrets_in(self.model_dump())
 
     @property
-    def played(self) -> Environment | None:
-        """The environment or the agent. Either gets each row, and gives a reward."""
-        return self.environment or self.agent
+    def sets(self) -> list[ResolvedSet]:
+        sets = resolve_sets(self.data, self.rewards, self.tools, self.environment)
+        for at, one in enumerate(sets):
+            if self.algorithm.is_supervised and one.id.split == "train":
+                sets[at] = replace(one, rewards=[])
+            elif self.agent and all(reward.name != "agent" for reward in one.rewards):
+                sets[at] = replace(one, rewards=[*one.rewards, Reward(name="agent")])
+        return sets
+
+    def sets_of(self, split: Split) -> list[ResolvedSet]:
+        return [one for one in self.sets if one.id.split == split]
+
+    @property
+    def reward_labels(self) -> list[str]:
+        return list(dict.fromkeys(reward.label for one in self.sets for reward in one.rewards))
+
+    @property
+    def has_turns(self) -> bool:
+        return bool(self.agent) or any(one.tools or one.environment for one in self.sets)
+
+    @property
+    def evaluates_by_loss(self) -> bool:
+        """Without rewards, `sft` and distillation measure their own loss on the held-out rows."""
+        has_a_loss = self.algorithm.is_supervised or self.teacher is not None
+        return has_a_loss and self.data.has_eval and not any(one.rewards for one in self.sets_of("eval"))
+
+    def has_given_replies(self, split: Split) -> bool:
+        """Whether the completions come from the data, and not from a generator."""
+        return self.algorithm.is_supervised and (split == "train" or self.evaluates_by_loss)
+
+    @property
+    def needs_generator(self) -> bool:
+        return not self.algorithm.is_supervised or (self.data.has_eval and not self.evaluates_by_loss)
+
+    @property
+    def group_size(self) -> int:
+        return 1 if self.algorithm.is_supervised else self.rollout.group
+
+    @property
+    def trains_without_advantage(self) -> bool:
+        """Whether a completion can have a gradient although its reward is like the others' in its group."""
+        algorithm = self.algorithm
+        return bool(
+            algorithm.kl or algorithm.entropy_bonus or algorithm.loss or algorithm.is_supervised or self.teacher
+        )
 
     @property
     def longest_completion(self) -> int:
         """With an environment's first observation, which joins the prompt."""
-        opening = self.turns.max_observation_tokens + _AROUND_AN_OPENING if self.environment else 0
+        opening = (
+            self.turns.max_observation_tokens + _AROUND_AN_OPENING if any(one.environment for one in self.sets) else 0
+        )
         return opening + max(self.rollout.max_new_tokens, self.evaluate.max_new_tokens or 0)
 
     @model_validator(mode="before")
@@ -320,73 +387,7 @@ class Recipe(Settings):
                 return tree | {"rewards": listed if key in names else [*listed, key]}
         return tree
 
-    @field_validator("rewards")
-    @classmethod
-    def _each_has_its_own_metric(cls, rewards: list[Reward]) -> list[Reward]:
-        labels = ["mean", "std"]
-        for reward in rewards:
-            if reward.label in labels:
-                raise ValueError(f"two metrics would be called reward/{reward.label}; set `metric` on one")
-            labels.append(reward.label)
-        return rewards
-
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
-        publish, has_eval = self.publish, self.data.has_eval
-        clashes = {
-            "`algorithm.updates` is above `rollout.prompts`, and each update needs a group": (
-                self.algorithm.updates > self.rollout.prompts
-            ),
-            "`rollout.staleness` needs `generator.colocated: false` or `rollout.partial: true`": (
-                self.rollout.staleness and self.generator.colocated and not self.rollout.partial
-            ),
-            "`rollout.partial` needs `rollout.staleness` of 1 or more, as a paused completion gets older": (
-                self.rollout.partial and not self.rollout.staleness
-            ),
-            "`rollout.staleness` does not go with dynamic sampling. Set `algorithm.rounds: 1`": (
-                self.rollout.staleness and self.algorithm.method.rounds > 1
-            ),
-            "`generator.wake` is for a colocated generator, as only that one sleeps": (
-                self.generator.wake != "staged" and not self.generator.colocated
-            ),
-            "a gate in `stop_if` needs more than `steps`": any(g.steps_needed > self.steps for g in self.stop_if),
-            "`skip_steps` names a step past `steps`": any(step > self.steps for step in self.skip_steps),
-            "`generator.max_batch` is below `rollout.group`": self.generator.max_batch < self.rollout.group,
-            "`generator.max_batch` is below `evaluate.samples`": self.generator.max_batch < self.evaluate.samples,
-            "`algorithm.spread_of` is none of the rewards' names": (
-                self.algorithm.spread_of not in (None, *(reward.label for reward in self.rewards))
-            ),
-            "`evaluate` has settings, but there is no `data.eval` or `data.holdout`": (
-                not has_eval and self.evaluate != Evaluate(every=self.evaluate.every)
-            ),
-            "`publish.checkpoint: best` needs `data.eval`": publish.checkpoint == "best" and not has_eval,
-            "`model.lora` needs `trainer.backend: fsdp`": self.model.lora and self.trainer.backend != "fsdp",
-            "`turns` has settings, but there are no `tools`, no `environment` and no `agent`": (
-                self.turns != Turns() and not (self.tools or self.played)
-            ),
-            "an `agent` brings its own tools and environment, so it goes with neither `tools` nor `environment`": (
-                self.agent and (self.tools or self.environment)
-            ),
-            "an `agent` does not go with `rollout.router_replay`": self.agent and self.rollout.router_replay,
-            "an `agent` cuts its own observations, so remove `turns.max_observation_tokens`": (
-                self.agent and self.turns.max_observation_tokens != Turns().max_observation_tokens
-            ),
-            "an `agent` writes its own messages, so put `data.system_prompt` there": (
-                self.agent and self.data.system_prompt
-            ),
-            "the reward `agent` needs an `agent`": (
-                not self.agent and any(reward.name == "agent" for reward in self.rewards)
-            ),
-            "two `tools` have one name": len({tool.rpartition(":")[2] for tool in self.tools}) < len(self.tools),
-            "`tools` need `turns.max` of 2 or more, for the model to see a result": self.tools and self.turns.max < 2,
-            "the reward `environment` needs an `environment`": (
-                not self.environment and any(reward.name == "environment" for reward in self.rewards)
-            ),
-            "`publish.adapter` needs `model.lora`": publish.adapter and not self.model.lora,
-            "`publish.to` is set, but `publish.enabled` is false": bool(publish.to) and not publish.enabled,
-            "`checkpoint.drop_after_publish` needs `publish.enabled`": (
-                self.checkpoint.drop_after_publish and not publish.enabled
-            ),
-        }
-        refuse_clashes(clashes)
+        require_agreement(self)
         return self

@@ -25,12 +25,23 @@ MAX_BYTES = 256_000
 MAX_VALUES = 20_000
 MAX_DEPTH = 20
 MAX_EXTENDS = 20
+ONLY_EVALUATING = "steps=0"
 
-_PATH_KEYS = ("output", "branch_from", "data.train", "data.eval", "publish.to")
+_SETS = ("data.train", "data.eval")
+_PATH_KEYS = ("output", "branch_from", *_SETS, "publish.to")
 # In an override these are taken as typed: `output=2026` names a folder.
-_DATA_TEXTS = ("subset", "eval_subset", "train_split", "eval_split", "revision", "prompt_column", "answer_column")
+_DATA_TEXTS = (
+    "subset",
+    "eval_subset",
+    "train_split",
+    "eval_split",
+    "revision",
+    "prompt_column",
+    "answer_column",
+    "completion_column",
+)
 _PROSE_KEYS = ("data.template", "data.system_prompt")
-_MODEL_TEXTS = ("model.name", "model.base", "model.revision")
+_MODEL_TEXTS = ("model.name", "model.base", "model.revision", "teacher.name", "teacher.revision")
 _TEXT_KEYS = (*_PATH_KEYS, *_PROSE_KEYS, *_MODEL_TEXTS, *(f"data.{key}" for key in _DATA_TEXTS))
 _SECTIONS = {key for key, field in Recipe.model_fields.items() if isinstance(field.default, Settings)}
 _NOT_A_PATH = ("hf://", "builtin:")
@@ -50,9 +61,10 @@ def load_recipe(
     """Makes paths absolute. In a file they are relative to that file, and in an override to `workdir`."""
     workdir = workdir or Path.cwd()
     file = find_recipe(name, workdir)
-    tree = _merged({"output": str(workdir / "runs" / f"{file.stem}{output_suffix}")}, _read(file, ()))
+    tree = _read(file, ())
     for override in overrides:
         tree = _merged(tree, _anchored(_parse_override(override), workdir))
+    tree = {"output": str(workdir / "runs" / f"{file.stem}{'-eval' * (tree.get('steps') == 0)}{output_suffix}")} | tree
     require_usable_references(tree)
     try:
         return Recipe.model_validate(tree)
@@ -120,6 +132,8 @@ def leaves(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in tree.items():
         if isinstance(value, dict):
             yield from leaves(value, f"{prefix}{key}.")
+        elif isinstance(value, list) and f"{prefix}{key}" in _SETS:
+            yield from leaves({one["name"]: one for one in value}, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
 
@@ -183,7 +197,8 @@ def _parse_override(override: str) -> Tree:
     key, equals, text = override.partition("=")
     if not equals or not re.fullmatch(rf"[\w-]+(\.[\w-]+){{0,{MAX_DEPTH}}}", key) or not text.strip():
         raise BadInput(f"`{override}` is no override. Write dotted.key=value, such as optimizer.lr=1e-6.")
-    value = text if key in _TEXT_KEYS and text != "null" else _parse(text, f"The value of `{key}`")
+    lists_sets = key in _SETS and re.match(r"\s*\[\s*\{", text)
+    value = text if key in _TEXT_KEYS and text != "null" and not lists_sets else _parse(text, f"The value of `{key}`")
     for part in reversed(key.split(".")):
         value = {part: value}
     assert isinstance(value, dict)
@@ -203,9 +218,13 @@ def _anchored(tree: Tree, folder: Path) -> Tree:
     for dotted in _PATH_KEYS:
         section, _, key = dotted.rpartition(".")
         holder = tree.get(section) if section else tree
-        if isinstance(holder, dict) and _is_text(holder.get(key)) and not holder[key].startswith(_NOT_A_PATH):
-            on_hub = section == "data" and is_hub_name(holder[key], folder)
-            holder[key] = HUB + holder[key] if on_hub else absolute(holder[key], folder)
+        if isinstance(holder, dict) and _is_text(holder.get(key)):
+            holder[key] = _anchored_path(holder[key], folder, may_be_on_hub=dotted in _SETS)
+        elif isinstance(holder, dict) and dotted in _SETS and isinstance(holder.get(key), list):
+            for one in (one for one in holder[key] if isinstance(one, dict)):
+                _anchor_functions(one, folder)
+                if _is_text(one.get("source")):
+                    one["source"] = _anchored_path(one["source"], folder, may_be_on_hub=True)
     cluster = tree.get("cluster")
     if isinstance(cluster, dict) and _is_text(cluster.get("py_executable")):
         # Without following links: an environment's Python is a link to the one that it was made from.
@@ -213,19 +232,36 @@ def _anchored(tree: Tree, folder: Path) -> Tree:
     tracker = tree["track"].get("mlflow") if isinstance(tree.get("track"), dict) else None
     if isinstance(tracker, dict) and _is_text(tracker.get("uri")) and not names_a_variable(tracker["uri"]):
         tracker["uri"] = _anchored_uri(tracker["uri"], folder)
-    model = tree.get("model")
-    for key in ("name", "base"):
-        if isinstance(model, dict) and _is_text(model.get(key)):
-            path = absolute(model[key], folder)
-            if model[key].startswith((".", "/", "~")) or os.path.isdir(path):  # noqa: PTH112
-                model[key] = path
+    for section, key in (("model", "name"), ("model", "base"), ("teacher", "name")):
+        if isinstance(holder := tree.get(section), dict) and _is_text(holder.get(key)):
+            holder[key] = _anchored_model(holder[key], folder)
+    if isinstance(algorithm := tree.get("algorithm"), dict):
+        algorithm |= {key: _anchored_code(algorithm[key], folder) for key in ("advantage", "loss") if key in algorithm}
+    _anchor_functions(tree, folder)
+    return tree
+
+
+def _anchored_path(path: str, folder: Path, *, may_be_on_hub: bool) -> str:
+    if path.startswith(_NOT_A_PATH):
+        return path
+    return HUB + path if may_be_on_hub and is_hub_name(path, folder) else absolute(path, folder)
+
+
+def _anchored_model(name: str, folder: Path) -> str:
+    """`RUN/best` is a path too, although there is no such folder."""
+    path = absolute(name, folder)
+    place = re.sub(r"/(best|last)$", "", path) if "/" in name else path
+    return path if name.startswith((".", "/", "~")) or os.path.isdir(place) else name  # noqa: PTH112
+
+
+def _anchor_functions(tree: Tree, folder: Path) -> None:
+    """Those of a recipe, or of one of its sets."""
     for key in ("rewards", "tools"):
         if isinstance(named := tree.get(key), str | list):
             tree[key] = [_anchored_code(entry, folder) for entry in ([named] if isinstance(named, str) else named)]
     for key in ("environment", "agent"):
         if played := tree.get(key):
             tree[key] = _anchored_code({"name": played} if _is_text(played) else played, folder)
-    return tree
 
 
 def _anchored_uri(uri: str, folder: Path) -> str:
@@ -239,6 +275,9 @@ def _anchored_uri(uri: str, folder: Path) -> str:
 
 def _anchored_code(entry: Any, folder: Path) -> Any:
     if isinstance(entry, dict) and _is_text(entry.get("name")):
+        args = entry.get("args")
+        if entry["name"] == "reward_model" and isinstance(args, dict) and _is_text(args.get("model")):
+            return entry | {"args": args | {"model": _anchored_model(args["model"], folder)}}
         return entry | {"name": _anchored_code(entry["name"], folder)}
     if _is_text(entry) and ".py:" in entry:
         file, _, function = entry.rpartition(":")

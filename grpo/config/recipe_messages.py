@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Iterator
+from itertools import pairwise, product
 from typing import get_args
 
 from pydantic import BaseModel, ValidationError
@@ -10,9 +11,11 @@ from pydantic_core import ErrorDetails
 
 from grpo.config.recipe import Recipe
 from grpo.config.redaction import may_hold_secrets, redacted
+from grpo.data.set_settings import UNION_TAGS
 from grpo.errors import suggestion
 
 _MAX_SHOWN = 10
+_SETS_KEYS = ("data.train.", "data.eval.")
 # What other trainers call a setting, where that is too far from our name for a guess by spelling.
 _OTHER_TRAINERS = {
     "learning_rate": "lr",
@@ -22,6 +25,10 @@ _OTHER_TRAINERS = {
     "output_dir": "output",
     "gradient_checkpointing": "activation_checkpointing",
     "beta": "kl",
+    "num_iterations": "passes",
+    "ppo_epochs": "passes",
+    "entropy_coef": "entropy_bonus",
+    "entropy_coeff": "entropy_bonus",
     "kl_loss_coef": "kl",
     "epsilon": "clip",
     "epsilon_high": "clip_high",
@@ -43,9 +50,15 @@ def recipe_fields(model: type[BaseModel] = Recipe, prefix: str = "") -> Iterator
     """Every section and setting by dotted key."""
     for name, field in model.model_fields.items():
         yield prefix + name, field
-        for candidate in (field.annotation, *get_args(field.annotation)):
-            if isinstance(candidate, type) and issubclass(candidate, BaseModel):
-                yield from recipe_fields(candidate, f"{prefix}{name}.")
+        for section in _sections_in(field.annotation):
+            yield from recipe_fields(section, f"{prefix}{name}.")
+
+
+def _sections_in(annotation: object) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for member in get_args(annotation):
+        yield from _sections_in(member)
 
 
 def explain(error: ValidationError, root: type[BaseModel] = Recipe) -> str:
@@ -56,13 +69,15 @@ def explain(error: ValidationError, root: type[BaseModel] = Recipe) -> str:
 
 
 def _which(problem: ErrorDetails) -> str:
-    """Names the suite's case that has the problem, if any."""
-    section, number, *_ = (*problem["loc"], None, None)
-    return f" That is in case {number + 1}." if section == "cases" and isinstance(number, int) else ""
+    """Names the suite's case or the data set that has the problem, if any."""
+    for (before, number), kind in product(pairwise(problem["loc"]), ("cases", "<sets>")):
+        if before == kind and isinstance(number, int):
+            return f" That is in {'case' if kind == 'cases' else 'set'} {number + 1}."
+    return ""
 
 
 def _sentence(problem: ErrorDetails, root: type[BaseModel]) -> str:
-    key = ".".join(part for part in problem["loc"] if isinstance(part, str))
+    key = ".".join(part for part in problem["loc"] if isinstance(part, str) and part not in UNION_TAGS)
     place = tuple(key.split("."))
     given = (
         "what it is"
@@ -89,7 +104,9 @@ def _keys_in(section: str, root: type[BaseModel]) -> list[str]:
 
 def _nearest(key: str, root: type[BaseModel]) -> str:
     section, _, name = key.rpartition(".")
-    everywhere = [known for known, _ in recipe_fields(root)]
+    everywhere = [known for known, _ in recipe_fields(root) if not known.startswith(_SETS_KEYS)]
+    if f"{section}.".startswith(_SETS_KEYS) and (near := suggestion(name, _keys_in(section, root))):
+        return near
     name = _OTHER_TRAINERS.get(name, name)
     if elsewhere := [known for known in everywhere if known.endswith(f".{name}") or known == name]:
         return f" Did you mean `{elsewhere[0]}`?"

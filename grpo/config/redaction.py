@@ -78,7 +78,7 @@ def names_a_variable(text: str) -> bool:
 
 
 def may_hold_secrets(place: KeyPath) -> bool:
-    return place[:2] in _PASSED_ON or place == _MLFLOW_URI
+    return _is_passed_on(place) or place == _MLFLOW_URI
 
 
 def require_usable_references(tree: object) -> None:
@@ -96,8 +96,13 @@ def require_usable_references(tree: object) -> None:
     _mapped(tree, check)
 
 
+def _is_passed_on(place: KeyPath) -> bool:
+    """A data set has rewards and an environment of its own."""
+    return (place[2:4] if place[:1] == ("data",) else place[:2]) in _PASSED_ON
+
+
 def _secret_parts(place: KeyPath) -> re.Pattern[str]:
-    if place[:2] in _PASSED_ON or (place[:2] == ("generator", "vllm") and _NAME_OF_A_KEY.search(place[-1])):
+    if _is_passed_on(place) or (place[:2] == ("generator", "vllm") and _NAME_OF_A_KEY.search(place[-1])):
         return _EVERYTHING
     if place[:2] == ("cluster", "slurm"):
         return _LOGIN_AND_EXPORTS

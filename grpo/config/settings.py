@@ -17,6 +17,10 @@ class Settings(BaseModel):
         extra="forbid", strict=True, frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
     )
 
+    def first_changed(self, *keys: str) -> str:
+        """The first of those settings that is not at its default, or nothing."""
+        return next((key for key in keys if getattr(self, key) != type(self).model_fields[key].default), "")
+
 
 def refuse_clashes(clashes: Mapping[str, object]) -> None:
     """Raises the first message whose condition holds."""

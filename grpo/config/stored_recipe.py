@@ -9,8 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-_INPUTS = ("model.name", "model.base", "data.train", "data.eval", "branch_from", "cluster.py_executable")
+_INPUTS = (
+    "model.name",
+    "model.base",
+    "teacher.name",
+    "data.train",
+    "data.eval",
+    "branch_from",
+    "cluster.py_executable",
+)
 _CODE = ("rewards", "tools", "environment", "agent")
+_METHOD = ("algorithm.advantage", "algorithm.loss")
 
 
 def run_around(file: Path) -> dict[str, Any] | None:
@@ -42,7 +51,7 @@ class Move:
 
     def recipe(self, tree: dict[str, Any]) -> dict[str, Any]:
         """Values of the wrong type are left for validation to name."""
-        changes = dict.fromkeys(_INPUTS, self.input) | dict.fromkeys(_CODE, self._code)
+        changes = dict.fromkeys(_INPUTS, self.input) | dict.fromkeys((*_CODE, *_METHOD), self._code)
         for dotted, change in (changes | {"publish.to": self.output, "track.mlflow.uri": self._uri}).items():
             *sections, key = dotted.split(".")
             holder: Any = tree
@@ -50,6 +59,8 @@ class Move:
                 holder = holder.get(section) if isinstance(holder, dict) else None
             if isinstance(holder, dict) and holder.get(key) and (isinstance(holder[key], str) or change == self._code):
                 holder[key] = change(holder[key])
+            elif isinstance(holder, dict) and sections == ["data"] and isinstance(holder.get(key), list):
+                holder[key] = [*map(self._set, holder[key])]
         return tree | {"output": str(self.new)}
 
     def input(self, path: str) -> str:
@@ -72,6 +83,13 @@ class Move:
 
     def _moved(self, path: str) -> str:
         return os.path.normpath(self.new / os.path.relpath(path, self.old)) if path.startswith("/") else path
+
+    def _set(self, entry: Any) -> Any:
+        if not (isinstance(entry, dict) and isinstance(entry.get("source"), str)):
+            return entry
+        return (
+            entry | {"source": self.input(entry["source"])} | {k: self._code(entry[k]) for k in _CODE if entry.get(k)}
+        )
 
     def _code(self, entry: Any) -> Any:
         if isinstance(entry, list):

@@ -13,7 +13,7 @@ import numpy as np
 from grpo.data.files import read_rows, unreadable
 from grpo.data.images.files import digests, require_header
 from grpo.data.images.references import content_of, name_of
-from grpo.data.problems import Problem, Row
+from grpo.data.problems import TRAIN, Problem, Row, SetId
 from grpo.data.row_store import RowStore
 from grpo.data.shapes import Shape
 from grpo.data.text import NumberedRows
@@ -38,6 +38,7 @@ class DataSet:
     _shape: Shape
     columns: tuple[str, ...]
     """The names of the columns that occur in any row."""
+    id: SetId = TRAIN
 
     def __len__(self) -> int:
         return len(self._positions)
@@ -53,7 +54,8 @@ class DataSet:
         if digests(images) != seen:
             raise BadInput(f"{origin}: its image has changed since the run started.")
         problem = self._shape.problem(origin, row, images)
-        return replace(problem, absent=tuple(name for name in self.columns if name not in problem.columns))
+        absent = tuple(name for name in self.columns if name not in problem.columns)
+        return replace(problem, absent=absent, set=self.id)
 
     def __iter__(self) -> Iterator[Problem]:
         return map(self.__getitem__, range(len(self)))
@@ -81,7 +83,7 @@ def _content_hash(name: str, file: Path) -> bytes:
         raise unreadable(name, error) from None
 
 
-@functools.lru_cache(maxsize=2)  # The command line reads the data before it starts the flow, and then the flow does.
+@functools.lru_cache(maxsize=32)  # The command line reads the data before it starts the flow, and then the flow does.
 def _read(files: tuple[tuple[str, Path, bytes], ...], shape: Shape) -> DataSet:
     store, digest, hashes = RowStore(), hashlib.sha256(), bytearray()
     has_images, columns = False, set[str]()

@@ -29,6 +29,11 @@ class Examined:
     longest: int
     """A length that none of the other prompts exceeds."""
 
+    def followed_by(self, other: "Examined", start: int) -> "Examined":
+        """`start` is the number of the other set's first problem."""
+        too_long = [*self.too_long, *(start + at for at in other.too_long)]
+        return Examined(self.count + other.count, too_long, max(self.longest, other.longest))
+
 
 def examine(
     data: DataSet,
@@ -92,4 +97,7 @@ class PromptMeasurer:
             bound = len(self._tokenizer.render(problem).encode()) + _ADDED_TOKENS + processor.most_tokens(problem)
             if self._tokenizer.is_strict:
                 _require_visible(problem)
-        return bound if bound <= min(self.limit, _SURELY_SHORT) else max(len(self._tokenizer.encode(problem)), 1)
+        return bound if self.is_surely_short(bound) else max(len(self._tokenizer.encode(problem)), 1)
+
+    def is_surely_short(self, bound: int) -> bool:
+        return bound <= min(self.limit, _SURELY_SHORT)

@@ -1,10 +1,20 @@
 """A problem: what the model is asked, and what the rewards get to see."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 Row = dict[str, Any]
 Messages = list[dict[str, Any]]
+Split = Literal["train", "eval"]
+
+
+class SetId(NamedTuple):
+    split: Split
+    name: str | None
+    """None if the recipe has a single source for that split."""
+
+
+TRAIN = SetId("train", None)
 
 
 class TypedNumber(float):
@@ -32,6 +42,11 @@ class Problem:
     """The content of each file."""
     absent: tuple[str, ...] = ()
     """The columns that only other rows have."""
+    set: SetId = TRAIN
+    demonstration: tuple[dict[str, Any], ...] = ()
+    """For `sft`: the messages that follow the prompt."""
+    is_conversation: bool = False
+    """For `sft`: whether the assistant's turns within the prompt are trained on too."""
 
     @property
     def messages(self) -> Messages:

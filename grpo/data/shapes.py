@@ -5,7 +5,7 @@ import json
 import random
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -20,6 +20,7 @@ from grpo.errors import BadInput, some_of
 
 _PROMPTS = ("prompt", "question", "problem", "messages", "input", "conversations")
 _ANSWERS = ("answer", "reward_model.ground_truth", "ground_truth", "solution", "output")
+_REPLIES = ("completion", "response", "output", "solution", "answer")
 IMAGES = ("image", "images")
 _OPTIONS = r"(answer_?)?(choices|options)|endings|(option|choice|answer|ending|op)_?[a01]"
 # For each prompt column, other columns that may hold part of the question. A `prompt` usually includes its context.
@@ -48,10 +49,14 @@ class Shape:
     is_for_environment: bool = False
     """With an environment, rows that differ in any column are different problems."""
     is_strict: bool = True
+    has_replies: bool = False
+    """For `sft`."""
+    completion_column: str | None = None
 
     @property
     def headings(self) -> set[str]:
         named = (self.prompt_column or "prompt", self.answer_column or "answer", *self._variables)
+        named += (self.completion_column or "completion", *_REPLIES) if self.has_replies else ()
         return {name.lower() for name in (*_PROMPTS, *_ANSWERS, *named)}
 
     def question(self, row: Row) -> str:
@@ -59,6 +64,8 @@ class Shape:
         row = _with_aliases(row)
         if self.answer_column and not _has(row, self.answer_column):
             raise ValueError(f"it has no `{self.answer_column}`, which `data.answer_column` names. {_columns(row)}")
+        if self.has_replies:
+            self._demonstration(row)
         if self._needs_prompt:
             prompt, _ = self._prompt(row)
             text = (
@@ -98,8 +105,29 @@ class Shape:
         prompt, reply = self._prompt(row) if self._needs_prompt else ("", None)
         if self.template:
             prompt = self._filled(origin, prompt, row)
-        answer = self._answer(row, reply)
-        return Problem(origin, prompt, answer, row, self.system_prompt, bool(self.answer_column), images)
+        answer = self._answer(row, reply["content"] if reply else None)
+        problem = Problem(origin, prompt, answer, row, self.system_prompt, bool(self.answer_column), images)
+        if not self.has_replies:
+            return problem
+        demonstration, is_conversation = self._demonstration(row)
+        return replace(problem, demonstration=(*demonstration,), is_conversation=is_conversation)
+
+    def _demonstration(self, row: Row) -> tuple[Messages, bool]:
+        """The messages that follow the prompt, and whether they are one conversation with it."""
+        prompt, reply = self._prompt(row) if self._needs_prompt else ("", None)
+        if reply is not None and not self.completion_column:
+            return [reply], True
+        key, given = _first(row, (self.completion_column,) if self.completion_column else _REPLIES)
+        if key is None and not self.completion_column and not isinstance(prompt, str):
+            return [], True
+        if key is None:
+            wanted = f"`{self.completion_column}`" if self.completion_column else f"any of `{'`, `'.join(_REPLIES)}`"
+            raise ValueError(f"it has no reply in {wanted}. {_columns(row)} `data.completion_column` names one.")
+        given = parsed(key, given)
+        if isinstance(given, list) and any(isinstance(one, dict) and {"role", "from"} & one.keys() for one in given):
+            return with_plain_calls(as_messages(key, given)), False
+        text = json.dumps(given, ensure_ascii=False, default=str) if isinstance(given, list | dict) else _as_text(given)
+        return [{"role": "assistant", "content": text}], False
 
     @property
     def _prompt_columns(self) -> tuple[str, ...]:
@@ -115,7 +143,7 @@ class Shape:
             raise BadInput("`data.prompt_column` is set, but `data.template` does not use {{ prompt }}.")
         return not self.template or "prompt" in self._variables
 
-    def _prompt(self, row: Row) -> tuple[str | Messages, str | None]:
+    def _prompt(self, row: Row) -> tuple[str | Messages, Row | None]:
         """Returns the prompt and, if the row is a whole conversation, its final assistant reply."""
         key, prompt = _first(row, self._prompt_columns)
         if key is None:
@@ -146,7 +174,7 @@ class Shape:
         return (
             (messages, None)
             if key == "prompt" or (self.is_strict and key.lower() == "prompt")
-            else (messages[:-1], messages[-1]["content"])
+            else (messages[:-1], messages[-1])
         )
 
     def _why_no_prompt(self, row: Row) -> str:

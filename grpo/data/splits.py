@@ -2,14 +2,18 @@
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from grpo.data.data_set import DataSet, read_data_set
 from grpo.data.images.families import TAKING_IMAGES
+from grpo.data.mixture import Mixture
+from grpo.data.problems import SetId, Split
+from grpo.data.sets import ResolvedSet, resolve_sets
 from grpo.data.settings import Data
 from grpo.data.shapes import Shape
 from grpo.data.sources import Source, as_saved, locate
@@ -19,20 +23,20 @@ from grpo.errors import BadInput, suggestion
 
 @dataclass(frozen=True)
 class Splits:
-    train: DataSet
-    eval: DataSet | None
+    train: Mixture
+    eval: Mixture
     commits: dict[str, str]
     """The commit of each source that is on the Hub."""
-    left_out: DataSet | None = None
-    """The rows removed from training because their prompts are in the evaluation set."""
+    left_out: Mixture
+    """The rows removed from training because their prompts are in an evaluation set."""
 
     @property
     def has_images(self) -> bool:
-        return self.train.has_images or bool(self.eval and self.eval.has_images)
+        return self.train.has_images or self.eval.has_images
 
     @property
     def trained_on(self) -> float:
-        """The share of the evaluation prompts that also stand in the training set."""
+        """The share of the evaluation prompts that also stand in a training set."""
         return float(np.isin(self.eval.prompt_hashes, self.train.prompt_hashes).mean()) if self.eval else 0.0
 
 
@@ -41,49 +45,64 @@ def load_splits(
     most_evaluated: int | None = None,
     pinned: Mapping[str, str] | None = None,
     *,
+    sets: Sequence[ResolvedSet] | None = None,
     sees_images: bool = False,
-    has_environment: bool = False,
+    has_agent: bool = False,
+    with_replies: Collection[Split] = (),
 ) -> Splits:
-    """`pinned` is an earlier call's `commits`."""
-    for key in ("image_column", "processor_args"):
-        if getattr(settings, key) and not sees_images:
+    """`pinned` is an earlier call's `commits`. In the splits `with_replies`, each row must have one to train on."""
+    sets = resolve_sets(settings) if sets is None else sets
+    for key in ["image_column"] * any(one.reading["image_column"] for one in sets) + ["processor_args"] * bool(
+        settings.processor_args
+    ):
+        if not sees_images:
             raise BadInput(f"`data.{key}` is set, and the model takes no images here. {TAKING_IMAGES}")
-    revisions = ({settings.train: settings.revision} if settings.revision else {}) | dict(pinned or {})
-    wanted = {"train": (settings.train, settings.subset, settings.train_split)}
-    if settings.eval or settings.eval_split:
-        name = settings.eval or settings.train
-        inherited = settings.subset if name == settings.train else None
-        wanted["eval"] = (name, settings.eval_subset or inherited, settings.eval_split)
-    sources = {}
-    for role, (name, subset, split) in wanted.items():
-        sources[role] = _source(name, role, subset, split, revisions.get(name))
-        sources[role] = as_saved(sources[role]) if settings.strict else sources[role]
-        if commit := sources[role].commit:
-            revisions[name] = commit
-    images = settings.image_column if sees_images else False
-    shape = Shape(
-        settings.prompt_column,
-        settings.answer_column,
-        settings.template,
-        settings.system_prompt,
-        images,
-        has_environment,
-        settings.strict,
-    )
-    train = read_data_set(sources["train"].files, shape)
-    held_out = read_data_set(sources["eval"].files, shape) if "eval" in sources else None
-    if settings.holdout:
-        train, held_out = _hold_out(train, settings.holdout)
-    left_out = None
-    if held_out and settings.exclude_eval is not False:
-        is_shared = np.isin(train.prompt_hashes, held_out.prompt_hashes)
-        if is_shared.all() and settings.exclude_eval:
-            raise BadInput("`data.exclude_eval` leaves nothing to train on, as every prompt is also in `data.eval`.")
-        if is_shared.any() and not is_shared.all():
-            train, left_out = train.only(~is_shared), train.only(is_shared)
-    if held_out and most_evaluated:
-        held_out = held_out.only(np.sort(np.argsort(held_out.prompt_hashes, kind="stable")[:most_evaluated]))
-    return Splits(train, held_out, revisions, left_out)
+    revisions = {one.source: one.revision for one in sets if one.source and one.revision} | dict(pinned or {})
+    found: dict[SetId, DataSet] = {}
+    for one in sets:
+        if one.source is None:
+            assert settings.holdout
+            whole = SetId("train", one.id.name)
+            found[whole], held_out = _hold_out(found[whole], settings.holdout)
+            found[one.id] = replace(held_out, id=one.id)
+            continue
+        source = _source(one.source, one.id.split, one.subset, one.split, revisions.get(one.source))
+        revisions |= {one.source: source.commit} if source.commit else {}
+        reading: dict[str, Any] = one.reading if sees_images else {**one.reading, "image_column": False}
+        shape = Shape(
+            **reading,
+            is_for_environment=has_agent or one.environment is not None,
+            is_strict=settings.strict,
+            has_replies=one.id.split in with_replies,
+        )
+        found[one.id] = replace(
+            read_data_set((as_saved(source) if settings.strict else source).files, shape), id=one.id
+        )
+    train, evaluated = ([data for data in found.values() if data.id.split == split] for split in ("train", "eval"))
+    train, left_out = _without_evaluated(train, Mixture((*evaluated,)), settings.exclude_eval)
+    if most_evaluated:
+        evaluated = [
+            one.only(np.sort(np.argsort(one.prompt_hashes, kind="stable")[:most_evaluated])) for one in evaluated
+        ]
+    return Splits(Mixture((*train,)), Mixture((*evaluated,)), revisions, Mixture((*left_out,)))
+
+
+def _without_evaluated(
+    train: list[DataSet], evaluated: Mixture, exclude: bool | None
+) -> tuple[list[DataSet], list[DataSet]]:
+    """The rows that stay, and those that are left out."""
+    kept, left_out, hashes = [], [], evaluated.prompt_hashes
+    for data in train:
+        is_shared = np.isin(data.prompt_hashes, hashes[:0] if exclude is False else hashes)
+        if is_shared.all() and exclude:
+            where = f" in the set `{data.id.name}`" if data.id.name else ""
+            raise BadInput(
+                f"`data.exclude_eval` leaves nothing to train on{where}, as every prompt is also in `data.eval`."
+            )
+        is_cut = is_shared.any() and not is_shared.all()
+        kept.append(data.only(~is_shared) if is_cut else data)
+        left_out += [data.only(is_shared)] if is_cut else []
+    return kept, left_out
 
 
 def _source(name: str, role: str, subset: str | None, split: str | None, revision: str | None) -> Source:

@@ -25,7 +25,7 @@ from grpo.data.vocabulary import Vocabulary
 from grpo.errors import BadInput
 from grpo.rewards.reasoning import MARKS, ends_in_reasoning, opens_reasoning
 from grpo.turns.calls import FORMATS, Reader, Schemas, parsed_by
-from grpo.turns.chat import Chat
+from grpo.turns.chat import Chat, tool_message
 from grpo.turns.exchange import CUT, ToolCall
 
 _END_OF_A_PROMPT = 24
@@ -55,7 +55,7 @@ class Tokenizer:
         self._offering = lru_cache(_SETS_OF_TOOLS)(self._copy_offering)
 
     def with_tools(self, tools: Schemas) -> "Tokenizer":
-        """For an agent, whose every request has its own."""
+        """Each data set has its own, and so has each request of an agent."""
         return self._offering(json.dumps(tools))
 
     def _copy_offering(self, tools: str) -> "Tokenizer":
@@ -66,8 +66,9 @@ class Tokenizer:
     def _chat(self, settings: Data, tools: Schemas) -> Chat:
         if tools and not self.has_chat_template:
             raise BadInput("`tools` are offered through the chat template, and there is none in use.")
-        stops = [self._tokenizer.decode([stop]) for stop in self.stop_ids & self._tokenizer.added_tokens_decoder.keys()]
-        chat = Chat(self._apply_template, tools, stops, self._readers(settings), self._tokenizer.get_added_vocab())
+        chat = Chat(
+            self._apply_template, tools, self.stop_marks, self._readers(settings), self._tokenizer.get_added_vocab()
+        )
         if chat.is_unreadable and settings.tool_formats is None:
             raise BadInput(
                 f"The model's chat template teaches tool calls in a format that is none of {', '.join(FORMATS)}. "
@@ -87,6 +88,23 @@ class Tokenizer:
     def stop_tokens(self) -> dict[int, str]:
         return {stop: str(self._tokenizer.decode([stop])) for stop in sorted(self.stop_ids)}
 
+    @cached_property
+    def stop_marks(self) -> list[str]:
+        """The stop tokens that a template can write."""
+        return [self.stop_tokens[stop] for stop in sorted(self.stop_ids & self._tokenizer.added_tokens_decoder.keys())]
+
+    def end_of_turn(self, *, calls_tools: bool) -> str:
+        """The stop token that follows a reply in a longer conversation, or else the end of the text."""
+        following = (
+            tool_message(next(iter(self.chat.schemas), "tool"), ".")
+            if calls_tools
+            else {"role": "user", "content": "."}
+        )
+        between = self.chat.between_replies([following]).lstrip() if self.has_chat_template else ""
+        if mark := next((mark for mark in self.stop_marks if between.startswith(mark)), self._tokenizer.eos_token):
+            return str(mark)
+        raise BadInput("The model's tokenizer has no token that ends a reply.")
+
     def _stop_ids(self, folder: Path, settings: Data) -> frozenset[int]:
         stops, added = (
             declared_stop_ids(folder) | {self._tokenizer.eos_token_id} - {None},
@@ -99,13 +117,14 @@ class Tokenizer:
             }
         return frozenset(stop for stop in stops if 0 <= stop < self.vocabulary.rows)
 
-    def render(self, problem: Problem) -> str:
+    def render(self, problem: Problem, *, is_finished: bool = False) -> str:
+        """Up to where the reply begins. With `is_finished`, the last message is the whole reply."""
         try:
             messages = with_images_placed(problem.messages, len(problem.images)) if self.processor else problem.messages
         except ValueError as error:
             raise BadInput(f"{problem.origin}: {error}") from None
         try:
-            text = self.chat.render(messages)
+            text = self.chat.render(messages, partial(self._apply_template, is_finished=True) if is_finished else None)
         except Exception as error:  # A template is a program, and may raise anything.
             raise BadInput(f"{problem.origin}: the model's chat template refuses it: {error}") from None
         if self.processor and (places := text.count(self.processor.token)) != len(problem.images):
@@ -158,7 +177,7 @@ class Tokenizer:
         return self.vocabulary.embedded(ids, f"{problem.origin}: its prompt"), None
 
     def encode_reply(self, text: str) -> np.ndarray:
-        """Only for made-up replies. What a model sampled is never tokenized again."""
+        """Only for replies that are given or made up. What a model sampled is never tokenized again."""
         return np.asarray(self._tokenizer.encode(text, add_special_tokens=False), dtype=np.int32)
 
     def encode_observations(self, observations: Messages, *, after_stop: bool) -> np.ndarray:
@@ -225,15 +244,17 @@ class Tokenizer:
             "|".join(map(re.escape, sorted([*added, *self.vocabulary.unembedded, MARK], key=len, reverse=True)))
         )
 
-    def _apply_template(self, messages: Messages, tools: list[dict[str, Any]] | None) -> str:
+    def _apply_template(self, messages: Messages, tools: list[dict[str, Any]] | None, is_finished: bool = False) -> str:
         if not self.has_chat_template:
             return _plain_text(messages)
-        if messages[-1]["role"] == "assistant":  # The start of the reply, which the model goes on from.
+        if (
+            messages[-1]["role"] == "assistant" and not is_finished
+        ):  # The start of the reply, which the model goes on from.
             prompt, start = self._apply_template(messages[:-1], tools), messages[-1]["content"]
             # The template may open the reasoning itself.
             is_repeated = start.startswith("<think>") and prompt.rstrip().endswith("<think>")
             return (prompt.rstrip().removesuffix("<think>") if is_repeated else prompt) + str(start)
-        applied = partial(self._applied, tools=tools, add_generation_prompt=True)
+        applied = partial(self._applied, tools=tools, add_generation_prompt=not is_finished)
         try:
             return applied(messages)
         except TypeError:  # DeepSeek's templates take a call's arguments only as JSON text.

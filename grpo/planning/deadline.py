@@ -21,7 +21,7 @@ def seconds_needed(
 ) -> float:
     """For that many steps, an evaluation if they have one, the save under way, and a last save."""
     # From the stages, as `time/step` also holds recoveries and waits in the queue.
-    stages = ("generate", "score", "train", "refit", "checkpoint")
+    stages = ("generate", "score", "teach", "train", "refit", "checkpoint")
     step = max(sum(line.get(f"time/{stage}", 0) for stage in stages) for line in metrics[-_RECENT_STEPS:])
     evaluation = next((line["time/evaluate"] for line in reversed(metrics) if "time/evaluate" in line), 0) * evaluates
     nodes = -(-plan.recipe.trainer.workers // (plan.recipe.cluster.gpus_per_node or 1))

@@ -43,7 +43,12 @@ def require_room_to_generate(plan: "Plan", spare: int) -> None:
     """For the backends other than vLLM. Megatron allocates a whole batch's KV cache; torch needs one row's."""
     recipe, split = plan.recipe, plan.recipe.trainer.megatron
     ranks, stages = (split.tensor_parallel, split.pipeline_parallel) if plan.shares_weights else (plan.engine_size, 1)
-    rows = min(recipe.generator.max_batch, _groups_at_once(plan) * recipe.rollout.group)
+    rows = min(
+        recipe.generator.max_batch,
+        plan.evaluation_prompts * recipe.evaluate.samples
+        if not recipe.steps
+        else _groups_at_once(plan) * recipe.rollout.group,
+    )
     cache = (rows if plan.generator == "megatron" else 1) * _cache_of_a_row(plan, ranks) // stages
     if recipe.rollout.partial:  # A completion that has just begun is padded to one that has nearly ended.
         cache += cache * min(recipe.rollout.max_new_tokens, STEPS_BETWEEN_PAUSES) // plan.longest_sequence

@@ -65,7 +65,7 @@ class Workload:
     def _activations(self, fit: Fit) -> int:
         recipe, model, size, split = self.recipe, self.model, value_bytes(self.dtype), self.recipe.trainer.megatron
         groups = -(-recipe.rollout.prompts // (recipe.algorithm.updates * recipe.trainer.replicas))
-        an_update = groups * recipe.rollout.group * self.longest_sequence
+        an_update = groups * recipe.group_size * self.longest_sequence
         # A sequence that is longer than the micro-batch gets a pass of its own, with up to a quarter of padding.
         is_longer = self.longest_sequence > fit.microbatch_tokens
         tokens = self.longest_sequence * 5 // 4 if is_longer else min(fit.microbatch_tokens, an_update)

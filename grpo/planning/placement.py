@@ -43,6 +43,8 @@ class Request:
     colocated: bool
     slots_per_node: int | None = None
     segment_size: int | None = None
+    teacher: int = 0
+    """The slots that a teacher needs for itself."""
 
     @property
     def needs(self) -> tuple[Need, Need]:
@@ -60,7 +62,7 @@ class Request:
 
     @property
     def slots(self) -> int:
-        return sum(need.slots for need in self.needs)
+        return sum(need.slots for need in self.needs) + self.teacher
 
     @property
     def segment_slots(self) -> int:
@@ -72,6 +74,8 @@ class Placement:
     trainer: list[Slot]
     generator: list[Slot]
     warnings: list[str]
+    teacher: list[Slot]
+    """Its own, if it has any."""
 
 
 class Shortage(Exception):
@@ -103,7 +107,17 @@ def place(nodes: Sequence[Node], request: Request) -> Placement:
                 f"{split} of the {role}'s {len(groups)} model-parallel group(s) of {need.group} span several NVLink "
                 "domains, which is slow. These nodes allow no better placement."
             )
-    return Placement(trainer, generator, warnings)
+    spare = sorted(
+        (
+            cell[first + second : len(cell) - len(cell) % unit]
+            for cell, (first, second) in zip(cells, shares, strict=True)
+        ),
+        key=len,
+        reverse=True,
+    )
+    if len(teacher := [*itertools.chain(*spare)][: request.teacher]) < request.teacher:
+        raise Shortage(_what_is_missing(nodes, sum(size - size % unit for size in sizes), request))
+    return Placement(trainer, generator, warnings, teacher)
 
 
 def nodes_needed(request: Request) -> int:
@@ -170,12 +184,14 @@ def _in_order(parts: list[list[Slot]]) -> list[Slot]:
 
 def _what_is_missing(nodes: Sequence[Node], usable: int, request: Request) -> str:
     trainer, generator = request.needs
-    roles = f" ({trainer.slots} to train and {generator.slots} to generate)" if generator.slots else ""
+    counts = {"train": trainer.slots, "generate": generator.slots, "run the teacher": request.teacher}
+    uses = [f"{count} to {use}" for use, count in counts.items() if count]
+    roles = f" ({' and '.join(uses)})" if len(uses) > 1 else ""
     text = f"The run needs {request.slots} GPU(s) or CPU worker(s){roles}, and {len(nodes)} node(s) offer {usable}"
     if not request.segment_size:
         return f"{text}, so {request.slots - usable} are missing."
     full: dict[str, int] = defaultdict(int)
     for node in nodes:
         full[node.domain or "no domain"] += node.slots >= (request.slots_per_node or 0)
-    counts = some_of((f"{count} in {domain}" for domain, count in full.items()), 10)
-    return f"{text} in whole segments of {request.segment_size}. Nodes with {request.slots_per_node} free: {counts}."
+    listed = some_of((f"{count} in {domain}" for domain, count in full.items()), 10)
+    return f"{text} in whole segments of {request.segment_size}. Nodes with {request.slots_per_node} free: {listed}."

@@ -3,11 +3,14 @@
 import math
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal
 
+from grpo.algorithm.method_code import MethodCode
 from grpo.algorithm.settings import Algorithm
 from grpo.config.recipe import ComputeDtype, Generator, Recipe
+from grpo.data.problems import Split
 from grpo.errors import BadInput
 from grpo.planning.architecture import Architecture
 from grpo.planning.cuda_allocator import require_shareable
@@ -16,12 +19,13 @@ from grpo.planning.fitting import fits_to_try, unhindered_fit
 from grpo.planning.generator_memory import engine_bytes, require_room_to_generate
 from grpo.planning.memory import GB, STATE_BYTES, Fit, Workload, compiles_head, compiles_layers
 from grpo.planning.placement import Need, Request
+from grpo.planning.teacher import TOKENS_IN_A_PASS, teacher_bytes, teacher_workers, teachers_recipe
 from grpo.turns.settings import AGENT_REQUEST_TOKENS
 
 Device = Literal["cpu", "cuda"]
 Engine = Literal["torch", "vllm", "megatron"]
-ModelRole = Literal["trainer", "generator"]
-Refit = Literal["shared weights", "shared memory", "CUDA IPC", "broadcast"]
+ModelRole = Literal["trainer", "generator", "teacher"]
+Refit = Literal["shared weights", "shared memory", "CUDA IPC", "broadcast", "none"]
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,8 @@ class Plan:
     fit: Fit
     engine_memory_share: float | None = None
     """The share of the GPU that vLLM takes while it is awake."""
+    method_code: MethodCode = field(default_factory=MethodCode)
+    teacher: Architecture | None = None
 
     def on(self, hardware: Hardware, fit: Fit | None = None, role: ModelRole | None = None) -> "Plan":
         """This plan with the GPU memory of `hardware` divided between the roles. Raises if the run does not fit.
@@ -70,18 +76,46 @@ class Plan:
         worker on this GPU, which needs no room for the other unless they are colocated.
         """
         plan = replace(self, hardware=hardware, fit=fit or self.fit)
-        roles = {role} if role and not self.recipe.generator.colocated else {"trainer", "generator"}
+        roles = self.roles
+        if role == "teacher" or (role and not self.request.colocated):
+            roles = {role}
         if "generator" in roles and self.generator == "vllm" and not hardware.has_vllm:
             raise BadInput("`generator.backend` is vllm, which the workers' Python lacks. Install grpoflow[vllm].")
         if self.device == "cpu":
             return plan
         if (gpu := hardware.gpu) is None:
             raise BadInput("The workers find no GPU. Set `cluster.device=cpu` to do without.")
+        gpu = self._beside_the_teacher(gpu, roles)
         *faster, last = [fit] if fit else fits_to_try(self.workload, gpu.free_bytes)
         for option in faster:
             with suppress(BadInput):
                 return _shared_out(replace(plan, fit=option), gpu, roles)
         return _shared_out(replace(plan, fit=last), gpu, roles)
+
+    def _beside_the_teacher(self, gpu: Gpu, roles: Collection[str]) -> Gpu:
+        """What a colocated teacher leaves of the GPU. Raises if the teacher itself does not fit."""
+        if not (self.teacher and self.recipe.teacher):
+            return gpu
+        is_colocated = self.recipe.teacher.colocated
+        needed = teacher_bytes(self.teacher, teacher_workers(self.recipe), self.dtype, self.longest_sequence)
+        if needed > gpu.free_bytes and ("trainer" if is_colocated else "teacher") in roles:
+            raise BadInput(
+                f"The teacher needs {needed / GB:.1f} GB a GPU, and the {gpu.name} has {gpu.free_bytes / GB:.1f} GB "
+                "free. Give it more GPUs of its own, with `teacher.colocated=false` and `teacher.workers`."
+            )
+        return replace(gpu, free_bytes=gpu.free_bytes - needed) if is_colocated and "trainer" in roles else gpu
+
+    @property
+    def roles(self) -> set[str]:
+        """Those that have workers. An evaluation needs no trainer, and `sft` may need no generator."""
+        counts = {"trainer": self.request.trainer.slots, "generator": self.request.generator.slots}
+        return {role for role, count in (counts | {"teacher": teacher_workers(self.recipe)}).items() if count}
+
+    @property
+    def teachers_plan(self) -> "Plan":
+        assert self.teacher
+        fit = Fit(TOKENS_IN_A_PASS, activation_checkpointing=False, optimizer_offload=False)
+        return replace(self, recipe=teachers_recipe(self.recipe), architecture=self.teacher, fit=fit, teacher=None)
 
     def with_microbatch_limit(self, tokens: int | None) -> "Plan":
         planned = self.fit.microbatch_tokens
@@ -135,8 +169,11 @@ class Plan:
     @property
     def completions_in_an_engine(self) -> int:
         """An episode that waits for a tool takes no room in the batch, so more of them may be under way."""
-        has_turns = bool(self.recipe.tools or self.recipe.played)
-        return max(self.rows_of_an_engine, self.recipe.turns.concurrency * has_turns)
+        return max(self.rows_of_an_engine, self.recipe.turns.concurrency * self._has_turns)
+
+    @cached_property
+    def _has_turns(self) -> bool:
+        return self.recipe.has_turns
 
     @property
     def completions_in_flight(self) -> int:
@@ -169,11 +206,19 @@ class Plan:
 
     @property
     def fingerprint(self) -> str:
-        return training_fingerprint(self.recipe, self.dtype, prompt_limit(self.recipe, self.architecture))
+        limit = length_limit(self.recipe, self.architecture, "train")
+        return training_fingerprint(self.recipe, self.dtype, limit, self.method_code.fingerprint)
 
     @property
     def evaluation_fingerprint(self) -> str:
         return evaluation_fingerprint(self.recipe, self.fingerprint)
+
+
+def length_limit(recipe: Recipe, architecture: Architecture, split: Split) -> int:
+    """For a row's prompt, or for its whole conversation if that is given."""
+    if recipe.has_given_replies(split):
+        return min(recipe.data.max_prompt_tokens or 2**31, architecture.context or 2**31)
+    return prompt_limit(recipe, architecture)
 
 
 def prompt_limit(recipe: Recipe, architecture: Architecture) -> int:
@@ -190,7 +235,14 @@ def prompt_limit(recipe: Recipe, architecture: Architecture) -> int:
 
 
 def make_plan(
-    recipe: Recipe, hardware: Hardware, architecture: Architecture, longest_prompt: int, evaluation_prompts: int = 0
+    recipe: Recipe,
+    hardware: Hardware,
+    architecture: Architecture,
+    longest_prompt: int,
+    evaluation_prompts: int = 0,
+    *,
+    longest_conversation: int = 0,
+    teacher: Architecture | None = None,
 ) -> Plan:
     cluster = recipe.cluster
     longest_prompt = prompt_limit(recipe, architecture) if recipe.agent else longest_prompt
@@ -200,6 +252,14 @@ def make_plan(
     # Other nodes' hardware is not known yet, and the type must not change with the node that a run resumes on.
     has_bfloat16 = hardware.has_bfloat16 if cluster.is_local and device == usual else device == "cuda"
     native: ComputeDtype = "bfloat16" if has_bfloat16 else "float32"
+    if architecture.stored_as_float32 and not recipe.steps:  # Only a trainer can narrow weights without bias.
+        native = "float32"
+    longest = max((longest_prompt + recipe.longest_completion) * recipe.needs_generator, longest_conversation)
+    if teacher and teacher.context and teacher.context < min(longest, architecture.context or longest):
+        raise BadInput(
+            f"`teacher.name`: its context of {teacher.context:,} tokens may be too short for a prompt and its "
+            f"completion, which have up to {longest:,}. Lower `rollout.max_new_tokens` or `data.max_prompt_tokens`."
+        )
     plan = Plan(
         recipe=recipe,
         hardware=hardware,
@@ -209,9 +269,10 @@ def make_plan(
         generator=generator,
         refit=_refit(recipe, generator, device),
         request=_request(recipe),
-        longest_sequence=longest_prompt + recipe.longest_completion,
+        longest_sequence=longest,
         evaluation_prompts=evaluation_prompts,
         fit=unhindered_fit(recipe.trainer),
+        teacher=teacher,
     )
     if plan.refit == "CUDA IPC":
         require_shareable(cluster.variables)
@@ -240,6 +301,8 @@ def _generator(settings: Generator, device: Device, has_vllm: bool) -> Engine:
 def _refit(recipe: Recipe, generator: Engine, device: Device) -> Refit:
     """Chooses how new weights get from the trainer to the generator."""
     trainer, settings = recipe.trainer, recipe.generator
+    if not (recipe.steps and recipe.needs_generator):
+        return "none"
     if not settings.colocated:
         return "broadcast"
     if generator == "megatron":
@@ -262,15 +325,17 @@ def _refit(recipe: Recipe, generator: Engine, device: Device) -> Refit:
 def _request(recipe: Recipe) -> Request:
     trainers, generator, cluster = recipe.trainer.workers, recipe.generator, recipe.cluster
     engines = generator.workers or (max(trainers // generator.tensor_parallel, 1) if generator.colocated else 1)
-    need = Need(engines * generator.tensor_parallel, generator.tensor_parallel)
-    if generator.colocated and need.slots > trainers:
+    need = Need(engines * generator.tensor_parallel, generator.tensor_parallel) if recipe.needs_generator else Need(0)
+    is_colocated = generator.colocated and recipe.steps > 0
+    if is_colocated and need.slots > trainers:
         raise BadInput(
             f"A colocated generator runs on the trainer's {trainers} worker(s), and this one needs {need.slots}. "
             "Raise `trainer.workers`, or set `generator.colocated=false`."
         )
-    training = Need(trainers, recipe.trainer.megatron.neighbours)
-    request = Request(training, need, generator.colocated, cluster.gpus_per_node, cluster.segment_size)
-    for role, own in zip(("trainer", "generator"), request.needs, strict=True):
+    training = Need(trainers, recipe.trainer.megatron.neighbours) if recipe.steps else Need(0)
+    teachers = 0 if recipe.teacher and recipe.teacher.colocated else teacher_workers(recipe)
+    request = Request(training, need, is_colocated, cluster.gpus_per_node, cluster.segment_size, teachers)
+    for role, own in zip(("trainer", "generator", "teacher"), (*request.needs, Need(teachers)), strict=True):
         if own.slots % request.segment_slots:
             raise BadInput(
                 f"The {role}'s {own.slots} GPU(s) are no whole number of segments, which have "
@@ -281,7 +346,7 @@ def _request(recipe: Recipe) -> Request:
 
 def _shared_out(plan: Plan, gpu: Gpu, roles: Collection[str]) -> Plan:
     """Raises unless the trainer's state fits, and the generator fits in what that leaves between its steps."""
-    memory, is_colocated = plan.workload.memory(plan.fit), plan.recipe.generator.colocated
+    memory, is_colocated = plan.workload.memory(plan.fit), plan.request.colocated
     if "trainer" in roles:
         if (least := memory.peak - memory.activations) > gpu.free_bytes:
             raise BadInput(
@@ -315,6 +380,8 @@ def _require_host_memory(plan: Plan) -> None:
 
 def _advice(plan: Plan) -> str:
     recipe = plan.recipe
+    if recipe.teacher and recipe.teacher.colocated:
+        return "That is what the teacher leaves. Set `teacher.colocated=false`, or raise `trainer.workers`."
     if recipe.trainer.backend == "megatron":
         return "Split the model further under `trainer.megatron`."
     if not plan.fit.optimizer_offload:

@@ -11,6 +11,7 @@ from grpo.algorithm.batch import needs_whole_batch, rounds_in, wants_another_rou
 from grpo.algorithm.rollouts import GroupId, Sampling
 from grpo.algorithm.summaries import GroupSummary
 from grpo.config.recipe import Recipe
+from grpo.rewards.arguments import ScoringContext
 
 Item = TypeVar("Item")
 
@@ -36,7 +37,9 @@ class Schedule:
     @property
     def accumulates_early(self) -> bool:
         """Whether the trainers begin on a step's finished groups while the engines still decode its others."""
-        return not (self.recipe.generator.colocated or self.recipe.rollout.staleness or needs_whole_batch(self.recipe))
+        recipe = self.recipe
+        comes_whole = recipe.teacher or recipe.algorithm.is_supervised or needs_whole_batch(recipe)
+        return not (recipe.generator.colocated or recipe.rollout.staleness or comes_whole)
 
     def may_refit_at(self, step: int) -> bool:
         """A refit waits for whole completions unless they can be paused. So then it comes as seldom as it may."""
@@ -49,6 +52,8 @@ class Schedule:
 
     def refits_at(self, step: int) -> bool:
         """Whether anything is sampled from that step's weights."""
+        if self.recipe.algorithm.is_supervised:
+            return self.recipe.needs_generator and self.evaluates_at(step)
         return self.may_refit_at(step) and (step + self._lead < self.recipe.steps or self.evaluates_at(step))
 
     def generates_ahead_at(self, step: int) -> bool:
@@ -67,7 +72,7 @@ class Schedule:
         last = self.recipe.steps
         first = metrics[-1]["step"] + 1 if metrics else 0 if self.recipe.data.has_eval else 1
         is_evaluated = not self.evaluates_at(last) or bool(metrics and "eval/reward" in metrics[-1])
-        return range(first if is_evaluated and last in checkpoints else min(first, last), last + 1)
+        return range(first if is_evaluated and last in (0, *checkpoints) else min(first, last), last + 1)
 
     def sampling_version(self, step: int, checkpoints: Collection[int]) -> int:
         """The policy version that samples `step`. No older than the last checkpoint, where a run may have changed."""
@@ -83,11 +88,17 @@ class Schedule:
         starts_another = not groups or (is_over and wants_another_round(groups, self.recipe))
         return [GroupId(step, rounds if starts_another else unfinished, slot) for slot in range(prompts)]
 
+    def scoring_context(self, step: int, problems: int, is_evaluation: bool) -> ScoringContext:
+        sampling = self.evaluation_sampling if is_evaluation else self.training_sampling
+        epoch = 0.0 if is_evaluation else (step - 1) * self.recipe.rollout.prompts / problems
+        votes = is_evaluation and sampling.completions > 1
+        return ScoringContext(step, self.recipe.steps, sampling.max_new_tokens, epoch, keeps_answers=votes)
+
     @property
     def training_sampling(self) -> Sampling:
         settings = self.recipe.rollout
         return Sampling(
-            settings.group,
+            self.recipe.group_size,
             settings.max_new_tokens,
             settings.temperature,
             settings.top_p,

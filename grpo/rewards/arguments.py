@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from grpo.algorithm.rollouts import Episode
+from grpo.algorithm.rollouts import Completion, Episode
 from grpo.data.problems import Messages, Problem
 from grpo.errors import BadInput, some_of
 from grpo.rewards.built_in import BUILT_IN, NEED_ANSWER
 from grpo.rewards.functions import Signature
 from grpo.rewards.reasoning import split_reply
+from grpo.rewards.results import Failure
 from grpo.rewards.row_tests import tests_in
 from grpo.rewards.settings import Reward
 
@@ -33,6 +34,12 @@ class Reply:
     episode: Episode | None = None
     begins_in_reasoning: bool = False
 
+    @classmethod
+    def of(cls, completion: Completion) -> "Reply":
+        # An agent's completion may begin with the part of its first request that differs from the prompt.
+        ids = completion.ids[completion.loss_mask.argmax() :]
+        return cls(completion.text, ids, completion.truncated, completion.episode, completion.begins_in_reasoning)
+
     @property
     def transcript(self) -> Messages:
         return self.episode.messages if self.episode else [{"role": "assistant", "content": self.text}]
@@ -44,6 +51,8 @@ class ScoringContext:
     steps: int
     max_new_tokens: int
     epoch: float = 0.0
+    keeps_answers: bool = False
+    """For a majority vote."""
 
 
 class Caller:
@@ -89,6 +98,12 @@ class Caller:
                 tests_in(problem.row, self.reward.args.get("column"))
         except ValueError as error:
             raise BadInput(f"{problem.origin}: for the reward `{self.reward.name}`, {error}.") from None
+
+    def describe(self, failure: Failure, problem: Problem, replies: Sequence[Reply]) -> str:
+        text = f"On {problem.origin}, the reward `{self.reward.label}` {failure.what_happened}"
+        if self.signature.style == "trl" and failure.trace:
+            text += f"\nIt got `completions` as {self.form(problem)}. The reward's setting of that name changes that."
+        return f"{text}\nCompletion: {replies[0].text[:500]!r}\n{failure.trace}".rstrip()
 
     def form(self, problem: Problem) -> str:
         """Whether TRL's `prompts` and `completions` are passed as text or as messages."""

@@ -7,16 +7,13 @@ from typing import Any, NoReturn
 
 from grpo.rewards.final_answer import final_answer
 from grpo.rewards.formulas import TooLarge
-from grpo.rewards.grading import grade, program_in
 from grpo.rewards.math_equality import is_right
 from grpo.rewards.numbers import numbers_in
 from grpo.rewards.options import as_option, picked_options
 from grpo.rewards.patterns import matcher
 from grpo.rewards.reasoning import split_reply
 from grpo.rewards.results import GAVE_UP
-from grpo.rewards.row_tests import tests_in
-from grpo.sandbox.process import Limits
-from grpo.sandbox.programs import require_sandbox
+from grpo.rewards.reward_model import reward_model
 
 VERSION = 2
 """Increase this whenever a built-in reward changes how it scores a reply."""
@@ -113,6 +110,11 @@ def code(
     total_seconds: float = 80.0,
 ) -> Callable[..., dict[str, float]]:
     """The program in the reply's final part passes the row's tests. With `partial`, the share that it passes."""
+    from grpo.rewards.grading import grade, program_in
+    from grpo.rewards.row_tests import tests_in
+    from grpo.sandbox.process import Limits
+    from grpo.sandbox.programs import require_sandbox
+
     if not isinstance(partial, bool) or type(total_seconds) not in (int, float) or not total_seconds > 0:
         raise ValueError("`partial` is true or false, and `total_seconds` a number above 0")
     limits = Limits(seconds, megabytes)
@@ -148,4 +150,4 @@ def agent(completion: str, environment_reward: float | None) -> float | None:
 
 NEED_ANSWER: dict[str, Callable[..., Any]] = {"exact": exact, "number": number, "math": math, "choice": choice}
 BUILT_IN = NEED_ANSWER | {"regex": regex, "json": json_schema, "overlong": overlong, "environment": environment}
-BUILT_IN |= {"agent": agent, "code": code}
+BUILT_IN |= {"agent": agent, "code": code, "reward_model": reward_model}

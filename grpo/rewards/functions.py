@@ -34,6 +34,8 @@ class Signature:
     """What the type annotation of `completions` asks for."""
     longest_seconds: float = 0.0
     """How long a built-in function may take, if it says."""
+    holds_a_model: bool = False
+    """It takes too much memory to be loaded in every reward process."""
 
     @property
     def takes_groups(self) -> bool:
@@ -95,4 +97,5 @@ def _signature(function: Callable[..., Any], label: str) -> Signature:
         is_async=any(map(inspect.iscoroutinefunction, (function, type(function).__call__))),
         annotated_form=None if bool(wants_text) == bool(wants_messages) else "text" if wants_text else "messages",
         longest_seconds=getattr(function, "longest_seconds", 0.0),
+        holds_a_model=getattr(function, "holds_a_model", False),
     )

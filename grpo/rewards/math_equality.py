@@ -11,7 +11,7 @@ from fractions import Fraction
 
 from grpo.rewards.final_answer import Answer, Span, announced, final_answer, side_by_side
 from grpo.rewards.formulas import LONGEST_FORMULA, are_equal
-from grpo.rewards.numbers import NUMBER, as_number
+from grpo.rewards.numbers import NUMBER, as_number, numbers_in, plainly
 from grpo.rewards.options import picked_options
 
 _WRAPPED = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox|boxed)\s?\{([^{}]*)\}")
@@ -61,6 +61,15 @@ def is_right(reply: str, reference: str) -> bool:
     if re.fullmatch(r"[A-Z]", letter := _bare(expected)) and answer.place != "whole":
         return picked_options(answer) == {letter}
     return _are_equal(", ".join(_listed(answer)), expected)
+
+
+def stated_answer(reply: str) -> str:
+    """Without its typesetting. Numbers and fractions of one value give the same text, and other formulas may not."""
+    value, _ = _value_and_unit(", ".join(_listed(final_answer(_in_ascii(reply)))))
+    text = _bare(value).removeprefix("x=")
+    if fraction := re.fullmatch(r"(-?)(\\frac\{\d{1,20}\}\{[1-9]\d{0,19}\}|\d{1,20}/[1-9]\d{0,19})", text):
+        return fraction[1] + plainly(numbers_in(fraction[2])[0])
+    return text if (number := as_number(text)) is None else plainly(number)
 
 
 def _in_ascii(text: str) -> str:

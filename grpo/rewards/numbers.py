@@ -3,7 +3,7 @@
 import operator
 import re
 from collections.abc import Callable
-from decimal import Decimal
+from decimal import Context, Decimal
 from functools import partial
 
 _DIGITS = r"(?:\d{1,3}(?:(?:,|\{,\}|,\\!|\\,)\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
@@ -17,6 +17,7 @@ _COMPOUNDS: dict[str, Callable[[Decimal, Decimal], Decimal]] = {
     r"(?<![\w.*\u00d7])(?<![x*\u00d7] )(?<!times )(?<!cdot )([1-9]\d{0,5})\^\{?(-?\d\d?)(?![\d.]\d)\}?": operator.pow,
     r"(?<![\w.])(\d{0,20})\\sqrt\{(\d{1,20})\}": lambda factor, square: factor * square.sqrt(),
 }
+_WIDE = Context(prec=1000)
 _POWER_OF_A_UNIT = re.compile(r"(?<=[A-Za-z}])\^(?:\{-?\d\}|-?\d(?!\d))", re.ASCII)
 
 
@@ -31,6 +32,11 @@ def numbers_in(text: str) -> list[Decimal]:
 def as_number(text: str) -> Decimal | None:
     """The value of `text`, if it is a single number and nothing else."""
     return _value(found) if (found := NUMBER.fullmatch(text.strip())) else None
+
+
+def plainly(number: Decimal) -> str:
+    """The same text for equal numbers."""
+    return f"{(number.copy_abs() if number.is_zero() else number).normalize(_WIDE):f}"
 
 
 def _worked_out(operation: Callable[[Decimal, Decimal], Decimal], found: re.Match[str]) -> str:

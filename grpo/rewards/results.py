@@ -1,9 +1,11 @@
 """Makes sense of what a reward function returns or raises. This runs in each reward process."""
 
+import copy
 import itertools
 import math
 import reprlib
 import traceback
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, SupportsFloat
@@ -16,6 +18,7 @@ class _GaveUp(float):
     """A score of zero that can be recognised with `is`."""
 
 
+_ANSWER_KEYS = ("extracted", "pred")  # The second is verl's.
 GAVE_UP = _GaveUp()
 """What a built-in reward gives an answer that is too large to judge."""
 
@@ -25,6 +28,8 @@ class RewardResult:
     score: float | None
     details: dict[str, float]
     """Further numbers that the function reported."""
+    answer: str | None = None
+    """What it has read as the reply's answer, if it says."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,18 @@ class Failure:
 Outcome = list[RewardResult] | Failure
 Logged = dict[str, list[Any]]
 """All that a call has given to `log_metric`, by name."""
+
+
+def with_log_hooks(arguments: dict[str, Any], count: int | None) -> tuple[dict[str, Any], Logged]:
+    """Makes a group's arguments what TRL's are. Also returns where `log_metric` puts its numbers."""
+    logged: Logged = defaultdict(list)
+    hooks = {"log_metric": lambda name, value: logged[name].append(value), "log_extra": lambda column, values: None}
+    for name, value in arguments.items() if count is not None else ():
+        if name in hooks:
+            arguments[name] = hooks[name]
+        elif isinstance(value, list):  # They arrive sharing one row, which the function may write into.
+            arguments[name] = [*map(copy.deepcopy, value)]
+    return arguments, logged
 
 
 def outcome_of(returned: Any, count: int | None, logged: Logged) -> Outcome:
@@ -57,9 +74,11 @@ def outcome_of(returned: Any, count: int | None, logged: Logged) -> Outcome:
             what = f"returned {reprlib.repr(value)}, which is neither a finite number, None, nor a dict with `score`"
             return Failure("wrong type" if number is None else "error", what)
         details = {scrubbed(str(k), ()): _number(item) for k, item in {**means, **reported}.items() if k != "score"}
-        results.append(
-            RewardResult(number, {key: n for key, n in details.items() if n is not None and math.isfinite(n)})
+        finite = {key: n for key, n in details.items() if n is not None and math.isfinite(n)}
+        answers = (
+            "" if reported[key] is None else scrubbed(str(reported[key]), ()) for key in _ANSWER_KEYS if key in reported
         )
+        results.append(RewardResult(number, finite, next(answers, None)))
     return results
 
 

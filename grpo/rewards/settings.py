@@ -1,10 +1,13 @@
 """An entry of a recipe's `rewards`."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
 from grpo.config.settings import Positive, Settings, Text
+
+_CHECK_THE_ANSWER = ("exact", "number", "math", "choice", "code")
 
 
 class Reward(Settings):
@@ -14,6 +17,8 @@ class Reward(Settings):
     """The name under which its scores are logged, as `reward/NAME`. Unset: the function's name."""
     weight: float = 1.0
     """Its factor in the sum of rewards."""
+    pass_mark: float | None = None
+    """The least score with which a completion [counts as right](evaluation.md#what-passes), before `weight`."""
     args: dict[str, Any] = {}
     """Further keyword arguments of the function, or those of a function or class that makes it."""
     completions: Literal["auto", "text", "messages"] = "auto"
@@ -35,3 +40,10 @@ class Reward(Settings):
     @property
     def label(self) -> str:
         return self.metric or self.name.rpartition(":")[2]
+
+
+def pass_marks(rewards: Sequence[Reward]) -> dict[str, float]:
+    """By label, the scores that a completion must reach to count as right. Empty if that is not known."""
+    given = {reward.label: reward.pass_mark for reward in rewards if reward.pass_mark is not None}
+    checking = [reward.label for reward in rewards if len(rewards) == 1 or reward.name in _CHECK_THE_ANSWER]
+    return given or dict.fromkeys(checking if len(checking) == 1 else (), 1.0)

@@ -33,7 +33,7 @@ class Chat:
         tokens: Collection[str] = (),
     ) -> None:
         """`tokens` are those that were added to the vocabulary."""
-        self._render, self._schemas, self._stops, self._readers = render, schemas, stops, readers
+        self._render, self.schemas, self._stops, self._readers = render, schemas, stops, readers
         self.has_tools = bool(schemas)
         self._tools = [{"type": "function", "function": schema} for schema in schemas.values()] or None
         opening = self._opening() if schemas else ""
@@ -52,19 +52,20 @@ class Chat:
         self.is_unreadable = self.lists_tools and not found and "<tool_call>" not in opening
         """The template teaches the model a format that none of the readers takes."""
 
-    def render(self, messages: Messages) -> str:
-        if (self.native_format and self.lists_tools) or not self._schemas:
-            return self._render(messages, self._tools)
+    def render(self, messages: Messages, render: Render | None = None) -> str:
+        render = render or self._render
+        if (self.native_format and self.lists_tools) or not self.schemas:
+            return render(messages, self._tools)
         first, *rest = messages if self.native_format else in_plain_turns(messages)
-        instructions = _INSTRUCTIONS.format(tools="\n".join(map(_json, self._schemas.values())), call=self._example)
+        instructions = _INSTRUCTIONS.format(tools="\n".join(map(_json, self.schemas.values())), call=self._example)
         parts = (first["content"], instructions) if first["role"] == "system" else (instructions, first["content"])
-        return self._render([first | {"content": "\n\n".join(parts)}, *rest], None)
+        return render([first | {"content": "\n\n".join(parts)}, *rest], None)
 
     def calls_in(self, reply: str, begins_in_reasoning: bool = False) -> list[ToolCall]:
         """The tool calls in a reply, except those inside its reasoning."""
         # gpt-oss names the tool in the header of a message, which the final part of a reply leaves out.
         spoken = reply if self.native_format == "gpt-oss" else split_reply(reply, begins_in_reasoning).final
-        return (self._readers[self.native_format] if self.native_format else FORMATS["Hermes"])(spoken, self._schemas)
+        return (self._readers[self.native_format] if self.native_format else FORMATS["Hermes"])(spoken, self.schemas)
 
     def between_replies(self, observations: Messages) -> str:
         """The text between two replies: the end-of-turn token if any, the observations, and the next turn's header."""

@@ -118,7 +118,7 @@ def test_on_four_labelled_nodes_actors_land_as_planned_and_a_node_can_be_lost(he
         (other_ray / "sitecustomize.py").write_text(
             "import sys\nif 'gpu.cluster.driver' in sys.orig_argv[:4]:\n    import ray\n    ray.__version__ = '2.0.0'"
         )
-        prefix = [*inside, "env", f"PYTHONPATH={other_ray}:{held.env['PYTHONPATH']}"]
+        prefix = [*inside, "env", f"PYTHONPATH={other_ray}:{held.env.get('PYTHONPATH', '')}".rstrip(":")]
         shown = held.command("run", "recipe.yaml", *settings, "output=mismatched", status=2, prefix=prefix)
         assert re.search(r"Version mismatch.*Ray: 2\.\d\d.*Ray: 2\.0\.0", shown) and "had a fault" not in shown
 

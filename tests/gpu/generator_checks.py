@@ -12,7 +12,7 @@ from benchmarks.in_process import InProcessWorker
 from grpo.algorithm.rollouts import Sampling
 from grpo.config.user_code import CodeReader
 from grpo.errors import RefitFailed
-from grpo.turns.code import EnvironmentCode
+from grpo.turns.code import TurnCode
 from tests.support.models import STOPS
 from tests.support.parts import assignments, plain_logprobs, plain_model, plan_for, refit, scored
 from tests.support.vision_models import IMAGE_ID, noise, saved
@@ -44,7 +44,7 @@ def _started(folder, device, *overrides):
     trainer = InProcessWorker(folder, plan)
     generator = trainer if plan.shares_weights else InProcessWorker(folder, plan)
     trainer.start_trainer(None, 0)
-    generator.start_generator(code=EnvironmentCode.read(plan.recipe, CodeReader(Path())))
+    generator.start_generator(code=TurnCode.read(plan.recipe, CodeReader(Path())))
     return trainer, generator, plan
 
 

@@ -19,7 +19,7 @@ from grpo.algorithm.rollouts import Sampling
 from grpo.config.user_code import CodeReader
 from grpo.data.tokenizer import Tokenizer
 from grpo.errors import EnvironmentFailed
-from grpo.turns.code import EnvironmentCode
+from grpo.turns.code import TurnCode
 from grpo.turns.exchange import Respond
 from tests.gpu.test_episodes import Scripted, call
 from tests.gpu.test_trainer import gradient_of, relative_gap
@@ -38,7 +38,7 @@ def play(tiny, tmp_path, monkeypatch):
         recipe = plan_for(
             tiny(), f"agent.name=tests.support.{agent if ':' in agent else f'agents:{agent}'}", *settings
         ).recipe
-        with closing(EnvironmentPool(EnvironmentCode.read(recipe, CodeReader(Path())), recipe.turns)) as environments:
+        with closing(EnvironmentPool(TurnCode.read(recipe, CodeReader(Path())), recipe.turns)) as environments:
             play.tokenizer = Tokenizer(tiny(), recipe.data)
             play.generator = generator or Scripted(play.tokenizer, scripts)
             sampling = Sampling(len(scripts) or 4, tokens, 1.0)

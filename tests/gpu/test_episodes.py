@@ -17,9 +17,10 @@ from gpu.generators.rollout import Rollout
 from gpu.generators.waves import Waves
 from grpo.algorithm.rollouts import Sampling
 from grpo.config.user_code import CodeReader
+from grpo.data.problems import TRAIN
 from grpo.data.tokenizer import Tokenizer
 from grpo.errors import BadInput, EnvironmentFailed
-from grpo.turns.code import EnvironmentCode
+from grpo.turns.code import EnvironmentCode, TurnCode
 from grpo.turns.exchange import ToolCall, UseTools
 from tests.gpu.generator_checks import check_episodes
 from tests.gpu.test_trainer import gradient_of, relative_gap
@@ -71,8 +72,8 @@ def play(tiny, monkeypatch):
 
     def play(scripts, *settings, groups=1, tokens=1500):
         recipe = plan_for(tiny(), *settings).recipe
-        with closing(EnvironmentPool(EnvironmentCode.read(recipe, CodeReader(Path())), recipe.turns)) as environments:
-            play.tokenizer = Tokenizer(tiny(), recipe.data, environments.schemas)
+        with closing(EnvironmentPool(TurnCode.read(recipe, CodeReader(Path())), recipe.turns)) as environments:
+            play.tokenizer = Tokenizer(tiny(), recipe.data, environments.schemas.get(TRAIN))
             play.generator = Scripted(play.tokenizer, scripts)
             sampling = Sampling(len(scripts), tokens, 1.0)
             play.groups = roll_out(play.generator, play.tokenizer, assignments(groups), sampling, environments)
@@ -88,8 +89,8 @@ def test_another_engine_repeats_no_recorded_call_unless_an_environment_has_to_st
     monkeypatch.setenv("CALL_LOG", str(tmp_path / "calls"))
     recipe, begun, groups = plan_for(tiny(), TOOLS, *[GAME] * has_environment, "turns.max=3").recipe, {}, []
     for script in ([call("add", a=1), "Lost."], [call("add", a=2)] * 3):
-        with closing(EnvironmentPool(EnvironmentCode.read(recipe, CodeReader(Path())), recipe.turns)) as environments:
-            tokenizer = Tokenizer(tiny(), recipe.data, environments.schemas)
+        with closing(EnvironmentPool(TurnCode.read(recipe, CodeReader(Path())), recipe.turns)) as environments:
+            tokenizer = Tokenizer(tiny(), recipe.data, environments.schemas.get(TRAIN))
             generator = Scripted(tokenizer, [script])
             rollout = Rollout(generator, tokenizer, Sampling(1, 1500, 1.0), environments)
             rollout.add(assignments(1), begun)
@@ -187,7 +188,7 @@ def _wait_on_a_stubborn_tool(code, pid_file):
 
 
 def test_a_killed_worker_takes_its_episodes_along_with_what_they_started(tiny, tmp_path):
-    code, pid_file = EnvironmentCode.read(plan_for(tiny(), TOOLS).recipe, CodeReader(Path())), tmp_path / "pid"
+    code, pid_file = TurnCode.read(plan_for(tiny(), TOOLS).recipe, CodeReader(Path())), tmp_path / "pid"
     worker = multiprocessing.get_context("spawn").Process(target=_wait_on_a_stubborn_tool, args=(code, str(pid_file)))
     worker.start()
     try:
@@ -234,7 +235,7 @@ def start(crash: bool) -> list:
 def test_no_process_outlives_its_episode_or_the_pool_not_even_as_a_zombie(tmp_path):
     (tmp_path / "tools.py").write_text(STARTS_PROCESSES)
     tool = CodeReader(tmp_path).read("tool", "start", f"{tmp_path}/tools.py:start", {})
-    with closing(processes.EpisodeProcesses(EnvironmentCode((tool,)), 60)) as episodes:
+    with closing(processes.EpisodeProcesses(TurnCode({TRAIN: EnvironmentCode((tool,))}), 60)) as episodes:
         for crash in (False, True):
             episodes.ask((0, 0), UseTools([ToolCall("start", {"crash": crash})]), 0)
             episodes.answers(60, at_least_one=True)
@@ -365,7 +366,7 @@ def test_the_gradient_of_episodes_equals_the_plain_one(tiny, aggregation):
     plan = plan_for(folder, "tools=tests.support.environments:add", f"algorithm.aggregation={aggregation}")
     worker, model = InProcessWorker(folder, plan), plain_model(folder)
     worker.start_trainer(None, 0)
-    worker.start_generator(code=EnvironmentCode.read(plan.recipe, CodeReader(Path())))
+    worker.start_generator(code=TurnCode.read(plan.recipe, CodeReader(Path())))
     with closing(worker._engine.environments):
         groups = scored(worker.generate_groups(0, assignments(), Sampling(6, 200, 1.0)))
     assert sum(not c.loss_mask.all() for group in groups for c in group.completions) > 3

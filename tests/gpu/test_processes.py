@@ -34,18 +34,19 @@ from checkpoints.journal.score_log import ScoreLog
 from gpu.environments import processes
 from gpu.scorers.scorer import Scorer, ToScore
 from grpo.config.user_code import CodeReader
-from grpo.data.problems import Problem
+from grpo.data.problems import TRAIN, Problem
 from grpo.planning.run_clock import RunClock
 from grpo.rewards.arguments import Reply, ScoringContext
 from grpo.rewards.code import RewardCode
 from grpo.rewards.settings import Reward
-from grpo.turns.code import EnvironmentCode
+from grpo.turns.code import EnvironmentCode, TurnCode
 from grpo.turns.exchange import ToolCall, UseTools
 
 file, reader, processes._GRACE_SECONDS = sys.argv[1], CodeReader(Path()), 0.5
 rewards = [Reward(name=f"{file}:{name}", timeout=5) for name in ("slow", "slow_async")]
-scorer = Scorer(RewardCode.read(rewards, reader), 2)
-episodes = processes.EpisodeProcesses(EnvironmentCode((reader.read("tool", "slow", f"{file}:slow", {}),)), 5)
+scorer = Scorer(RewardCode.read({TRAIN: rewards}, reader), 2)
+code = EnvironmentCode((reader.read("tool", "slow", f"{file}:slow", {}),))
+episodes = processes.EpisodeProcesses(TurnCode({TRAIN: code}), 5)
 group = ToScore("group", Problem("row 1", "?", None, {}), [Reply("reward", numpy.zeros(1, "int32"), False)])
 episodes.ask((0, 0), UseTools([ToolCall("slow", {"completion": "tool"})]), 0)
 clock = RunClock(6)

@@ -13,7 +13,7 @@ from gpu.scorers.pool import RunnerLost
 from gpu.scorers.scorer import Scorer, ToScore
 from grpo.algorithm.rollouts import Episode, Score
 from grpo.config.user_code import CodeReader
-from grpo.data.problems import Problem
+from grpo.data.problems import TRAIN, Problem
 from grpo.errors import BadInput, RewardFailed
 from grpo.rewards.arguments import Reply, ScoringContext
 from grpo.rewards.code import RewardCode
@@ -33,7 +33,7 @@ def scorer(tmp_path):
     def scorer(code, *others, processes=1, **settings):
         (tmp_path / "math.py").write_text(IMPORTS + code)
         mine = [Reward(name=f"{tmp_path}/math.py:mine", **settings)] if code else []
-        made.append(Scorer(RewardCode.read([*mine, *others], CodeReader(tmp_path)), processes))
+        made.append(Scorer(RewardCode.read({TRAIN: [*mine, *others]}, CodeReader(tmp_path)), processes))
         return made[-1]
 
     yield scorer
@@ -123,7 +123,7 @@ def test_a_key_that_only_other_rows_have_is_none(scorer):
         scorer("def mine(completion, hint, bonus=2): return bonus * (hint is None)"),
         Problem("", "?", absent=("hint", "bonus")),
     )
-    made.callers[0].check(problem)
+    made.callers[TRAIN][0].check(problem)
     assert totals(made, "a", problem=problem) == [2]
 
 
@@ -165,9 +165,9 @@ def test_modules_classes_and_factories(scorer, tmp_path):
     )
     rewards = [Reward(name="team.judges:Judge", args={"bonus": 5})]
     assert totals(scorer("", *rewards), "ab") == [7]
-    before = RewardCode.read(rewards, CodeReader(tmp_path)).fingerprint
+    before = RewardCode.read({TRAIN: rewards}, CodeReader(tmp_path)).fingerprint
     (tmp_path / "team" / "judges.py").write_text("mended = True")
-    assert RewardCode.read(rewards, CodeReader(tmp_path)).fingerprint != before
+    assert RewardCode.read({TRAIN: rewards}, CodeReader(tmp_path)).fingerprint != before
 
 
 def test_none_is_no_score_rather_than_zero(scorer):
@@ -214,7 +214,7 @@ def test_a_bad_result_names_the_row(scorer, code, message):
 )
 def test_mistakes_show_before_training(scorer, code, settings, message):
     with pytest.raises((BadInput, RunnerLost), match=message):
-        scorer(code, **settings).callers[0].check(PROBLEM)
+        scorer(code, **settings).callers[TRAIN][0].check(PROBLEM)
 
 
 @pytest.mark.parametrize(
@@ -231,7 +231,7 @@ def test_mistakes_show_before_training(scorer, code, settings, message):
 )
 def test_built_in_rewards_check_their_arguments_and_every_answer(scorer, reward, answer, message):
     with pytest.raises(BadInput, match=message):
-        scorer("", reward).callers[0].check(Problem("row 9", "?", answer))
+        scorer("", reward).callers[TRAIN][0].check(Problem("row 9", "?", answer))
 
 
 # Each call notes how many are under way, and waits until three have been.

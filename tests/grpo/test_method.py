@@ -7,10 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from grpo.algorithm.learning_rate import learning_rate
+from grpo.algorithm.order import ProblemOrder, SetShare
 from grpo.algorithm.packing import Tree, fill_microbatches, pack
 from grpo.algorithm.parity import checked_logprob_error
 from grpo.algorithm.rollouts import Completion, GroupId
-from grpo.algorithm.seeding import ProblemOrder, sampling_seed
+from grpo.algorithm.seeding import sampling_seed
 from grpo.config.recipe import Optimizer
 from grpo.config.recipe_files import load_recipe
 from grpo.errors import BadInput, UnsoundStep
@@ -51,7 +52,7 @@ def test_packing_keeps_every_token_behind_its_predecessor(shapes, budget):
 @given(st.integers(0, 2**62), st.integers(1, 7), st.integers(1, 20))
 def test_every_epoch_has_every_problem_once(seed, prompts, problems):
     walk = [
-        ProblemOrder(seed, prompts, problems).problem_index(GroupId(s, 0, slot))
+        ProblemOrder(seed, prompts, [SetShare(problems)]).problem_index(GroupId(s, 0, slot))
         for s in range(1, 61)
         for slot in range(prompts)
     ]
@@ -61,7 +62,7 @@ def test_every_epoch_has_every_problem_once(seed, prompts, problems):
 
 def test_orders_and_seeds_differ_between_seeds_epochs_and_groups():
     orders = {
-        tuple(ProblemOrder(seed, 30, 30).problem_index(GroupId(step, 0, at)) for at in range(30))
+        tuple(ProblemOrder(seed, 30, [SetShare(30)]).problem_index(GroupId(step, 0, at)) for at in range(30))
         for seed in (0, 1)
         for step in (1, 2)
     }

@@ -3,8 +3,9 @@ import json
 import numpy as np
 import pytest
 
+from grpo.algorithm.order import ProblemOrder, SetShare
 from grpo.algorithm.rollouts import GroupId
-from grpo.algorithm.seeding import ProblemOrder, problem_order
+from grpo.algorithm.seeding import problem_order
 from grpo.data import lengths
 from grpo.data.lengths import PromptMeasurer, examine
 from grpo.data.problems import Problem
@@ -69,7 +70,7 @@ def test_examining_only_what_a_run_draws_gives_it_the_same_prompts(tiny, data, m
     def drawn():
         orders = [problem_order(3, round, 0, len(data)) for round in (0, 1)]
         found = examine(data, orders, 4 * steps, PromptMeasurer(tokenizer(tiny()), 1000), lambda _: None)
-        walk = ProblemOrder(3, 4, len(data), found.too_long)
+        walk = ProblemOrder(3, 4, [SetShare(len(data))], found.too_long)
         ids = [GroupId(step + 1, round, slot) for step in range(steps) for round in (0, 1) for slot in range(4)]
         return found.count, list(map(walk.problem_index, ids))
 

@@ -68,7 +68,7 @@ def test_a_recipe_saved_on_windows_reads_the_same(load, encoding):
         ("steps: true", "`steps` should be a valid integer"),
         ("optimizer: {lr: .nan}", "finite"),
         ("optimizer: {min_lr: 1e-7}", "needs a linear or cosine"),
-        ("rollout: {group: 1}", "`rollout.group` should be greater than or equal to 2"),
+        ("rollout: {group: 1}", "`rollout.group` must be 2 or more"),
         ("rollout: 8", "`rollout` is a section with the keys prompts"),
         ("trainer: {backend: deepspeed}", "should be 'fsdp'"),
         ("publish: {checkpoint: best}", "needs `data.eval`"),

@@ -1,6 +1,7 @@
 import pytest
 
 from grpo.config.user_code import CodeReader
+from grpo.data.problems import TRAIN
 from grpo.rewards.code import RewardCode
 from grpo.rewards.settings import Reward
 
@@ -30,7 +31,7 @@ def test_a_module_counts_however_it_is_imported_and_others_do_not(tmp_path, code
             (tmp_path / name).write_text(text)
         reader = CodeReader(tmp_path / "project", (str(tmp_path / "lib"),))
         names = f"{tmp_path}/project/rewards.py:grade", "rewards:grade"
-        return {RewardCode.read([Reward(name=name)], reader).fingerprint for name in names}
+        return {RewardCode.read({TRAIN: [Reward(name=name)]}, reader).fingerprint for name in names}
 
     before = fingerprints({})
     assert fingerprints({"project/unused.py": "x = 2"}) == before

@@ -23,8 +23,12 @@ def generator_split(plan: Plan) -> Megatron:
 
 def require_accepted(folder: Path, plan: Plan, trained: Collection[str], *, is_worker: bool) -> None:
     """`trained` names the tensors in the model's files, if those are at hand."""
-    splits = {"trainer.megatron": plan.recipe.trainer.megatron} if plan.recipe.trainer.backend == "megatron" else {}
-    if plan.generator == "megatron" and not plan.shares_weights:
+    splits = (
+        {"trainer.megatron": plan.recipe.trainer.megatron}
+        if plan.recipe.trainer.backend == "megatron" and "trainer" in plan.roles
+        else {}
+    )
+    if plan.generator == "megatron" and plan.engines and not plan.shares_weights:
         splits["generator"] = generator_split(plan)
     if not splits:
         return

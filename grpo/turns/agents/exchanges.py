@@ -1,4 +1,4 @@
-"""An agent's answered requests: which one a new request continues, and the tree of tokens that they make together."""
+"""An agent's answered requests: which one a new request continues."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -52,25 +52,3 @@ def _repeats(message: dict[str, Any], original: dict[str, Any]) -> bool:
 
     reasoning = message.get("reasoning_content")
     return meaning(message) == meaning(original) and reasoning in (None, original.get("reasoning_content"))
-
-
-def shared_length(one: np.ndarray, other: np.ndarray) -> int:
-    length = min(len(one), len(other))
-    return int(np.append(one[:length] != other[:length], True).argmax())
-
-
-def as_tree(prompt: np.ndarray, exchanges: Sequence[Exchange]) -> tuple[Tokens, np.ndarray, np.ndarray]:
-    """The tokens, the loss mask and the parents. A context adds only the ids that no earlier sequence begins with."""
-    sequences, end = [(prompt, np.arange(len(prompt)))], len(prompt)
-    tokens, masks, parents = Tokens(), [], []
-    for one in exchanges:
-        found = ((shared_length(one.context, ids), places) for ids, places in sequences)
-        shared, places = max(found, key=lambda pair: pair[0])
-        read = one.context[shared:]
-        unsampled = Tokens(read, np.zeros(len(read), np.float32), np.full(len(read), one.reply.versions[0]))
-        tokens, count = tokens.followed_by(unsampled).followed_by(one.reply), len(read) + len(one.reply.ids)
-        places, end = np.r_[places[:shared], end : end + count], end + count
-        sequences.append((one.ids, places))
-        masks.append(np.arange(count) >= len(read))
-        parents.append(np.r_[-1, places][shared:-1])
-    return tokens, np.concatenate(masks), np.concatenate(parents).astype(np.int32)

@@ -14,13 +14,14 @@ from grpo.data.problems import Messages, Problem
 from grpo.data.tokenizer import Tokenizer
 from grpo.errors import BadInput
 from grpo.rewards.reasoning import split_reply
-from grpo.turns.agents.exchanges import Exchange, after_the_last_reply, as_tree, continued_by, shared_length
+from grpo.turns.agents.exchanges import Exchange, after_the_last_reply, continued_by
 from grpo.turns.agents.requests import CONTEXT_TOO_LONG, TOO_MANY_TURNS, ChatRequest, Refusal, read_messages
 from grpo.turns.agents.responses import chat_completion
 from grpo.turns.chat import in_plain_turns
 from grpo.turns.episode_state import MAX_CALLS_A_TURN, EpisodeState
 from grpo.turns.exchange import Answer, Question, Respond
 from grpo.turns.settings import Turns
+from grpo.turns.trees import as_tree, shared_length
 from grpo.turns.unfinished import Tokens
 
 _MOST_REFUSALS = 32
@@ -85,7 +86,7 @@ class AgentState(EpisodeState):
         assert self.ending
         episode = Episode(self._messages, self.ending, self._result, self._calls_made, self._errors, self.failure)
         if self.exchanges:
-            tokens, mask, parents = as_tree(prompt, self.exchanges)
+            tokens, mask, parents = as_tree(prompt, ((one.context, one.reply) for one in self.exchanges))
         else:  # A completion has at least one id. This one is not trained on.
             tokens = Tokens(prompt[-1:], np.zeros(1, np.float32), np.zeros(1, np.int32))
             mask, parents = np.zeros(1, bool), np.array([len(prompt) - 1])
