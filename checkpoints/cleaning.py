@@ -9,9 +9,8 @@ from typing import NamedTuple
 from checkpoints.files import verify_files
 from checkpoints.history import evaluations_of
 from checkpoints.publishing.receipt import read_receipt
-from checkpoints.retention import steps_to_keep
+from checkpoints.retention import best_steps
 from checkpoints.run_folder import RunFolder
-from grpo.config.recipe import Checkpoint
 from grpo.errors import Damaged
 
 
@@ -37,33 +36,26 @@ def dispensable(run: RunFolder, *, keeps_last: bool) -> Iterator[Dispensable]:
     record, store = run.require_record(), run.checkpoints
     if run.aside.is_dir():
         yield Dispensable(run.aside, "files that the run found damaged or out of date")
-    settings, evaluations, steps = record.recipe.checkpoint, evaluations_of(run), store.steps()
-    published = _published_step(run) if record.state == "completed" and not keeps_last else None
-    if published is not None and published != record.step:
-        published = published if record.recipe.publish.checkpoint == "best" else None  # It is of an earlier ending.
-    last = record.step if published else store.whole(max, lambda *_: None)
-    if last is None:
+    recipe, steps = record.recipe, store.steps()
+    is_done = record.state == "completed" and recipe.publish.enabled and not keeps_last
+    published = _published_step(run) if is_done else None
+    if (last := store.whole(max, lambda *_: None)) is None:
         return
-    fewest = Checkpoint(every=settings.every, keep=1, keep_every=settings.keep_every)
     usable = [step for step in steps if step <= last]
-    kept = steps_to_keep(usable, fewest, evaluations, record.milestones, record.recipe.publish.metric)
-    if published:
-        lasting = {
-            *record.milestones,
-            *(step for step in steps if settings.keep_every and not step % settings.keep_every),
-        }
-        kept = lasting | (kept - {last, published})  # The best stays, unless it is the model.
+    best, every = best_steps(usable, evaluations_of(run), recipe.publish.metric), recipe.checkpoint.keep_every
+    # The model may also be of an earlier ending, or one that the user has put there.
+    is_replaced = published == record.step if recipe.publish.checkpoint == "last" else published in best
+    kept = best - {published} if is_replaced else {*best, last}
+    kept |= {*record.milestones, *(step for step in steps if every and step % every == 0)}
     for step in (step for step in usable if step not in kept):
-        ending = "so the run can no longer be extended" if step == last else "which is neither the newest nor needed"
+        ending = "so the run can no longer be extended" if step == record.step else "which the run does not need"
         yield Dispensable(store.path(step), f"the checkpoint of step {step}, {ending}")
 
 
 def _published_step(run: RunFolder) -> int | None:
-    """That of the run's own model, if it is whole."""
+    """That of the run's own model, if it is whole. Its owner may well have edited the card."""
     with suppress(Damaged):
         if run.model.is_dir() and (receipt := read_receipt(run.model)):
-            verify_files(
-                run.model, {name: file for name, file in receipt.files.items() if name.endswith(".safetensors")}
-            )
+            verify_files(run.model, {name: file for name, file in receipt.files.items() if name != "README.md"})
             return receipt.step
     return None

@@ -13,6 +13,7 @@ from checkpoints.base_model import SourceModel, fetch_model, with_weights
 from checkpoints.checkpoint_model import described_checkpoint
 from checkpoints.choice import named_checkpoint
 from checkpoints.pinned_model import PINNED, pinned, was_changed_by_user
+from checkpoints.reward_models import with_fetched_models
 from checkpoints.run_folder import RunFolder, RunRecord
 from grpo.algorithm.evaluations import percent
 from grpo.algorithm.method_code import MethodCode
@@ -50,6 +51,8 @@ class Inputs:
     """For `grpoflow check`, which fetches no weights, and tries the rewards."""
     method_code: MethodCode = field(default_factory=MethodCode)
     teacher: SourceModel | None = None
+    named_checkpoints: dict[str, str] = field(default_factory=dict)
+    reward_commits: dict[str, str] = field(default_factory=dict)
 
     @property
     def fingerprints(self) -> dict[str, str | None]:
@@ -116,10 +119,11 @@ class Survey:
 
 def read_inputs(recipe: Recipe, workdir: Path, earlier: RunRecord | None, *, is_rehearsal: bool = False) -> Inputs:
     recipe = with_former_defaults(recipe, earlier.former_defaults) if earlier else recipe
-    recipe = _with_chosen_checkpoints(recipe, earlier)
+    recipe, named = _with_named_checkpoints(recipe, earlier)
     python_path = tuple(filter(None, recipe.cluster.variables.get("PYTHONPATH", "").split(os.pathsep)))
     reader = CodeReader(workdir, python_path, recipe.secrets, secrets_in(recipe.model_dump(), only_keys=True))
     rewards = RewardCode.read({one.id: one.rewards for one in recipe.sets}, reader)
+    rewards, reward_commits = with_fetched_models(rewards, earlier.reward_commits if earlier else {})
     turn_code, method_code = TurnCode.read(recipe, reader), MethodCode.read(recipe.algorithm, reader)
     revisions = [[one.revision for one in known.sets] for known in (recipe, earlier.recipe if earlier else recipe)]
     commits = earlier.data_commits if earlier and revisions[0] == revisions[1] else {}
@@ -127,7 +131,7 @@ def read_inputs(recipe: Recipe, workdir: Path, earlier: RunRecord | None, *, is_
     if earlier and (earlier.recipe.model.name, earlier.recipe.model.revision) == (name, revision):
         revision = earlier.model.commit
     # The weights come last, so that a fault in the data shows before a long download.
-    if own := _pinned_base(recipe, workdir):
+    if own := None if _is_a_finished_evaluation(earlier, recipe) else _pinned_base(recipe, workdir):
         recipe = recipe.model_copy(update={"model": recipe.model.model_copy(update={"name": own.name})})
     model = own or _described(name, revision, recipe.model.base)
     teacher, sees = _teacher(recipe, earlier), family_of(model.config_folder) is not None
@@ -150,7 +154,9 @@ def read_inputs(recipe: Recipe, workdir: Path, earlier: RunRecord | None, *, is_
     if teacher and not (is_rehearsal or teacher.folder.name == PINNED):
         with as_teachers_fault():
             teacher = with_weights(teacher)
-    return Inputs(recipe, workdir, model, data, rewards, turn_code, is_rehearsal, method_code, teacher)
+    return Inputs(
+        recipe, workdir, model, data, rewards, turn_code, is_rehearsal, method_code, teacher, named, reward_commits
+    )
 
 
 @contextmanager
@@ -162,17 +168,27 @@ def as_teachers_fault() -> Iterator[None]:
         raise BadInput(re.sub(r"`model\.(name|revision)`", r"`teacher.\1`", str(error))) from None
 
 
-def _with_chosen_checkpoints(recipe: Recipe, earlier: RunRecord | None) -> Recipe:
-    """With the folders that `RUN/best` and `RUN/last` stand for."""
-    then = earlier.recipe if earlier and RunFolder(Path(recipe.output)).has_begun(earlier) else None
-    changes: dict[str, object] = {}
-    if recipe.branch_from:
-        changes["branch_from"] = named_checkpoint("branch_from", recipe.branch_from, then.branch_from if then else None)
-    for key in (key for key in ("model", "teacher") if getattr(recipe, key)):
-        section, stored = getattr(recipe, key), getattr(then, key, None)
-        name = named_checkpoint(f"{key}.name", section.name, stored and stored.name)
-        changes[key] = section.model_copy(update={"name": name})
-    return recipe.model_copy(update=changes)
+def _with_named_checkpoints(recipe: Recipe, earlier: RunRecord | None) -> tuple[Recipe, dict[str, str]]:
+    """With the folders that `RUN/best` and `RUN/last` stand for. A run that has begun keeps those that it found."""
+    stays = (
+        earlier and RunFolder(Path(recipe.output)).has_begun(earlier) and not _is_a_finished_evaluation(earlier, recipe)
+    )
+    known = dict(earlier.named_checkpoints) if earlier and stays else {}
+
+    def found(key: str, path: str) -> str:
+        if path not in known and (checkpoint := named_checkpoint(key, path)) != path:
+            known[path] = checkpoint
+        return known.get(path, path)
+
+    changes: dict[str, object] = {"branch_from": recipe.branch_from and found("branch_from", recipe.branch_from)}
+    for key, section in {"model": recipe.model, "teacher": recipe.teacher}.items():
+        changes[key] = section and section.model_copy(update={"name": found(f"{key}.name", section.name)})
+    return recipe.model_copy(update=changes), known
+
+
+def _is_a_finished_evaluation(earlier: RunRecord | None, recipe: Recipe) -> bool:
+    """Asked for again, it must be of what the model's name stands for now, or it would show an old result as new."""
+    return earlier is not None and earlier.state == "completed" and not recipe.steps
 
 
 def _described(name: str, revision: str | None, base: str | None = None) -> SourceModel:

@@ -13,10 +13,14 @@ def steps_to_keep(
     milestones: Collection[int] = (),
     metric: str | None = None,
 ) -> set[int]:
+    best = best_steps(steps, evaluations, metric)
+    return {*sorted(steps)[-settings.keep :], *_multiples(steps, settings), *best, *milestones} & set(steps)
+
+
+def best_steps(steps: Collection[int], evaluations: Sequence[Evaluation], metric: str | None) -> set[int]:
     """Each series of evaluations has a best of its own, as none can be compared with another."""
     series = [[one for one in evaluations if one.series == number] for number in {one.series for one in evaluations}]
-    best = {found.step for one in series if (found := best_of(one, steps, metric))}
-    return {*sorted(steps)[-settings.keep :], *_multiples(steps, settings), *best, *milestones} & set(steps)
+    return {found.step for one in series if (found := best_of(one, steps, metric))}
 
 
 def milestones_after(steps: Collection[int], earlier: Checkpoint, now: Checkpoint) -> set[int]:

@@ -94,10 +94,14 @@ class RunRecord(BaseModel):
     versions: dict[str, str] = {}
     model: SourceModel
     teacher: SourceModel | None = None
+    named_checkpoints: dict[str, str] = {}
+    """What each `RUN/best` and `RUN/last` in the recipe stood for when the run began."""
     fingerprints: dict[str, str | None]
     """Of the data sets and the reward code."""
     data_commits: dict[str, str] = {}
     """Of the data sets on the Hub."""
+    reward_commits: dict[str, str] = {}
+    """Of the reward models on the Hub."""
     recipe: StoredRecipe
     former_defaults: FormerDefaults = {}
     """Those of the release that started the run, where today's differ."""

@@ -116,11 +116,14 @@ def _settings(record: RunRecord) -> dict[str, str]:
         if key.rpartition(".")[2] != "rewards"
     }
     found |= {f"algorithm.{key}": value for key, value in vars(recipe.algorithm.method).items()}
-    for one in recipe.sets:
-        start = f"data.{one.id.split}.{one.id.name}." if one.id.name else ""
-        found |= {f"{start}rewards.{reward.label}": f"x {reward.weight:g}" for reward in one.rewards}
-    found |= {f"{key}, fingerprint": record.fingerprints.get(key) for key in ("rewards", "method")}
-    return {key: " ".join(str(value).split()) for key, value in found.items() if value is not None}
+    found |= {key: f"x {weight:g}" for key, weight in recipe.reward_weights.items()}
+    found |= {f"{key}, fingerprint": record.fingerprints.get(key) for key in ("rewards", "tools", "method")}
+    own_functions = f"{recipe.output}/functions/"  # Their files are named by their content.
+    return {
+        key: " ".join(str(value).replace(own_functions, "").split())
+        for key, value in found.items()
+        if value is not None
+    }
 
 
 def _values(lines: list[Line], key: str) -> list[float]:

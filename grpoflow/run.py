@@ -54,6 +54,7 @@ class Run:
         """A row for each completion of that step's rollouts, or of its evaluation. By default, of the latest."""
         import pyarrow.parquet as pq
 
+        evaluation = evaluation or not self._record()["recipe"]["steps"]
         folder = self.path / ("evaluations" if evaluation else "rollouts")
         files = {int(file.stem[5:]): file for file in sorted(folder.glob("step-*.parquet"))}
         if (step := max(files, default=0) if step is None else step) not in files:

@@ -18,7 +18,7 @@ from grpo.algorithm.order import ProblemOrder, Resting, RestingOrder, SetShare
 from grpo.algorithm.rollouts import Assignment, GroupId, Sampling
 from grpo.algorithm.seeding import evaluation_seed, sampling_seed
 from grpo.data.mixture import Mixture
-from grpo.data.problems import Split
+from grpo.data.problems import SetId, Split
 from grpo.errors import Damaged
 from grpo.planning.intake import Intake, Wave
 from grpo.planning.schedule import Schedule, in_waves
@@ -65,6 +65,13 @@ class Batches(ABC):
     def are_given(self) -> bool:
         """Whether the completions come from the data."""
         return self._recipe.has_given_replies(self.split)
+
+    @cached_property
+    def shares(self) -> dict[SetId, float]:
+        """Of each set in a batch."""
+        pairs = zip(self._recipe.sets_of(self.split), self.data.sets, strict=True)
+        weights = {one.id: one.weight if self.split == "train" else len(data) for one, data in pairs}
+        return {data_set: weight / sum(weights.values()) for data_set, weight in weights.items()}
 
     def lacking_teacher_scores(self, step: int) -> list[StoredGroup]:
         entry = self.entry(step) if self._recipe.teacher else None

@@ -3,6 +3,7 @@
 Generation and scoring go on while the flow waits for anything, and outlast a task, so that its retry joins them.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -96,6 +97,8 @@ class Pipeline:
         with writing_to(folder):
             folder.mkdir(exist_ok=True)
         self._compactions.expect(batches, step)
+        if self._run.plan.device == "cuda" and self._run.plan.request.colocated and not self._run.plan.request.teacher:
+            self._manager.call_each("score", self._manager.engines, lambda engine, _: engine.release_cache())
         scored = teacher_scores(self._manager, teacher.folder, folder, groups, entry.stamp)
         self._run.require_the_same_model()
         batches.journal.add_commit(step, scored, entry.stamp, awake() - began, "teach")
@@ -133,11 +136,12 @@ class Pipeline:
 
     def _scoring(self, batches: Batches, step: int) -> Scoring:
         if (batches, step) not in self._scorings:
-            unscored, rewards = batches.unscored(step), self._run.inputs.rewards.by_label
-            completions = (len(unscored) + batches.lacking(step)) * batches.sampling.completions
+            unscored, rewards = batches.unscored(step), self._run.inputs.rewards
+            groups, copies = len(unscored) + batches.lacking(step), batches.sampling.completions
+            expected = {data_set: math.ceil(groups * share) * copies for data_set, share in batches.shares.items()}
             self._compactions.expect(batches, step)
             folder, context = batches.journal.commits(step), batches.scoring_context(step)
-            scoring = Scoring(folder, context, batches.data, rewards, completions)
+            scoring = Scoring(folder, context, batches.data, rewards, expected, groups * copies)
             scoring.add(unscored)
             self._scorings[batches, step] = scoring
         return self._scorings[batches, step]

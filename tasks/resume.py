@@ -5,11 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from checkpoints.files import whole_folder, write_whole
-from checkpoints.history import completed_lines
+from checkpoints.history import completed_lines, evaluations_of
 from checkpoints.inputs import Inputs
 from checkpoints.migration import adopt_score_log
 from checkpoints.pinned_model import pin
-from checkpoints.retention import milestones_after
+from checkpoints.retention import best_steps, milestones_after
 from checkpoints.run_folder import RunFolder
 from checkpoints.secrecy import changed_variables, protect_secrets
 from checkpoints.store import verify_checkpoint
@@ -37,7 +37,11 @@ def reconcile(run: Run) -> None:
     is_new, steps = not folder.record_file.exists(), folder.checkpoints.steps()
     current = {"model": inputs.model, "fingerprints": inputs.fingerprints, "recipe": inputs.recipe}
     current |= {"data_commits": inputs.data.commits, "workdir": str(inputs.workdir), "format": FORMAT}
-    spared = milestones_after(steps, earlier.recipe.checkpoint, inputs.recipe.checkpoint) - set(earlier.milestones)
+    current |= {"named_checkpoints": inputs.named_checkpoints, "reward_commits": inputs.reward_commits}
+    spared = milestones_after(steps, earlier.recipe.checkpoint, inputs.recipe.checkpoint)
+    if "publish.metric" in changed:
+        spared |= best_steps(steps, evaluations_of(folder), earlier.recipe.publish.metric)
+    spared -= set(earlier.milestones)
     current["milestones"] = sorted({*earlier.milestones, *spared} & set(steps))
     of_format_1 = [conditions(earlier.recipe, fingerprints_then(earlier, inputs), version=1)] * (earlier.format == 1)
     known = earlier.evaluation_series or of_format_1

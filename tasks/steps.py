@@ -6,6 +6,7 @@ from grpo.algorithm.evaluation_metrics import evaluation_metrics
 from grpo.algorithm.evaluations import conditions
 from grpo.algorithm.metrics import stall_warning
 from grpo.clock import awake
+from grpo.errors import BadInput, some_of
 from tasks.run import Run
 from tasks.stage import stage
 from tasks.workers import Workers
@@ -76,7 +77,10 @@ def evaluate(run: Run, workers: Workers, *, step: int) -> None:
     entry = run.evaluations.entry(step)
     assert entry
     series = run.log.record.evaluation_series.index(conditions(run.recipe, run.inputs.fingerprints))
-    run.log.measure(evaluation_metrics(entry.summaries, series, run.inputs.data.trained_on, run.recipe))
+    results = evaluation_metrics(entry.summaries, series, run.inputs.data.trained_on, run.recipe)
+    if (metric := run.recipe.publish.metric) and not any(metric in line for line in (results, *run.log.metrics)):
+        raise BadInput(f"`publish.metric` is {metric}, and the evaluation gives only {some_of(results, 30)}.")
+    run.log.measure(results)
     run.log.measure({"time/evaluate": awake() - began})
 
 

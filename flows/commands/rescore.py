@@ -17,6 +17,7 @@ from flows.commands.samples import chosen_groups
 from flows.terminal import columns, say, scores
 from grpo.algorithm.rollouts import Group, Score
 from grpo.config.recipe_files import load_recipe
+from grpo.data.mixture import Mixture
 from grpo.data.problems import Problem
 from grpo.errors import BadInput, RewardFailed
 from grpo.planning.schedule import Schedule
@@ -38,8 +39,14 @@ def main(
     recipe = load_recipe(str(folder.recipe_file), [*overrides, f"output={folder.path}"])
     inputs = read_inputs(recipe, home_of(str(folder.recipe_file), Path.cwd()), record, is_rehearsal=True)
     key, data = ("data.eval", inputs.data.eval) if evaluation else ("data.train", inputs.data.train)
-    if inputs.fingerprints[key] != record.fingerprints[key]:
-        raise BadInput(f"The content of `{key}` has changed, so the saved samples cannot be matched with its rows.")
+    if inputs.fingerprints[key] != record.fingerprints[key] or not all(_is_of(group, data) for group in chosen):
+        raise BadInput(f"The rows of `{key}` have changed, so the saved samples cannot be matched with them.")
+    for name in (
+        sorted({group.set for group in chosen if group.set}) if any(o.startswith("rewards=") for o in overrides) else ()
+    ):
+        own = next(one.rewards for one in recipe.sets_of("eval" if evaluation else "train") if one.id.name == name)
+        if not all(reward in own for reward in recipe.rewards):
+            raise BadInput(f"The set `{name}` has rewards of its own. Replace those with {key}.{name}.rewards=[...].")
     os.chdir(inputs.workdir)  # As a worker has them.
     os.environ.update(recipe.cluster.variables)
     with asyncio.Runner() as loop:
@@ -50,6 +57,17 @@ def main(
             return 1
     say(*_changes(step, chosen, found))
     return 0
+
+
+def _is_of(group: Group, data: Mixture) -> bool:
+    """`evaluate.prompts` changes which row a number stands for. A template changes only the prompt."""
+    if group.problem_index >= len(data):
+        return False
+    problem, is_played = data[group.problem_index], group.completions[0].episode is not None
+    is_alike = group.prompt.startswith(problem.text) or (
+        is_played if group.answer is None else group.answer == str(problem.answer)
+    )
+    return is_alike and problem.set.name == group.set
 
 
 class _ForegroundScorer:

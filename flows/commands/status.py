@@ -63,12 +63,11 @@ def _describe(folder: RunFolder) -> list[str]:
 
 def results_lines(folder: RunFolder) -> list[str]:
     """The latest evaluation by set, if there is more to it than one mean."""
+    recipe = folder.require_record().recipe
     for last in evaluations_of(folder)[-1:]:
-        if last.is_detailed or not folder.require_record().recipe.steps:
-            return [
-                f"Evaluation of step {last.step}, with standard errors over prompts:",
-                *columns(results_table(last)),
-            ]
+        if last.is_detailed or not recipe.steps:
+            what = f"step {last.step}" if recipe.steps else recipe.model.name
+            return [f"Evaluation of {what}, with standard errors over prompts:", *columns(results_table(last))]
     return []
 
 

@@ -105,9 +105,14 @@ def changes_since(inputs: Inputs, earlier: RunRecord) -> dict[str, tuple[object,
 
 
 def changed_settings(before: Recipe, now: Recipe) -> dict[str, tuple[object, object]]:
+    marks = [
+        sorted({(r.label, r.pass_mark) for one in own.sets for r in one.rewards if r.pass_mark is not None})
+        for own in (before, now)
+    ]
+    found = differences(before, now) | ({"pass_mark": (marks[0], marks[1])} if marks[0] != marks[1] else {})
     return {
         key: (old, new)
-        for key, (old, new) in differences(before, now).items()
+        for key, (old, new) in found.items()
         if key not in (*_LOCATIONS, "publish.replace")
         and not _LOCATIONS_IN_A_SET.fullmatch(key)
         and (old, new) != (_CHOSEN_BY_THE_PLAN.get(key), None)

@@ -14,7 +14,7 @@ _TOKENS = (1, 3, 7)
 def try_method(code: MethodCode, recipe: Recipe) -> None:
     try:
         if code.advantage:
-            _try_advantage(CustomAdvantage(code.advantage), recipe)
+            _try_advantage(CustomAdvantage(code.advantage, recipe, absent_score=0.5), recipe)
         if code.loss:
             _try_loss(CustomLoss(code.loss), recipe)
     except BadInput:
@@ -30,7 +30,9 @@ def _try_advantage(function: CustomAdvantage, recipe: Recipe) -> None:
         labels = [reward.label for reward in data_set.rewards]
         for rewards in ([at % 3 / 2 for at in range(size)], [1.0] * size, [1.0]):
             scores = (Score(reward, dict.fromkeys(labels, reward)) for reward in rewards)
-            function.of_group([Outcome(score, 1 + at, at == 1) for at, score in enumerate(scores)], 0.5)
+            function.of_group(
+                [Outcome(score, 1 + at, at == 1) for at, score in enumerate(scores)], 0.5, data_set.id.name
+            )
 
 
 def _try_loss(function: CustomLoss, recipe: Recipe) -> None:

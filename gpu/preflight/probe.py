@@ -121,8 +121,8 @@ def _first_problem(
 def _shown(first: Problem, tokenizer: Tokenizer, recipe: Recipe) -> str:
     if not recipe.has_given_replies(first.set.split):
         return tokenizer.render(first)
-    asked, reply = turns_of(first, tokenizer)[0]
-    return f"{tokenizer.render(asked)}[trained: {reply}]"
+    _, prompt, reply = turns_of(first, tokenizer)[0]
+    return f"{prompt}[trained: {reply}]"
 
 
 def _tokenizer(inputs: Inputs, folder: Path) -> Tokenizer:

@@ -1,6 +1,7 @@
 """Goes through the rows that a run will draw: checks each for its rewards, and finds those that are too long."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -40,13 +41,15 @@ def examine_prompts(
                 data,
                 shuffled if split == "train" else [np.arange(len(data))],
                 needed,
-                kind(tokenizer_of(data.id), limit),
+                measurer := kind(tokenizer_of(data.id), limit),
                 partial(_check, callers[data.id], recipe.data.strict, is_played),
             )
             if len(own.too_long) == own.count:
                 where = f"`data.{split}`" + (f", the set `{data.id.name}`" if data.id.name else "")
                 raise BadInput(f"{where}: every prompt is longer than the {limit} tokens that there is room for.")
-            found[split] = found[split].followed_by(own, start)
+            found[split] = found[split].followed_by(
+                replace(own, longest=max(own.longest, measurer.largest_tree)), start
+            )
     return found
 
 

@@ -1,5 +1,6 @@
 """Hands each group to a scorer as soon as it is committed, and collects the scores of a batch."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,9 +17,10 @@ from gpu.workers.manager import WorkerManager
 from grpo.algorithm.rollouts import GroupId, Score
 from grpo.clock import awake
 from grpo.data.mixture import Mixture
+from grpo.data.problems import SetId
 from grpo.errors import PermanentError, RewardFailed
 from grpo.rewards.arguments import ScoringContext
-from grpo.rewards.settings import Reward
+from grpo.rewards.code import RewardCode
 
 _Scorer = WorkerGroup[ScoringWorker]
 
@@ -31,15 +33,17 @@ class Scoring:
         folder: Path,
         context: ScoringContext,
         data: Mixture,
-        rewards: Mapping[str, Reward],
+        rewards: RewardCode,
+        expected: Mapping[SetId, int],
         completions: int,
     ) -> None:
-        """`completions` counts those that are yet to be generated too."""
+        """`completions` counts those that are yet to be generated too. `expected` is each set's likely part."""
         self.job, self._data = ScoringJob(new_handouts(folder, "problems"), context), data
         self._groups: dict[str, StoredGroup] = {}
         self.scored: dict[GroupId, StoredGroup] = {}
         """With their scores, in the order in which those came."""
-        self.outcome = BatchOutcome(rewards, completions)
+        self.outcome = BatchOutcome(rewards.by_label, completions)
+        self._rewards, self._expected, self._size = rewards, expected, completions
         self.began = awake()
         self.waiting: list[GroupToScore] = []
         self.fault: Exception | None = None
@@ -51,6 +55,17 @@ class Scoring:
             self._groups[name] = group
             self.scored.pop(group.summary.id, None)  # The journal had lost it.
             self.waiting.append(GroupToScore(name, group.location, position))
+        self._count_what_is_due()
+
+    def _count_what_is_due(self) -> None:
+        """A reward that only a small set has must not be allowed to fail for a share of the whole batch."""
+        seen, due = Counter[str | None](), Counter[str]()
+        for summary, _ in self._groups.values():
+            seen[summary.set] += len(summary.completions)
+        for data_set, expected in self._expected.items():
+            for at, _ in self._rewards.of_sets[data_set]:
+                due[self._rewards.definitions[at].label] += max(expected, seen[data_set.name])
+        self.outcome.due |= {label: min(count, self._size) for label, count in due.items()}
 
     def take(self, report: ScoredGroup | FailedCall) -> None:
         """Raises `RewardFailed` once more has failed than may."""

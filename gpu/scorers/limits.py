@@ -50,6 +50,8 @@ class BatchOutcome:
 
     def __init__(self, rewards: Mapping[str, Reward], completions: int) -> None:
         self._rewards, self._size = rewards, completions
+        self.due = dict.fromkeys(rewards, completions)
+        """The completions that each reward is to score, and that its limits are shares of."""
         self.scores: dict[str, list[Score]] = {}
         self._failed: dict[str, list[FailedCall]] = defaultdict(list)
         self._gave_up: Counter[str] = Counter()
@@ -87,15 +89,14 @@ class BatchOutcome:
     def _add_failure(self, call: FailedCall) -> None:
         self._failed[call.label].append(call)
         count, share = sum(one.completions for one in self._failed[call.label]), self._rewards[call.label].max_missing
+        due = self.due[call.label]
         if call.kind == "wrong type":
             allowed = 0
         elif share is not None:
-            allowed = math.floor(round(share * self._size, 6))
+            allowed = math.floor(round(share * due, 6))
         else:
             is_lost = call.kind in ("timeout", "crash")
-            allowed = losses_allowed(self._size, call.completions) if is_lost else 0
+            allowed = losses_allowed(due, call.completions) if is_lost else 0
         if count > allowed:
-            too_many = (
-                f"Calls for {count} of {self._size} completions have failed, and `max_missing` allows {allowed}. "
-            )
+            too_many = f"Calls for {count} of {due} completions have failed, and `max_missing` allows {allowed}. "
             raise RewardFailed(too_many * bool(allowed) + call.description)

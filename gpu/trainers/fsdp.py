@@ -41,7 +41,7 @@ class FsdpTrainer:
         self._algorithm, self.microbatch_tokens = plan.algorithm, plan.fit.microbatch_tokens
         self._sharded = ShardedModel(model_folder, plan, ranks)
         self.model, self.described = self._sharded.model, self._sharded.described
-        self._custom = CustomMethod(plan.method_code, plan.algorithm)
+        self._custom = CustomMethod(plan.method_code, plan.recipe)
         self._policy = _network(self._sharded, model_folder, plan, self._custom.needs_entropy)
         self.routers = routers_of(self.model) if plan.recipe.rollout.router_replay else None
         offload = plan.fit.optimizer_offload

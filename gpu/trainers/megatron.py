@@ -63,7 +63,7 @@ class MegatronTrainer:
         # Always from the base model's files, whatever checkpoint the policy is restored from.
         self._reference = Network(model_folder, plan, split, ranks) if plan.recipe.algorithm.kl else None
         head = ShardedHead if split.tensor_parallel > 1 else Head
-        self._custom = CustomMethod(plan.method_code, plan.algorithm)
+        self._custom = CustomMethod(plan.method_code, plan.recipe)
         self._heads = {self.network: head(self.network.own_logits, plan, self._custom.needs_entropy)}
         self._heads |= {self._reference: head(self._reference.own_logits, plan)} if self._reference else {}
         pieces = 2 * split.context_parallel if split.context_parallel > 1 else 1

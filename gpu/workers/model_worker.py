@@ -218,6 +218,10 @@ class ModelWorker:
     def release_memory(self) -> None:
         self._sender.release()
 
+    def release_cache(self) -> None:
+        """What decoding has left with torch's allocator, which another process on this GPU cannot use."""
+        torch.cuda.empty_cache()
+
     def prepare_receiving(self, version: int) -> list[str]:
         """An engine's first rank returns the names of the tensors that are read back."""
         self._sampling, self._arriving = None, version

@@ -9,7 +9,7 @@ import torch
 
 from grpo.algorithm.method_code import MethodCode
 from grpo.algorithm.rollouts import Outcome
-from grpo.algorithm.settings import Algorithm
+from grpo.config.recipe import Recipe
 from grpo.config.user_code import Definition, find, without_secrets
 from grpo.errors import BadInput, PermanentError, suggestion
 
@@ -49,20 +49,42 @@ class CustomFunction:
         return found.float()
 
 
-class CustomAdvantage(CustomFunction):
-    def __init__(self, definition: Definition) -> None:
-        super().__init__(definition, ADVANTAGE_ARGUMENTS)
+class _Scores(dict[str, torch.Tensor]):
+    """A reward's detail, such as `judge/style`, can be asked for in a group that has none."""
 
-    def of_group(self, outcomes: Sequence[Outcome], batch_deviation: float | None) -> list[float | None]:
+    absent: torch.Tensor
+
+    def __missing__(self, key: str) -> torch.Tensor:
+        if key.partition("/")[0] not in self:
+            raise KeyError(key)
+        return self.absent.clone()
+
+
+class CustomAdvantage(CustomFunction):
+    def __init__(self, definition: Definition, recipe: Recipe, absent_score: float = torch.nan) -> None:
+        super().__init__(definition, ADVANTAGE_ARGUMENTS)
+        self._labels = {one.id.name: [reward.label for reward in one.rewards] for one in recipe.sets_of("train")}
+        self._absent_score = absent_score
+
+    def of_group(
+        self, outcomes: Sequence[Outcome], batch_deviation: float | None, data_set: str | None
+    ) -> list[float | None]:
         """The function sees only the completions that have a reward."""
         if not (scored := [one for one in outcomes if one.score.total is not None]):
             return [None] * len(outcomes)
-        labels = sorted({label for one in scored for label, value in one.score.parts.items() if value is not None})
+        given = sorted({label for one in scored for label, value in one.score.parts.items() if value is not None})
+        scores = _Scores(
+            {
+                label: _floats([one.score.parts.get(label) for one in scored])
+                for label in (*self._labels[data_set], *given)
+            }
+        )
+        scores.absent = torch.full((len(scored),), self._absent_score)
         arguments = {
             "rewards": _floats([one.score.total for one in scored]),
             "lengths": _floats([one.tokens for one in scored]),
             "truncated": torch.tensor([one.truncated for one in scored]),
-            "scores": {label: _floats([one.score.parts.get(label) for one in scored]) for label in labels},
+            "scores": scores,
             "batch_std": torch.tensor(batch_deviation or 0.0),
         }
         found = self(arguments, len(scored), "an advantage for each completion")
@@ -92,10 +114,10 @@ class CustomLoss(CustomFunction):
 
 
 class CustomMethod:
-    def __init__(self, code: MethodCode, algorithm: Algorithm) -> None:
-        self.advantage = CustomAdvantage(code.advantage) if code.advantage else None
+    def __init__(self, code: MethodCode, recipe: Recipe) -> None:
+        self.advantage = CustomAdvantage(code.advantage, recipe) if code.advantage else None
         self.loss = CustomLoss(code.loss) if code.loss else None
-        self.needs_entropy = bool(algorithm.entropy_bonus or (self.loss and "entropy" in self.loss.names))
+        self.needs_entropy = bool(recipe.algorithm.entropy_bonus or (self.loss and "entropy" in self.loss.names))
 
 
 def _floats(values: Sequence[float | None]) -> torch.Tensor:

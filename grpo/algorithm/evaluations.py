@@ -61,7 +61,7 @@ class Evaluation(BaseModel):
         """With that metric in the place of the reward, and turned so that more is better."""
         if metric == "eval/reward":
             return self
-        value, (start, is_a_mean, _) = self.metrics.get(metric), metric.partition("/reward")
+        value, (start, is_a_mean, _) = self.metrics.get(metric), f"{metric}/".partition("/reward/")
         value = -value if value is not None and metric.endswith("/loss") and not is_a_mean else value
         unscored = self.metrics.get(f"{start}/unscored", 0.0) if is_a_mean else 0.0
         return Evaluation(step=self.step, reward=value, unscored=unscored, lowest=self.lowest, highest=self.highest)
@@ -112,6 +112,7 @@ def conditions(recipe: Recipe, fingerprints: Mapping[str, str | None], version: 
     code = [*(fingerprints.get(key) for key in ("data.eval", "rewards", "tools")), version * uses_built_in]
     sampling = recipe.evaluate.model_dump(exclude={"every", "pass_at"})
     sampling["max_new_tokens"] = recipe.evaluate.max_new_tokens or recipe.rollout.max_new_tokens
+    sampling |= {"temperature": recipe.rollout.temperature} if recipe.teacher and recipe.evaluates_by_loss else {}
     prompts = recipe.redacted().data.model_dump(include={*PROMPT_SETTINGS, *recipe.data.readings, "max_prompt_tokens"})
     turns = recipe.turns.model_dump(exclude={"timeout", "concurrency"})
     sets = recipe.sets_of("eval")

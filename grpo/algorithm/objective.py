@@ -52,7 +52,7 @@ def _advantages(group: Group, recipe: Recipe, custom: CustomAdvantage | None) ->
     if algorithm.is_supervised:
         return [1.0] * len(group.completions)
     if custom:
-        found = custom.of_group(outcomes, group.batch_deviation)
+        found = custom.of_group(outcomes, group.batch_deviation, group.set)
     else:
         found = advantages([one.score.total for one in outcomes], algorithm.method, group.batch_deviation)
     own = [found[at] for at in group.places or range(len(found))]

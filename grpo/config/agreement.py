@@ -86,6 +86,7 @@ def _of_the_method(recipe: "Recipe") -> Clashes:
     algorithm, teacher = recipe.algorithm, recipe.teacher
     has_rewards = any(one.rewards for one in recipe.sets_of("train"))
     of_sampling = recipe.rollout.first_changed("temperature", "top_p", "top_k", "staleness", "router_replay")
+    of_a_generator = recipe.generator.first_changed("colocated", "workers", "tensor_parallel")
     of_a_teacher = algorithm.first_changed("reward_weight", "teacher_weight")
     return {
         "`algorithm.name: distill` needs a `teacher`": algorithm.name == "distill" and not teacher,
@@ -101,6 +102,12 @@ def _of_the_method(recipe: "Recipe") -> Clashes:
         ),
         "`sft` trains on given replies, so it goes with no `teacher`, `agent` or `environment`": (
             algorithm.is_supervised and (teacher or recipe.agent or any(s.environment for s in recipe.sets_of("train")))
+        ),
+        f"this run has no generator, so `generator.{of_a_generator}` has no use": (
+            of_a_generator and not recipe.needs_generator
+        ),
+        "`algorithm.advantage` has no use with `algorithm.reward_weight: 0`": (
+            algorithm.advantage and not algorithm.reward_weight
         ),
         "`model.lora` needs `trainer.backend: fsdp`": recipe.model.lora and recipe.trainer.backend != "fsdp",
     }
@@ -121,15 +128,15 @@ def _of_turns(recipe: "Recipe") -> Clashes:
 
 def _of_results(recipe: "Recipe") -> Clashes:
     publish, evaluate, has_eval = recipe.publish, recipe.evaluate, recipe.data.has_eval
+    of_sampling = evaluate.first_changed("temperature", "pass_at", *["max_new_tokens"] * recipe.algorithm.is_supervised)
     known, metric = _evaluation_keys(recipe), publish.metric or ""
-    is_a_detail = "/reward/" in metric and metric.rpartition("/")[0] in known
+    is_a_detail = "/reward/" in (parent := metric.rpartition("/")[0]) and parent in known
     return {
         "`evaluate` has settings, but there is no `data.eval` or `data.holdout`": (
             not has_eval and evaluate != type(evaluate)(every=evaluate.every)
         ),
-        "without `rewards`, `sft` is evaluated by its loss, so `evaluate` can have only `every` and `prompts`": (
-            recipe.has_given_replies("eval")
-            and evaluate != type(evaluate)(every=evaluate.every, prompts=evaluate.prompts)
+        f"without `rewards`, the evaluation measures the loss, so `evaluate.{of_sampling}` has no use": (
+            recipe.evaluates_by_loss and of_sampling
         ),
         "`publish.checkpoint: best` needs `data.eval`": publish.checkpoint == "best" and not has_eval,
         f"`publish.metric` is none of this run's evaluation metrics, which are: {some_of(known, 20) or 'none'}": (

@@ -341,6 +341,15 @@ class Recipe(Settings):
         return list(dict.fromkeys(reward.label for one in self.sets for reward in one.rewards))
 
     @property
+    def reward_weights(self) -> dict[str, float]:
+        """By dotted keys, to show them among other settings."""
+        return {
+            f"data.{one.id.split}.{one.id.name}." * bool(one.id.name) + f"rewards.{reward.label}": reward.weight
+            for one in self.sets
+            for reward in one.rewards
+        }
+
+    @property
     def has_turns(self) -> bool:
         return bool(self.agent) or any(one.tools or one.environment for one in self.sets)
 

@@ -18,7 +18,7 @@ from grpo.config.redaction import HIDDEN, names_a_variable, redacted, require_us
 from grpo.config.settings import Settings
 from grpo.config.stored_recipe import at_its_place
 from grpo.data.sources import HUB, is_hub_name
-from grpo.errors import BadInput, suggestion
+from grpo.errors import BadInput, some_of, suggestion
 
 BUILT_IN = Path(__file__).parent / "recipes"
 MAX_BYTES = 256_000
@@ -43,6 +43,9 @@ _DATA_TEXTS = (
 _PROSE_KEYS = ("data.template", "data.system_prompt")
 _MODEL_TEXTS = ("model.name", "model.base", "model.revision", "teacher.name", "teacher.revision")
 _TEXT_KEYS = (*_PATH_KEYS, *_PROSE_KEYS, *_MODEL_TEXTS, *(f"data.{key}" for key in _DATA_TEXTS))
+_TEXT_OF_A_SET = re.compile(
+    r"data\.(train|eval)\.[\w-]+\.(source|subset|split|revision|template|(prompt|answer|completion)_column)"
+)
 _SECTIONS = {key for key, field in Recipe.model_fields.items() if isinstance(field.default, Settings)}
 _NOT_A_PATH = ("hf://", "builtin:")
 _MLFLOW_URI = "track.mlflow.uri"
@@ -73,7 +76,7 @@ def load_recipe(
 
 
 def as_override(key: str, value: Any) -> str:
-    is_typed = key in _TEXT_KEYS and isinstance(value, str)
+    is_typed = _takes_text(key) and isinstance(value, str)
     return f"{key}={value if is_typed else json.dumps(value, ensure_ascii=False)}"
 
 
@@ -193,24 +196,44 @@ def _plain_copy(value: Any, origin: str, allowance: Iterator[int], depth: int) -
     return value
 
 
+def _takes_text(key: str) -> bool:
+    return key in _TEXT_KEYS or bool(_TEXT_OF_A_SET.fullmatch(key))
+
+
 def _parse_override(override: str) -> Tree:
     key, equals, text = override.partition("=")
     if not equals or not re.fullmatch(rf"[\w-]+(\.[\w-]+){{0,{MAX_DEPTH}}}", key) or not text.strip():
         raise BadInput(f"`{override}` is no override. Write dotted.key=value, such as optimizer.lr=1e-6.")
     lists_sets = key in _SETS and re.match(r"\s*\[\s*\{", text)
-    value = text if key in _TEXT_KEYS and text != "null" and not lists_sets else _parse(text, f"The value of `{key}`")
+    value = text if _takes_text(key) and text != "null" and not lists_sets else _parse(text, f"The value of `{key}`")
     for part in reversed(key.split(".")):
         value = {part: value}
     assert isinstance(value, dict)
     return value
 
 
-def _merged(base: Tree, changes: Tree) -> Tree:
+def _merged(base: Tree, changes: Tree, prefix: str = "") -> Tree:
     merged = dict(base)
     for key, value in changes.items():
-        both_sections = isinstance(value, dict) and isinstance(base.get(key), dict)
-        merged[key] = _merged(base[key], value) if both_sections else value
+        if isinstance(value, dict) and isinstance(base.get(key), list) and f"{prefix}{key}" in _SETS:
+            merged[key] = _merged_sets(base[key], value, f"{prefix}{key}")
+        elif isinstance(value, dict) and isinstance(base.get(key), dict):
+            merged[key] = _merged(base[key], value, f"{prefix}{key}.")
+        else:
+            merged[key] = value
     return merged
+
+
+def _merged_sets(sets: list[Any], changes: Tree, key: str) -> list[Any]:
+    """`changes` has settings by the name of their set, as from data.train.sums.weight=2."""
+    names = [one.get("name") if isinstance(one, dict) else None for one in sets]
+    for name in (name for name, own in changes.items() if name not in names or not isinstance(own, dict)):
+        listed = some_of(map(str, names), 20)
+        raise BadInput(f"`{key}.{name}` is not a setting. Write {key}.NAME.KEY, where the sets' names are {listed}.")
+    return [
+        _merged(one, changes[name]) if isinstance(name, str) and name in changes else one
+        for one, name in zip(sets, names, strict=True)
+    ]
 
 
 def _anchored(tree: Tree, folder: Path) -> Tree:
@@ -220,8 +243,8 @@ def _anchored(tree: Tree, folder: Path) -> Tree:
         holder = tree.get(section) if section else tree
         if isinstance(holder, dict) and _is_text(holder.get(key)):
             holder[key] = _anchored_path(holder[key], folder, may_be_on_hub=dotted in _SETS)
-        elif isinstance(holder, dict) and dotted in _SETS and isinstance(holder.get(key), list):
-            for one in (one for one in holder[key] if isinstance(one, dict)):
+        elif isinstance(holder, dict) and dotted in _SETS and isinstance(sets := holder.get(key), list | dict):
+            for one in (one for one in (sets.values() if isinstance(sets, dict) else sets) if isinstance(one, dict)):
                 _anchor_functions(one, folder)
                 if _is_text(one.get("source")):
                     one["source"] = _anchored_path(one["source"], folder, may_be_on_hub=True)

@@ -97,8 +97,8 @@ def require_usable_references(tree: object) -> None:
 
 
 def _is_passed_on(place: KeyPath) -> bool:
-    """A data set has rewards and an environment of its own."""
-    return (place[2:4] if place[:1] == ("data",) else place[:2]) in _PASSED_ON
+    """A data set has rewards and an environment of its own. In an override, its name comes before them."""
+    return any(place[at : at + 2] in _PASSED_ON for at in ((2, 3) if place[:1] == ("data",) else (0,)))
 
 
 def _secret_parts(place: KeyPath) -> re.Pattern[str]:

@@ -7,6 +7,7 @@ writes a turn differently once it is history, as by dropping its reasoning, the 
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,15 +17,18 @@ from grpo.data.lengths import PromptMeasurer
 from grpo.data.problems import Problem
 from grpo.data.tokenizer import Tokenizer
 from grpo.errors import BadInput
-from grpo.turns.trees import as_tree
+from grpo.turns.trees import as_tree, shared_length
 from grpo.turns.unfinished import Tokens
 
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_HEADER = 10
+"""Characters at the end of a prompt that show how it opens the reply."""
 _OPENS, _CLOSES = "<think>", "</think>"
 
 
 class Turn(NamedTuple):
     asked: Problem
+    prompt: str
     reply: str
     """What the model is to write, with the token that ends its turn."""
 
@@ -33,7 +37,7 @@ def turns_of(problem: Problem, tokenizer: Tokenizer) -> list[Turn]:
     messages = [*problem.messages, *problem.demonstration]
     first = next((at + 1 for at, message in enumerate(messages) if message["role"] not in ("system", "assistant")), 1)
     turns = [
-        Turn(asked, _reply(asked, message, tokenizer))
+        _turn(asked, message, tokenizer)
         for at, message in enumerate(messages)
         if at >= (first if problem.is_conversation else len(problem.messages))
         and message["role"] == "assistant"
@@ -65,35 +69,53 @@ def demonstration_group(assignment: Assignment, tokenizer: Tokenizer, version: i
 class ConversationMeasurer(PromptMeasurer):
     def length(self, problem: Problem) -> int:
         """Of the longest turn with its prompt. It also finds the rows that the template cannot write."""
-        turns = turns_of(problem, self._tokenizer)
-        of_prompt = super().length
-        bound = max(of_prompt(asked) + len(reply.encode()) for asked, reply in turns)
-        if self.is_surely_short(bound):
-            return bound
-        return max(len(context) + len(reply.ids) for context, reply in _encoded(turns, self._tokenizer, 0))
+        turns, of_prompt = turns_of(problem, self._tokenizer), super().length
+        sequences = [np.frombuffer((turn.prompt + turn.reply).encode(), np.uint8) for turn in turns]
+        length = max(of_prompt(turn.asked) + len(turn.reply.encode()) for turn in turns)
+        if not self.is_surely_short(length + _branched_off(sequences)):
+            sequences = [np.r_[context, reply.ids] for context, reply in _encoded(turns, self._tokenizer, 0)]
+            length = max(map(len, sequences))
+        if length <= self.limit:
+            self.largest_tree = max(self.largest_tree, length + _branched_off(sequences))
+        return length
+
+
+def _branched_off(sequences: list[np.ndarray]) -> int:
+    """How much of each turn the next one does not begin with. One pass has to hold all of that too."""
+    return sum(len(one) - shared_length(one, following) for one, following in pairwise(sequences))
 
 
 def _encoded(turns: list[Turn], tokenizer: Tokenizer, version: int) -> Iterator[tuple[np.ndarray, Tokens]]:
-    for asked, reply in turns:
-        ids = tokenizer.vocabulary.embedded(tokenizer.encode_reply(reply), f"{asked.origin}: its reply")
+    for asked, prompt, reply in turns:
+        ids = tokenizer.vocabulary.embedded(tokenizer.encode_after(prompt, reply), f"{asked.origin}: its reply")
         yield tokenizer.encode(asked), Tokens(ids, np.zeros(len(ids), np.float32), np.full(len(ids), version, np.int32))
 
 
-def _reply(asked: Problem, message: dict[str, Any], tokenizer: Tokenizer) -> str:
+def _turn(asked: Problem, message: dict[str, Any], tokenizer: Tokenizer) -> Turn:
     prompt, content = tokenizer.render(asked), message["content"]
     reasoning = next((text for key in _REASONING_KEYS if isinstance(text := message.get(key), str) and text), "")
     if not (content.strip() or message.get("tool_calls")):
         raise BadInput(f"{asked.origin}: a reply of the assistant's is empty.")
     if mark := next((mark for mark in tokenizer.stop_marks if mark in content.removesuffix(mark) + reasoning), None):
         raise BadInput(f"{asked.origin}: a reply holds {mark}, at which the model stops.")
-    text = ""
-    if tokenizer.has_chat_template and asked.messages[-1]["role"] != "assistant":
-        whole = tokenizer.render(replace(asked, prompt=[*asked.messages, message]), is_finished=True)
-        text = whole.removeprefix(prompt) if whole.startswith(prompt) else ""
-    if not (text.strip() and _holds(text, content, reasoning)):
-        text = _as_given(asked, prompt, message, reasoning)
+    calls = [str(call.get("function", call).get("name")) for call in message.get("tool_calls") or ()]
+    written = (
+        text for text in _as_written(asked, prompt, message, tokenizer) if _holds(text, content, reasoning, *calls)
+    )
+    text = next(written, None) or _as_given(asked, prompt, message, reasoning)
     ends = [text.index(mark) + len(mark) for mark in tokenizer.stop_marks if mark in text]
-    return text[: min(ends)] if ends else text + tokenizer.end_of_turn(calls_tools=bool(message.get("tool_calls")))
+    return Turn(asked, prompt, text[: min(ends)] if ends else text + tokenizer.end_of_turn(calls_tools=bool(calls)))
+
+
+def _as_written(asked: Problem, prompt: str, message: dict[str, Any], tokenizer: Tokenizer) -> Iterator[str]:
+    """What the template writes for the reply: in its place, and as a first reply, in case it rewrites the history."""
+    if not tokenizer.has_chat_template or asked.messages[-1]["role"] == "assistant":
+        return
+    for before in (asked, Problem(asked.origin, ".")):
+        start = prompt if before is asked else tokenizer.render(before)
+        whole = tokenizer.render(replace(before, prompt=[*before.messages, message]), is_finished=True)
+        if whole.startswith(start) and prompt.endswith(start[-_HEADER:]):
+            yield whole.removeprefix(start)
 
 
 def _holds(written: str, *texts: str) -> bool:
@@ -106,11 +128,15 @@ def _holds(written: str, *texts: str) -> bool:
 def _as_given(asked: Problem, prompt: str, message: dict[str, Any], reasoning: str) -> str:
     """For a template that writes a finished turn otherwise than the model would, and for plain text."""
     content, is_open = str(message["content"]), prompt.rstrip().endswith(_OPENS)
-    if message.get("tool_calls") or (reasoning and not is_open):
-        what = "tool calls" if message.get("tool_calls") else "reasoning"
+    if message.get("tool_calls"):
         raise BadInput(
-            f"{asked.origin}: the model's chat template does not write a reply's {what} after its prompt. "
-            "Put that into the message's `content`, as the model is to write it."
+            f"{asked.origin}: the model's chat template does not write this reply's tool calls. Name the functions "
+            "in the recipe's `tools`, or put the calls into the message's `content` as the model is to write them."
+        )
+    if (reasoning and not is_open) or (_CLOSES in content and prompt.rstrip().endswith(_CLOSES)):
+        raise BadInput(
+            f"{asked.origin}: the model's chat template has no place for this reply's reasoning. Turn reasoning on in "
+            "`data.chat_template_args`, or for a template without it, put it into the message's `content`."
         )
     if not is_open:
         return " " * (prompt.endswith("Assistant:") and not content[0].isspace()) + content

@@ -75,6 +75,8 @@ def _require_visible(problem: Problem) -> None:
 class PromptMeasurer:
     def __init__(self, tokenizer: "Tokenizer", limit: int) -> None:
         self._tokenizer, self.limit = tokenizer, limit
+        self.largest_tree = 0
+        """For conversations: a bound on the tokens of any that fit, with all their branches."""
         self._template_bytes: dict[tuple[str, ...], int] = {}
 
     def length(self, problem: Problem) -> int:

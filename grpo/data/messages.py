@@ -45,7 +45,9 @@ def image_parts(prompt: str | Messages) -> list[Row]:
 
 def _message(message: Row) -> Row:
     if "role" not in message:
-        return _from_sharegpt(message["from"].lower(), message["value"] + "")
+        return _from_sharegpt(message["from"].lower(), message["value"] + "") | (
+            {"weight": 0} if message.get("weight") == 0 else {}
+        )
     if isinstance(message.get("content"), str):
         return message
     parts = message.get("content") or [] if message.get("tool_calls") else message["content"]  # A call needs no text.

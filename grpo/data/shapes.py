@@ -117,20 +117,29 @@ class Shape:
         prompt, reply = self._prompt(row) if self._needs_prompt else ("", None)
         if reply is not None and not self.completion_column:
             return [reply], True
-        key, given = _first(row, (self.completion_column,) if self.completion_column else _REPLIES)
+        columns = (self.completion_column,) if self.completion_column else tuple(filter(row.__contains__, _REPLIES))[:1]
+        key, given = _first(row, columns)
         if key is None and not self.completion_column and not isinstance(prompt, str):
             return [], True
         if key is None:
-            wanted = f"`{self.completion_column}`" if self.completion_column else f"any of `{'`, `'.join(_REPLIES)}`"
+            wanted = f"`{columns[0]}`" if columns else f"any of `{'`, `'.join(_REPLIES)}`"
             raise ValueError(f"it has no reply in {wanted}. {_columns(row)} `data.completion_column` names one.")
         given = parsed(key, given)
         if isinstance(given, list) and any(isinstance(one, dict) and {"role", "from"} & one.keys() for one in given):
-            return with_plain_calls(as_messages(key, given)), False
+            if (messages := as_messages(key, given))[0]["role"] != "assistant":
+                raise ValueError(
+                    f"`{key}` does not begin with a reply. Name a whole conversation in `data.prompt_column`."
+                )
+            return with_plain_calls(messages), False
         text = json.dumps(given, ensure_ascii=False, default=str) if isinstance(given, list | dict) else _as_text(given)
         return [{"role": "assistant", "content": text}], False
 
     @property
     def _prompt_columns(self) -> tuple[str, ...]:
+        if self.has_replies and not (self.prompt_column or self.completion_column):
+            return tuple(
+                dict.fromkeys(("messages", "conversations", *_PROMPTS))
+            )  # Many sets repeat the first turn beside.
         return (self.prompt_column,) if self.prompt_column else _PROMPTS
 
     @functools.cached_property

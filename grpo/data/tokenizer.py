@@ -137,7 +137,10 @@ class Tokenizer:
     def require_every_role(self, problem: Problem) -> None:
         """A template passes over a message whose role it does not know."""
         marks = [f"message{at}mark" for at in range(len(problem.messages))]
-        marked = [message | {"content": mark} for message, mark in zip(problem.messages, marks, strict=True)]
+        marked = [
+            one if one.get("tool_calls") else one | {"content": mark}
+            for one, mark in zip(problem.messages, marks, strict=True)
+        ]
         text = self.render(replace(problem, prompt=marked, images=())) if self.is_strict else "".join(marks)
         for message in (message for message in marked if message["content"] not in text):
             if not message.get("tool_calls"):  # Some templates write only the call.
@@ -179,6 +182,14 @@ class Tokenizer:
     def encode_reply(self, text: str) -> np.ndarray:
         """Only for replies that are given or made up. What a model sampled is never tokenized again."""
         return np.asarray(self._tokenizer.encode(text, add_special_tokens=False), dtype=np.int32)
+
+    def encode_after(self, prompt: str, reply: str) -> np.ndarray:
+        """A given reply as it follows the prompt. On its own, it would get a leading space from some tokenizers."""
+        for before in (prompt[-_END_OF_A_PROMPT * 8 :], "\n", "0"):  # The others serve if a token spans the boundary.
+            start, both = self.encode_reply(before), self.encode_reply(before + reply)
+            if np.array_equal(start, both[: len(start)]):
+                return both[len(start) :]
+        return self.encode_reply(reply)
 
     def encode_observations(self, observations: Messages, *, after_stop: bool) -> np.ndarray:
         """The tokens between two replies. With `after_stop`, leaves out the stop token that the model has sampled."""

@@ -111,6 +111,8 @@ class Schedule:
     def evaluation_sampling(self) -> Sampling:
         settings = self.recipe.evaluate
         limit = settings.max_new_tokens or self.recipe.rollout.max_new_tokens
+        if self.recipe.teacher and self.recipe.evaluates_by_loss:  # Only such samples estimate the divergence.
+            return Sampling(1, limit, self.recipe.rollout.temperature)
         return Sampling(settings.samples, limit, settings.temperature, settings.top_p, settings.top_k)
 
 

@@ -9,7 +9,6 @@ from grpo.config.user_code import CodeReader, Definition, digest
 from grpo.data.problems import SetId
 from grpo.errors import BadInput, suggestion
 from grpo.rewards.built_in import BUILT_IN
-from grpo.rewards.reward_model import model_digest
 from grpo.rewards.settings import Reward
 
 
@@ -71,9 +70,8 @@ class RewardCode:
 def _definition(reward: Reward, reader: CodeReader) -> Definition:
     if reward.name in BUILT_IN:
         function, arguments = BUILT_IN[reward.name].__name__, resolved(reward.args)
-        place, weights = "grpo.rewards.built_in", model_digest(arguments.get("model")) if "model" in arguments else None
         return Definition(
-            reward.label, place, function, reward.args, weights, arguments=arguments, secrets=reader.secrets
+            reward.label, "grpo.rewards.built_in", function, reward.args, arguments=arguments, secrets=reader.secrets
         )
     if found := reader.read("reward", reward.label, reward.name, reward.args):
         return found

@@ -66,7 +66,7 @@ def is_right(reply: str, reference: str) -> bool:
 def stated_answer(reply: str) -> str:
     """Without its typesetting. Numbers and fractions of one value give the same text, and other formulas may not."""
     value, _ = _value_and_unit(", ".join(_listed(final_answer(_in_ascii(reply)))))
-    text = _bare(value).removeprefix("x=")
+    text = re.sub(r"\\frac(\d)(\d)$", r"\\frac{\1}{\2}", _bare(value).removeprefix("x="))
     if fraction := re.fullmatch(r"(-?)(\\frac\{\d{1,20}\}\{[1-9]\d{0,19}\}|\d{1,20}/[1-9]\d{0,19})", text):
         return fraction[1] + plainly(numbers_in(fraction[2])[0])
     return text if (number := as_number(text)) is None else plainly(number)

@@ -1,8 +1,6 @@
 """A sequence classifier as a reward. It runs on the CPU, in a reward process of its own."""
 
 import functools
-import glob
-import hashlib
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +8,6 @@ from typing import Any
 
 from grpo.data.problems import Messages
 
-_SAMPLES = 64
 _FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
 
 
@@ -45,16 +42,6 @@ def reward_model(model: str, revision: str | None = None, label: str | None = No
 
     vars(reward)["holds_a_model"] = True
     return reward
-
-
-def model_digest(model: object) -> bytes | None:
-    """For a local model: a sample of its weights, by which a run notices that it has been replaced."""
-    digest, files = hashlib.sha256(), sorted(glob.glob(f"{glob.escape(str(model))}/*.safetensors"))  # noqa: PTH207
-    for file in map(Path, files):
-        with file.open("rb") as stream:
-            for at in range(_SAMPLES):
-                digest.update(os.pread(stream.fileno(), 4096, file.stat().st_size * at // _SAMPLES))
-    return digest.digest() if files else None
 
 
 def _load(folder: Path) -> Any:

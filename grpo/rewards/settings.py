@@ -30,7 +30,7 @@ class Reward(Settings):
     concurrency: Annotated[int, Field(ge=1, le=1024)] | None = None
     """Concurrent calls. Unset: 32 for an async function; plain functions share `cluster.scorers` between them."""
     max_missing: Annotated[float, Field(ge=0, le=1)] | None = None
-    """The share of a batch whose calls may fail. Unset: none by an exception, and a tenth by timeouts and crashes."""
+    """The share of its calls in a batch that may fail. Unset: none by an exception, a tenth by timeouts and crashes."""
 
     @model_validator(mode="before")
     @classmethod

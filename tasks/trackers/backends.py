@@ -138,9 +138,11 @@ class Mlflow:
 
 
 def _settings(recipe: Recipe) -> dict[str, Any]:
-    rewards = {f"rewards.{reward.label}": reward.weight for reward in recipe.rewards}
     in_force = {f"algorithm.{key}": value for key, value in vars(recipe.algorithm.method).items()}
-    return dict(leaves(recipe.model_dump(include=_SHARED_SETTINGS))) | in_force | rewards
+    given = {
+        key: value for key, value in leaves(recipe.model_dump(include=_SHARED_SETTINGS)) if not key.endswith(".rewards")
+    }
+    return given | in_force | recipe.reward_weights
 
 
 TRACKERS: dict[str, Callable[[RunFolder, Recipe, str | None, int], Tracker]] = {

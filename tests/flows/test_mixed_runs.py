@@ -13,6 +13,7 @@ import torch
 import transformers
 
 from checkpoints.run_folder import RunFolder
+from grpo.errors import RewardFailed
 from tests.support.inline_cluster import Killed
 from tests.support.models import COMMON, byte_tokenizer
 
@@ -98,8 +99,13 @@ def test_a_killed_mixed_run_ends_bit_for_bit_and_reports_by_set(mixed, inline, g
     assert "| sums | " in card and "Add {{ n }}." in card and str(mixed.path) not in card
     assert "train/sums: 3 rows, 25% of a step, 2 epochs, scored by easy" in grpoflow("check", "recipe.yaml", *MIXED)
     assert "`data.train.words.weight`" in grpoflow(
-        "check", "recipe.yaml", DATA.replace("weight: 2", "weight: 3"), *MIXED[1:], status=2
+        "check", "recipe.yaml", *MIXED, "data.train.words.weight=3", status=2
     )
+    assert "has rewards of its own" in grpoflow("rescore", "run", "rewards=[exact]", status=2)
+    doubled = "data.train.words.rewards=[{name: rewards.py:letters, weight: 2}]"
+    changed = sum(row["reward"] > 0 for row in own["words"])
+    assert f" {changed} of 16 scores would change" in grpoflow("rescore", "run", doubled)
+    assert "cannot be matched" in grpoflow("rescore", "run", "--eval", "evaluate.prompts=2", status=2)
     shutil.move(mixed.path, moved := mixed.path.with_name(f"{mixed.path.name}-moved"))
     assert RunFolder(moved / "run").require_record().recipe.sets[1].source == str(moved / "sums.jsonl")
 
@@ -133,6 +139,8 @@ def test_eval_judges_a_checkpoint_without_a_trainer_and_the_best_one_is_by_the_n
         pq.read_table(file)["completion_ids"] for file in (judged.evaluations.path(0), mixed.folder.evaluations.path(3))
     )
     assert ours == theirs and len(ours) == 12 and not judged.model.exists()
+    assert "another `model.name`" in grpoflow(*asked, "model.name=run/last", status=2)
+    assert "`pass_mark`" in grpoflow(*asked, "rewards=[{name: rewards.py:letters, pass_mark: 0.1}]", status=2)
 
     mixed.flow(*sampled, "branch_from=run/best", "steps=5", output="branch")
     assert RunFolder(mixed.path / "branch").require_record().recipe.branch_from.endswith("step-000003")
@@ -176,6 +184,16 @@ def test_rewards_are_debugged_and_runs_compared_and_cleaned(mixed, inline, grpof
         assert "left alone" in grpoflow("clean", "run", "--yes") and mixed.folder.checkpoints.steps() == [2, 4]
     assert "Freed" in grpoflow("clean", "run", "other", "--yes") and 4 not in mixed.folder.checkpoints.steps()
     assert RunFolder(mixed.path / "other").checkpoints.steps() == [2] and "is whole" in grpoflow("verify", "run")
+    assert "Its weights are in" in grpoflow("eval", "recipe.yaml", "model.name=run/last", "output=x", status=2)
+
+
+def test_a_small_sets_reward_may_not_fail_for_a_share_of_the_whole_batch(mixed, inline):
+    mixed.write_reward(REWARDS + "\ndef broken(completion):\n    raise ValueError('down')")
+    rare = "{name: rare, source: eval.jsonl, rewards: [{name: rewards.py:broken, max_missing: 0.5}]}"
+    with pytest.raises(RewardFailed, match="3 of 4 completions have failed"):
+        mixed.flow(
+            f"data={{eval: null, train: [{{name: a, source: train.jsonl, weight: 3}}, {rare}]}}", "rollout.prompts=4"
+        )
 
 
 def _stop_in_pdb():

@@ -99,6 +99,12 @@ def test_distillation_survives_kills_and_a_replay_needs_no_teacher(taught, inlin
     assert f"`teacher.name`: {other} has another vocabulary" in refusal and "'a' is id 64 here" in refusal
 
 
+def test_a_student_does_not_diverge_from_itself_at_any_temperature(taught, inline, tiny):
+    taught.flow(*DISTILL, f"teacher.name={tiny()}", "rollout={temperature: 0.7, group: 1}", "steps=1")
+    before, first = taught.learning()
+    assert (before["eval/loss"], first["teacher_kl"], first["grad_norm"]) == pytest.approx((0, 0, 0), abs=1e-4)
+
+
 @pytest.mark.parametrize(
     ("settings", "roles"),
     [

@@ -143,11 +143,11 @@ def test_a_client_that_retries_gets_the_reply_that_it_missed(play, monkeypatch):
 def test_a_replay_answers_parallel_requests_whatever_their_order_is_now(play, monkeypatch, tmp_path):
     ask = EpisodeProcesses.ask
 
-    def killed_before_the_second_response(processes, sample_id, question, seed):
+    def killed_before_the_second_response(processes, sample_id, question, *rest):
         if isinstance(question, Respond) and "To B." in question.response:
             (tmp_path / "log").touch()
             kill_tree(processes._lines[sample_id][0])
-        ask(processes, sample_id, question, seed)
+        ask(processes, sample_id, question, *rest)
 
     monkeypatch.setattr(EpisodeProcesses, "ask", killed_before_the_second_response)
     episode = play("racing", ["To A.", "To B."]).completions[0].episode

@@ -6,6 +6,7 @@ from importlib.resources import files
 
 import numpy as np
 import pytest
+from transformers import LlamaTokenizer
 
 from grpo.algorithm.rollouts import Assignment, GroupId
 from grpo.data.demonstrations import ConversationMeasurer, demonstration_group
@@ -28,6 +29,8 @@ ENDS = {
     **dict.fromkeys(("deepseekv3", "deepseek_r1_distill"), END_OF_SENTENCE),
 }
 REASONING = ("qwen3", "qwen3_5_think", "olmo3_think", "glm4moe", "deepseekv3", "deepseek_r1_distill")
+CALL = {"type": "function", "function": {"name": "add", "arguments": '{"a": 2, "b": 3}'}}
+CALLING = {"role": "assistant", "content": "", "tool_calls": [CALL]}
 
 
 def chat(*texts):
@@ -40,9 +43,12 @@ def trained(tmp_path):
 
     def runs_of(row, template="smollm2", tools=None, /, **settings):
         made = byte_tokenizer(template and (files("trl") / "chat_templates" / f"{template}.jinja").read_text())
-        made.add_special_tokens({"eos_token": ENDS.get(template, "</s>")})
+        made.add_special_tokens({"eos_token": (ENDS | {"gptoss": "<|return|>"}).get(template, "</s>")})
+        made.add_tokens(["<|call|>"], special_tokens=True)
         made.save_pretrained(tmp_path)
-        (tmp_path / "config.json").write_text('{"model_type": "llama", "eos_token_id": null}')
+        (tmp_path / "config.json").write_text(
+            json.dumps({"model_type": "llama", "eos_token_id": made.vocab["<|call|>"]})
+        )
         (tmp_path / "rows.jsonl").write_text(json.dumps(row))
         data = Data(train=str(tmp_path / "rows.jsonl"), **settings)
         runs_of.tokenizer = tokenizer = Tokenizer(tmp_path, data, tools)
@@ -55,6 +61,8 @@ def trained(tmp_path):
             found.append((made.decode(ids[: start - end]), made.decode(ids[start - end :])))
             assert len(ids) <= ConversationMeasurer(tokenizer, 10**6).length(problem)
         assert ConversationMeasurer(tokenizer, 1).length(problem) >= len(ids)
+        (tight := ConversationMeasurer(tokenizer, ConversationMeasurer(tokenizer, 1).length(problem))).length(problem)
+        assert tight.largest_tree >= len(group.prompt_ids) + len(completion.ids)
         return found
 
     return runs_of
@@ -78,6 +86,17 @@ def test_each_reply_follows_the_prompt_of_inference_and_ends_with_its_turn(train
     [
         ({"prompt": "Q", "completion": "A", "answer": "no"}, {}, ["A"]),
         ({"question": "Q", "answer": "So 2.\n#### 2"}, {}, ["So 2.\n#### 2"]),
+        ({"problem": "Q", "solution": "no", "messages": chat("Q", "A")}, {}, ["A"]),
+        (
+            {
+                "conversations": [
+                    {"from": who, "value": who, "weight": at // 2}
+                    for at, who in enumerate(["human", "bard", "human", "gpt"])
+                ]
+            },
+            {},
+            ["gpt"],
+        ),
         ({"prompt": "Q", "response": 7}, {}, ["7"]),
         ({"prompt": "Q", "completion": "no", "best": "A"}, {"completion_column": "best"}, ["A"]),
         ({"prompt": chat("Q1", "shown", "Q2"), "completion": chat("", "A")[1:]}, {}, ["A"]),
@@ -98,11 +117,7 @@ def test_without_a_chat_template_the_completion_follows_the_prompt_as_it_stands(
 
 @pytest.mark.parametrize("template", ["qwen2_5", "smollm2"])
 def test_tool_calls_are_trained_as_the_run_would_read_them_and_results_are_not(trained, template):
-    call = {"type": "function", "function": {"name": "add", "arguments": '{"a": 2, "b": 3}'}}
-    called = [
-        {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "name": "add", "content": "55"},
-    ]
+    called = [CALLING, {"role": "tool", "name": "add", "content": "55"}]
     (asked, calling), (seen, final) = trained(
         {"messages": [*chat("Sum?"), *called, *chat("", "Five.")[1:]]}, template, SCHEMAS
     )
@@ -115,6 +130,9 @@ def test_tool_calls_are_trained_as_the_run_would_read_them_and_results_are_not(t
     ("row", "template", "message"),
     [
         ({"prompt": "Q"}, "smollm2", "row 1: it has no reply in any of `completion`"),
+        ({"prompt": "Q", "completion": None, "answer": 7}, "smollm2", "it has no reply in `completion`"),
+        ({"prompt": "Q", "completion": chat("Q", "A")}, "smollm2", "does not begin with a reply"),
+        ({"messages": [*chat("Q"), CALLING]}, "smollm2", "does not write this reply's tool calls"),
         ({"messages": chat("Q")}, "smollm2", "row 1: it has no reply of the assistant's"),
         ({"prompt": "Q", "completion": " "}, "smollm2", "is empty"),
         ({"prompt": "Q", "completion": "A<|im_end|>B"}, "smollm2", "at which the model stops"),
@@ -129,3 +147,23 @@ def test_tool_calls_are_trained_as_the_run_would_read_them_and_results_are_not(t
 def test_what_would_be_lost_or_teach_nonsense_is_refused(trained, row, template, message):
     with pytest.raises(BadInput, match=message):
         trained(row, template)
+
+
+def test_a_template_that_rewrites_its_history_still_writes_each_reply(trained):
+    final = {"role": "assistant", "content": "Five.", "thinking": "Done."}
+    messages = [*chat("Sum?"), CALLING | {"thinking": "Add."}, {"role": "tool", "name": "add", "content": "5"}, final]
+    (_, calling), (seen, last) = trained({"messages": messages}, "gptoss", SCHEMAS)
+    assert "Add." in calling and calling.endswith("<|call|>") and "Add." in seen
+    assert (
+        last == "<|channel|>analysis<|message|>Done.<|end|><|start|>assistant<|channel|>final<|message|>Five.<|return|>"
+    )
+
+
+def test_a_reply_gets_no_leading_space_from_a_sentencepiece_tokenizer(tmp_path):
+    pieces = ["<unk>", "<s>", "</s>", "\u2581", "H", "i", "\n", "Q", "\u2581H"]
+    made = LlamaTokenizer({piece: at for at, piece in enumerate(pieces)}, [("\u2581", "H")])
+    made.save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    tokenizer = Tokenizer(tmp_path, Data())
+    assert [pieces[at] for at in tokenizer.encode_reply("Hi")] == ["\u2581H", "i"]
+    assert [pieces[at] for at in tokenizer.encode_after("Q\n", "Hi</s>")] == ["H", "i", "</s>"]

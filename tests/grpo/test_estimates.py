@@ -42,7 +42,11 @@ def test_the_majority_splits_a_tie_and_ignores_replies_without_an_answer(answers
 @pytest.mark.parametrize(
     ("reward", "same", "other"),
     [
-        ("math", ["So \\boxed{\\dfrac{1}{2}}.", "The answer is 0.50", "\\boxed{1/2}"], "\\boxed{-\\frac{1}{2}}"),
+        (
+            "math",
+            ["So \\boxed{\\dfrac{1}{2}}.", "The answer is 0.50", "\\boxed{1/2}", "\\boxed{\\dfrac12}"],
+            "\\boxed{-\\frac{1}{2}}",
+        ),
         ("math", ["\\boxed{2\\sqrt{3}}", "Answer: $2 \\sqrt{3}$"], "\\boxed{3\\sqrt{2}}"),
         ("number", ["It is 1,200.", "3 and then 1200.0"], "120"),
         ("choice", ["(b)", "The answer is B."], "C"),
