@@ -53,6 +53,14 @@ assert [row["reward/letters"] for row in rows] == [1 + share(row["completion"]) 
 assert grpoflow.train("recipe.yaml", settings).step == 1
 grpoflow.publish(run, "out", dtype="bfloat16")
 assert os.path.exists("out/model.safetensors") and run.model.name == "model"
+
+
+judged = grpoflow.evaluate("recipe.yaml", {
+    "model.name": "run/last", "output": "judged",
+    "data.eval": [{"name": "own", "source": "eval.jsonl", "rewards": [letters]}]
+})
+assert judged.samples()["completion"] == run.samples(evaluation=True)["completion"] and judged.model is None
+assert judged.metrics["eval/own/reward"][0] == run.metrics["eval/reward/letters"][1]
 """
 
 
@@ -79,6 +87,8 @@ def test_a_dict_is_checked_and_bad_input_raises_the_command_lines_message(projec
     recipe = {"model": {"name": tiny()}, "data": {"train": "train.jsonl"}, "rollout": {"max_new_tokens": 8}}
     shown = grpoflow.check(recipe, {"rewards": [lambda completion: bonus], "data.system_prompt": "Be: brief"})
     assert "'42': 3" in shown and "system: Be: brief" in shown and not (project.path / "runs").exists()
+    with pytest.raises(grpoflow.BadInput, match=r"`algorithm\.loss` must return a tensor of shape"):
+        grpoflow.check("recipe.yaml", {"algorithm": {"loss": lambda logprobs: logprobs.sum()}})
     with pytest.raises(grpoflow.BadInput, match="Did you mean `steps`"):
         grpoflow.train("recipe.yaml", {"stepz": 1})
     with pytest.raises(grpoflow.BadInput, match="is no run folder"):

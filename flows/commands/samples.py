@@ -22,6 +22,7 @@ def main(run: Path, step: int | None, groups: int, evaluation: bool, data_set: s
             rows.append(("Images", f"{len(group.images)}, in the column `images` of {file}"))
         for c in group.completions:
             total, _, parts = scores(c.score).partition(" (")
+            total = total if c.score.parts or c.score.total is not None else "Reply"
             rows.append(
                 (total, c.transcript + (" [cut off]" if c.truncated else "") + (f"\n({parts}" if parts else ""))
             )

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 
-from gpu.environments.processes import EpisodeProcesses, Exchange, Outcome
+from gpu.environments.processes import AnsweredQuestion, EpisodeProcesses, Outcome
 from gpu.generators.protocol import SampleId
 from gpu.workers.ranks import Ranks
 from grpo.data.problems import TRAIN, SetId
@@ -36,7 +36,9 @@ class EnvironmentPool:
         if self._processes:
             self._processes.park(sample_id, name)
 
-    def resume(self, sample_id: SampleId, name: Hashable, exchanges: Sequence[Exchange], data_set: SetId) -> bool:
+    def resume(
+        self, sample_id: SampleId, name: Hashable, exchanges: Sequence[AnsweredQuestion], data_set: SetId
+    ) -> bool:
         return self._ranks.each(not self._processes or self._processes.resume(sample_id, name, exchanges, data_set))[0]
 
     def end(self, sample_id: SampleId) -> None:

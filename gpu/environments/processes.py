@@ -30,7 +30,7 @@ class StateLost:
 Outcome = Answer | EnvironmentFailed | StateLost
 
 
-class Exchange(NamedTuple):
+class AnsweredQuestion(NamedTuple):
     question: Question
     seed: int
     answer: Answer
@@ -97,7 +97,9 @@ class EpisodeProcesses:
         line, asked = self._lines.pop(sample_id, None), self._asked.pop(sample_id, None)
         self._parked[name] = _Parked(line, asked, self._histories.pop(sample_id, None))
 
-    def resume(self, sample_id: SampleId, name: Hashable, exchanges: Sequence[Exchange], data_set: SetId) -> bool:
+    def resume(
+        self, sample_id: SampleId, name: Hashable, exchanges: Sequence[AnsweredQuestion], data_set: SetId
+    ) -> bool:
         """Whether the episode can go on. Without its process, an environment gets its actions again when next needed.
 
         Tools are never called again, so an environment that they may have changed cannot be restored.

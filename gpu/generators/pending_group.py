@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from gpu.environments.processes import Exchange
+from gpu.environments.processes import AnsweredQuestion
 from gpu.generators.protocol import Request
 from gpu.generators.routing_record import RoutingRecord
 from grpo.algorithm.rollouts import Assignment, Group
@@ -99,16 +99,16 @@ class PendingGroup(Generic[State]):
         self.episodes[copy].begins_in_reasoning = self._is_open
         self.routing.forget(copy)
 
-    def replay(self, copy: int, log: EpisodeLog) -> tuple[list[Exchange], Question | None]:
+    def replay(self, copy: int, log: EpisodeLog) -> tuple[list[AnsweredQuestion], Question | None]:
         """Brings an episode to where the log ends. Returns what it has been answered, and what it still asks."""
         episode, history, question = self.episodes[copy], [], None
         if log.opening:
             episode.after_reset(log.opening)
-            history.append(Exchange(Reset(self.assignment.problem.row), self.assignment.seed, log.opening))
+            history.append(AnsweredQuestion(Reset(self.assignment.problem.row), self.assignment.seed, log.opening))
         for reply, answer in zip_longest(log.replies, log.answers):
             episode.extend_reply(reply)
             if (question := episode.end_reply()) and answer:
-                history.append(Exchange(question, self.seed_of(copy, question), answer))
+                history.append(AnsweredQuestion(question, self.seed_of(copy, question), answer))
                 episode.after_answer(answer)
                 question = None
         episode.extend_reply(log.begun)

@@ -1,5 +1,6 @@
 """Tries the user's advantage and loss functions on a small made-up batch, before anything is reserved."""
 
+import numpy as np
 import torch
 
 from grpo.algorithm.custom import LOSS_ARGUMENTS, CustomAdvantage, CustomLoss
@@ -49,7 +50,7 @@ def _try_loss(function: CustomLoss, recipe: Recipe) -> None:
     arguments |= {"advantages": owner - 1.0, "entropy": torch.linspace(0.1, 2, len(owner))}
     arguments["old_logprobs"] = arguments["logprobs"].clone()  # As in a step's first update.
     leaves = [arguments[name].requires_grad_() for name in ("logprobs", "entropy")]
-    losses = function.of_tokens(arguments, owner, torch.ones(len(owner), dtype=torch.bool))
+    losses = function.of_tokens(arguments, [np.ones(count, bool) for count in _TOKENS])
     gradient = torch.cat(torch.autograd.grad(losses.sum(), leaves, materialize_grads=True))
     if not (losses.isfinite().all() and gradient.isfinite().all()):
         raise PermanentError(f"{function.title} or its gradient is not finite, for completions of {_TOKENS} tokens.")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from checkpoints.journal.entry import StoredGroup
 from gpu.refit.coordination import ModelWorkerGroup
-from gpu.workers.groups import Pending
+from gpu.workers.groups import Pending, Result
 from gpu.workers.manager import WorkerManager
 from grpo.algorithm.batch import filling_a_pass, needs_whole_batch, replica_shares
 from grpo.algorithm.rollouts import GroupId
@@ -22,6 +22,7 @@ from grpo.planning.schedule import Schedule
 
 if TYPE_CHECKING:
     from gpu.trainers.shares import StoredShare
+    from gpu.workers.model_worker import ModelWorker
 
 
 class Instalments:
@@ -60,14 +61,7 @@ class Instalments:
         while self._plan.device == "cpu" and (groups := self._next_instalment(self._not_given(batch)[:-1])):
             self._accumulate(groups)
             self._wait()
-        step, journal, shares, earlier = (
-            self.step,
-            self._journal,
-            self._shares(self._not_given(batch)),
-            len(self._calls),
-        )
-        call = self._manager.submit(self.trainers, lambda own, at: own.train(step, journal, shares.get(at), earlier))
-        self._calls.append(call)
+        call = self._submit(self._not_given(batch), lambda own, *arguments: own.train(*arguments))
         self._wait()
         # A replay has no head start, so the time limit is learned from all the calls together.
         self._manager.succeeded("train", awake() - sum(one.ticket.seconds for one in self._calls if one.ticket))
@@ -85,13 +79,21 @@ class Instalments:
         return groups[:count] if plan.device == "cpu" else groups
 
     def _accumulate(self, groups: Sequence[StoredGroup]) -> None:
-        step, journal, shares, earlier = self.step, self._journal, self._shares(groups), len(self._calls)
+        self._submit(groups, lambda own, *arguments: own.accumulate(*arguments), self._after_call)
         self._given |= {summary.id: summary for summary, _ in groups}
-        self._calls.append(
-            self._manager.submit(
-                self.trainers, lambda own, at: own.accumulate(step, journal, shares.get(at), earlier), self._after_call
-            )
+
+    def _submit(
+        self,
+        groups: Sequence[StoredGroup],
+        call: "Callable[[ModelWorker, int, Path, StoredShare | None, int], Result]",
+        then: Callable[[Pending[Result]], None] | None = None,
+    ) -> Pending[Result]:
+        shares, earlier = self._shares(groups), len(self._calls)
+        pending = self._manager.submit(
+            self.trainers, lambda own, rank: call(own, self.step, self._journal, shares.get(rank), earlier), then
         )
+        self._calls.append(pending)
+        return pending
 
     def _after_call(self, call: Pending[None]) -> None:
         if call.fault and not self._awaited_since:  # No stage raises it. New trainers will do the whole step.

@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from grpo.algorithm.method_code import MethodCode
@@ -99,12 +100,12 @@ class CustomLoss(CustomFunction):
     def __init__(self, definition: Definition) -> None:
         super().__init__(definition, LOSS_ARGUMENTS)
 
-    def of_tokens(self, arguments: Mapping[str, Any], owner: torch.Tensor, is_trained: torch.Tensor) -> torch.Tensor:
+    def of_tokens(self, arguments: Mapping[str, Any], masks: Sequence[np.ndarray]) -> torch.Tensor:
         """Calls the function once for each completion, so that it cannot see how completions are batched."""
         zeros: torch.Tensor = arguments["logprobs"] * 0
-        if not len(trained := is_trained.nonzero()[:, 0]):  # A rank without work has only a dummy token.
+        if not (sizes := [int(mask.sum()) for mask in masks if mask.any()]):  # A rank without work has a dummy token.
             return zeros
-        sizes = owner[trained].unique_consecutive(return_counts=True)[1].tolist()
+        trained = torch.from_numpy(np.flatnonzero(np.concatenate(masks))).to(zeros.device)
         pieces = {name: arguments[name][trained].split(sizes) for name in self.names}
         losses = [
             self({name: own[at] for name, own in pieces.items()}, size, "a loss for each token")

@@ -40,13 +40,16 @@ class TokenTargets:
     """None in a step's first update, where the old policy is the current one."""
     reference_logprobs: torch.Tensor | None
     teacher_logprobs: torch.Tensor | None = None
+    masks: Sequence[np.ndarray] = ()
+    """For each completion, the tokens that are trained on. They are on the host, so using them waits for no GPU."""
     mean_log_ratio: torch.Tensor | None = None
     """The mean over the token's completion."""
     mean_gap: torch.Tensor | None = None
     """The same for the log-ratio of the old policy to the generator."""
 
     def __getitem__(self, rows: slice | torch.Tensor) -> "TokenTargets":
-        return TokenTargets(*(None if values is None else values[rows] for values in vars(self).values()))  # type: ignore[arg-type]
+        tensors = {name: values for name, values in vars(self).items() if isinstance(values, torch.Tensor)}
+        return replace(self, masks=(), **{name: values[rows] for name, values in tensors.items()})
 
     def needs_whole_completions(self, algorithm: Algorithm) -> bool:
         return (
@@ -88,6 +91,7 @@ def token_targets(
         old_logprobs=None if old is None else joined([old[c] for c in completions]),
         reference_logprobs=reference,
         teacher_logprobs=joined(taught) if taught else None,
+        masks=[objective.weights[c] > 0 for c in completions],
     )
 
 
@@ -103,7 +107,7 @@ def summed_loss(
         advantage = advantage + algorithm.teacher_weight * preference
     if custom:
         given = vars(targets) | {"logprobs": current, "old_logprobs": old, "advantages": advantage}
-        loss = custom.of_tokens(given | {"entropy": logprobs.entropy}, targets.owner, targets.weight > 0)
+        loss = custom.of_tokens(given | {"entropy": logprobs.entropy}, targets.masks)
         is_clipped = torch.zeros_like(loss, dtype=torch.bool)
     else:
         loss, is_clipped = _policy_term(current, old, advantage, targets, algorithm.method)

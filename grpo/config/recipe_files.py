@@ -136,7 +136,9 @@ def leaves(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
         if isinstance(value, dict):
             yield from leaves(value, f"{prefix}{key}.")
         elif isinstance(value, list) and f"{prefix}{key}" in _SETS:
-            yield from leaves({one["name"]: one for one in value}, f"{prefix}{key}.")
+            yield from leaves(
+                {one["name"]: {k: v for k, v in one.items() if k != "name"} for one in value}, f"{prefix}{key}."
+            )
         else:
             yield f"{prefix}{key}", value
 

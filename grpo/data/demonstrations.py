@@ -20,6 +20,7 @@ from grpo.errors import BadInput
 from grpo.turns.trees import as_tree, shared_length
 from grpo.turns.unfinished import Tokens
 
+_ROLES = ("system", "user", "assistant", "tool", "developer", "function", "ipython")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _HEADER = 10
 """Characters at the end of a prompt that show how it opens the reply."""
@@ -35,6 +36,11 @@ class Turn(NamedTuple):
 
 def turns_of(problem: Problem, tokenizer: Tokenizer) -> list[Turn]:
     messages = [*problem.messages, *problem.demonstration]
+    for role in (message["role"] for message in messages if tokenizer.is_strict and message["role"] not in _ROLES):
+        raise BadInput(
+            f"{problem.origin}: it has a message with the role {role!r}, and only `assistant` is trained on. "
+            f"Use {', '.join(_ROLES[:4])}, or set `data.strict: false`."
+        )
     first = next((at + 1 for at, message in enumerate(messages) if message["role"] not in ("system", "assistant")), 1)
     turns = [
         _turn(asked, message, tokenizer)

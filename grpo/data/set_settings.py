@@ -1,8 +1,9 @@
 """An entry of `data.train` or `data.eval`, where those are lists."""
 
+import re
 from typing import Annotated, Literal
 
-from pydantic import Discriminator, Field, Tag
+from pydantic import AfterValidator, Discriminator, Field, Tag
 
 from grpo.config.settings import Positive, Settings, Text
 from grpo.rewards.settings import Reward
@@ -18,8 +19,14 @@ _Played = Annotated[
 ]
 
 
+def _usable_in_metrics(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]{0,63}", name):
+        raise ValueError("a set's name has up to 64 letters, digits, dots, hyphens and underscores")
+    return name
+
+
 class EvalSet(Settings):
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")]
+    name: Annotated[str, AfterValidator(_usable_in_metrics)]
     """Its name in metrics and samples."""
     source: Text
     """A file, a pattern, a folder or a Hub data set."""

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Sequence
 
 from grpo.clock import awake
-from grpo.rewards.row_tests import Exchange, Tests
+from grpo.rewards.row_tests import IoTest, Tests
 from grpo.sandbox.process import Limits
 from grpo.sandbox.programs import UnitTests, run, run_tests
 
@@ -41,7 +41,7 @@ def grade(program: str, tests: Tests, limits: Limits, *, partial: bool, total_se
 
 
 def _exchanges(
-    program: str, tests: Sequence[Exchange], limits: Limits, goes_on: bool, deadline: float
+    program: str, tests: Sequence[IoTest], limits: Limits, goes_on: bool, deadline: float
 ) -> tuple[float, str | None]:
     """Each has a sandbox of its own, which the expected output never enters."""
     passed, limit = 0, None

@@ -21,12 +21,12 @@ _LEETCODE_IMPORTS = "from typing import *\nimport bisect, collections, functools
 _DEFINED = re.compile(r"^(?:def|class) +(\w+)", re.MULTILINE)
 
 
-class Exchange(NamedTuple):
+class IoTest(NamedTuple):
     stdin: str
     stdout: str
 
 
-Tests = UnitTests | list[Exchange]
+Tests = UnitTests | list[IoTest]
 
 
 def tests_in(row: Mapping[str, Any], column: str | None = None) -> Tests:
@@ -66,7 +66,7 @@ def _tests_in(row: Mapping[str, Any], column: str | None) -> Tests:
         return _calls(function, _listed(found))
     if not (cases := _listed(found)):
         raise ValueError("the row has no tests, as its list of inputs is empty")
-    return [Exchange(_text(case["input"]), _text(case["output"])) for case in cases]
+    return [IoTest(_text(case["input"]), _text(case["output"])) for case in cases]
 
 
 def _parsed(value: Any) -> Any:

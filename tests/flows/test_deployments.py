@@ -213,3 +213,13 @@ def test_starting_again_starts_no_night_that_was_paused_or_missed(project):
     with up(project, "--suite", "suite.yaml") as deployed:
         assert [(s["active"], s["schedule"]) for s in nightly()["schedules"]] == [(False, schedule["schedule"])]
     assert not (project.path / "nightly").exists()
+
+
+@pytest.mark.long
+def test_the_eval_deployment_judges_a_model_and_shows_its_table(deployed):
+    deployed.project.write_reward(REWARD)
+    run_id = deployed.run("grpo/eval", recipe="recipe.yaml", overrides=["evaluate={samples: 2, temperature: 1}"])
+    assert deployed.ended(run_id)["type"] == "COMPLETED"
+    folder = RunFolder(deployed.project.path / "runs" / f"recipe-eval-{run_id[-12:]}")
+    assert [line["step"] for line in folder.metrics.read()] == [0] and len(folder.evaluations.entry(0).groups) == 3
+    assert "Evaluation of step 0" in [artifact["description"] for artifact in deployed.of_run("artifacts", run_id)]

@@ -2,8 +2,10 @@
 
 import io
 import json
+import os
 import pdb
 import shutil
+import signal
 import sys
 from statistics import fmean, stdev
 
@@ -13,9 +15,12 @@ import torch
 import transformers
 
 from checkpoints.run_folder import RunFolder
+from gpu.models.megatron import acceptance
 from grpo.errors import RewardFailed
 from tests.support.inline_cluster import Killed
 from tests.support.models import COMMON, byte_tokenizer
+from tests.support.needs import require_module
+from tests.support.vllm_cpu import ENGINE_ON_CPU
 
 pytestmark = pytest.mark.slow
 
@@ -213,3 +218,15 @@ def test_a_sequence_classifier_is_a_reward(mixed, inline, grpoflow):
         assert row["reward"] == pytest.approx(expected, abs=1e-5)
     wrong = json.dumps([{"name": "reward_model", "args": {"model": str(mixed.folder.model)}}])
     assert "no sequence classifier" in grpoflow("check", "recipe.yaml", f"rewards={wrong}", "output=x", status=2)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("backend", ["vllm", "megatron"])
+def test_every_generator_evaluates_without_a_trainer_and_a_lost_engine_is_replaced(mixed, forked, monkeypatch, backend):
+    require_module(backend)
+    monkeypatch.setattr(acceptance, "_megatrons_device", lambda: "cpu")  # The workers have the stand-in.
+    mixed.flow("steps=0", output="torch")
+    forked.before("generate", lambda: os.kill(mixed.worker("generator").pid, signal.SIGKILL))
+    mixed.flow("steps=0", f"generator.backend={backend}", *[ENGINE_ON_CPU] * (backend == "vllm"))
+    ours, theirs = (pq.read_table(mixed.path / name / "evaluations/step-000000.parquet") for name in ("run", "torch"))
+    assert ours["completion_ids"] == theirs["completion_ids"] and len(mixed.events("fault")) == 1

@@ -10,7 +10,7 @@ from gpu.models.megatron import acceptance
 from grpo.errors import BadInput
 from tests.support.inline_cluster import Killed
 from tests.support.models import byte_tokenizer, save_tiny_model
-from tests.support.needs import require_module
+from tests.support.needs import long, require_module
 from tests.support.parts import plain_logprobs, plain_model
 
 pytestmark = pytest.mark.slow
@@ -109,16 +109,18 @@ def test_a_student_does_not_diverge_from_itself_at_any_temperature(taught, inlin
     ("settings", "roles"),
     [
         (["teacher={colocated: false, workers: 2}", "rollout={staleness: 1, partial: true}"], 2),
-        (["trainer.workers=2", "algorithm={name: dapo, rounds: 2, loss: 'tests.support.methods:grpo_loss'}"], 2),
+        long(["trainer.workers=2", "algorithm={name: dapo, rounds: 2, loss: 'tests.support.methods:grpo_loss'}"], 2),
+        long(["generator={colocated: false}", "rollout.staleness=1", "model.lora.rank=2"], 1),
     ],
-    ids=["apart, with partial rollouts", "colocated, with dynamic sampling and a custom loss"],
+    ids=["apart, with partial rollouts", "colocated, with dynamic sampling and a custom loss", "stale, with LoRA"],
 )
-def test_a_sharded_teacher_is_added_to_rewards(taught, forked, settings, roles):
+def test_a_teacher_is_added_to_rewards(taught, forked, settings, roles):
     taught.flow("teacher.name=teacher", "steps=2", *settings)
     assert [rank.role for rank in taught.folder.require_record().placement].count("teacher") == roles
     require_the_teachers_logprobs(taught.folder, taught.path / "teacher", 2)
 
 
+@pytest.mark.long
 def test_sft_on_two_pipelines_of_megatron_measures_the_held_out_loss(taught, forked, monkeypatch):
     require_module("megatron")
     monkeypatch.setattr(acceptance, "_megatrons_device", lambda: "cpu")  # The workers have the stand-in.

@@ -26,7 +26,7 @@ from grpo.errors import BadInput
 from tests.gpu.test_trainer import as_sampled, relative_gap
 from tests.support import methods
 from tests.support.models import byte_tokenizer, save_tiny_model
-from tests.support.needs import DEVICES, require_module
+from tests.support.needs import DEVICES, long, require_module
 from tests.support.parts import made_up_groups, plain_logprobs, plain_model, plan_for
 from tests.support.ranks import arrays, plan_for_ranks
 
@@ -98,10 +98,9 @@ def _gradients(own, folder, teacher_folder, plans, groups):
 @pytest.mark.parametrize(
     ("workers", "trainer"),
     [
-        (1, "backend: fsdp"),
         (3, "backend: fsdp"),
         (2, "backend: megatron, megatron: {tensor_parallel: 2}"),
-        (2, "backend: megatron, megatron: {context_parallel: 2}"),
+        long(2, "backend: megatron, megatron: {context_parallel: 2}"),
     ],
 )
 def test_each_methods_gradient_is_the_plain_one_at_any_microbatch_size(

@@ -15,12 +15,15 @@ from benchmarks.in_process import InProcessWorker
 from gpu.refit.broadcast_group import BroadcastGroup
 from gpu.refit.messages import TensorSpan
 from gpu.trainers.step import train_step
-from gpu.workers.backends import new_trainer
+from gpu.workers.backends import new_teacher, new_trainer
 from gpu.workers.ranks import Ranks
 from gpu.workers.rendezvous import GroupRank
 from grpo.algorithm.rollouts import Sampling
+from grpo.algorithm.settings import Algorithm
+from grpo.config.recipe import Teacher
 from grpo.errors import PermanentError
 from tests.gpu.generator_checks import with_images
+from tests.gpu.test_methods import MINE, with_code
 from tests.support.needs import long, require_module
 from tests.support.null_gpu import counter
 from tests.support.parts import assignments, committed_checkpoint, plan_for, refit, scored
@@ -94,6 +97,22 @@ def test_a_worker_generates_trains_saves_and_goes_on_from_the_checkpoint(folder,
         assert (counter("compiled_launches").value > launches) == is_packed
         assert {tensor.device.type for _, tensor in worker._trainer.weights()} == {"cuda"}
         checkpoint = checkpoint or committed_checkpoint(worker._trainer, folder, plan, scratch)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"), [long("llama", ["trainer.compile=true"]), ("llama", [MEGATRON])], ids=str
+)
+@in_null_process
+def test_a_teacher_scores_and_a_custom_loss_with_the_entropy_trains(folder, plan, scratch):
+    own = {"teacher": Teacher(name="other"), "algorithm": Algorithm(loss=f"{MINE}:of_the_whole_completion", passes=2)}
+    plan = with_code(replace(plan, recipe=plan.recipe.model_copy(update=own), teacher=plan.architecture))
+    groups, trainer = (
+        new_teacher(folder, plan, Ranks()).scored(full_groups(1, 8, 8)),
+        new_trainer(folder, plan, Ranks()),
+    )
+    assert all(len(c.teacher_logprobs) == len(c.ids) for group in groups for c in group.completions)
+    train_step(trainer, [groups], 1, plan)
+    assert trainer.optimizer.updates == 2
 
 
 @pytest.mark.parametrize(("kind", "settings"), [("llama", []), ("llama", [OFFLOAD]), ("llama", [MEGATRON])], ids=str)

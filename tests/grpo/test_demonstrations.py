@@ -133,6 +133,7 @@ def test_tool_calls_are_trained_as_the_run_would_read_them_and_results_are_not(t
         ({"prompt": "Q", "completion": None, "answer": 7}, "smollm2", "it has no reply in `completion`"),
         ({"prompt": "Q", "completion": chat("Q", "A")}, "smollm2", "does not begin with a reply"),
         ({"messages": [*chat("Q"), CALLING]}, "smollm2", "does not write this reply's tool calls"),
+        ({"messages": [*chat("Q"), {"role": "Assistant", "content": "A"}, *chat("Q", "A")]}, "smollm2", "'Assistant'"),
         ({"messages": chat("Q")}, "smollm2", "row 1: it has no reply of the assistant's"),
         ({"prompt": "Q", "completion": " "}, "smollm2", "is empty"),
         ({"prompt": "Q", "completion": "A<|im_end|>B"}, "smollm2", "at which the model stops"),

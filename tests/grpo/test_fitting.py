@@ -122,3 +122,24 @@ def test_vllms_cache_follows_tensor_parallelism_and_the_rows_that_an_engine_gets
     assert cache_of_100_tokens(4, 2, held_out=1319) == whole / 2
     assert cache_of_100_tokens(2, 2, "rollout.prompts=500") == whole / 2
     assert cache_of_100_tokens(4, 4, model=replace(QWEN3_8B, key_heads=2)) == whole / 4 / 2
+
+
+def test_a_colocated_teacher_takes_room_and_each_kind_of_run_reserves_only_its_roles():
+    def planned(*overrides, teacher=QWEN3_8B, gigabytes=80):
+        recipe = load_recipe("gsm8k", overrides)
+        return make_plan(recipe, cards(4, gigabytes), QWEN, 512, 100, teacher=teacher if recipe.teacher else None)
+
+    alone, beside, apart = (
+        planned(),
+        planned("teacher.name=t/t"),
+        planned("teacher={name: t/t, colocated: false, workers: 2}"),
+    )
+    assert beside.workload.memory(beside.fit).peak < 0.92 * 80 * GB - 2 * QWEN3_8B.parameters
+    assert beside.fit != alone.fit == apart.fit and [plan.request.slots for plan in (alone, beside, apart)] == [1, 1, 3]
+    with pytest.raises(BadInput, match=r"The teacher needs \S+ GB a GPU"):
+        planned("teacher.name=t/t", gigabytes=16)
+    with pytest.raises(BadInput, match="its context of 600 tokens"):
+        planned("teacher.name=t/t", teacher=replace(QWEN3_8B, context=600))
+    # Neither is held to the memory that the missing role would need.
+    assert planned("steps=0", gigabytes=12).roles == {"generator"}
+    assert planned("algorithm={name: sft, aggregation: null}", "rewards=[]", "evaluate={every: 5}").roles == {"trainer"}

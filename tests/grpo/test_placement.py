@@ -170,3 +170,17 @@ def test_network_ranks_sort_as_people_count():
 
 def test_slurms_durations():
     assert list(map(parse_duration, ("0:59", "1:02:03", "2-00:00:01", "UNLIMITED"))) == [59, 3723, 172801, float("inf")]
+
+
+@given(NODES, NEEDS, NEEDS, st.booleans(), st.integers(1, 5))
+def test_a_teacher_gets_gpus_of_its_own_whenever_enough_are_left(nodes, trainer, generator, colocated, teachers):
+    request = Request(trainer, trainer if colocated else generator, colocated, teacher=teachers)
+    if sum(node.slots for node in nodes) < request.slots:
+        with pytest.raises(Shortage, match=f"{teachers} to run the teacher"):
+            place(nodes, request)
+        return
+    placement = place(nodes, request)
+    taken = {*placement.trainer, *placement.generator, *placement.teacher}
+    assert (len(taken), len(placement.teacher)) == (request.slots, teachers)
+    # The run holds a node's first GPUs, as many as it has ranks there.
+    assert all(slot.gpu < sum(other.node == slot.node for other in taken) for slot in taken)
