@@ -2,7 +2,6 @@
 
 import pytest
 
-from grpo.algorithm.settings import PRESETS
 from grpo.errors import BadInput, RewardFailed
 from tests.flows.test_resume import interrupt
 from tests.support.needs import long
@@ -55,7 +54,7 @@ def test_the_rewards_of_trl_train(project, inline):
     assert line["grad_norm"] > 0
 
 
-@pytest.mark.parametrize("name", [name if name in ("dapo", "gspo") else long(name) for name in PRESETS])
+@pytest.mark.parametrize("name", ["dapo", "gspo", *map(long, ("grpo", "dr_grpo", "cispo", "rloo"))])
 def test_each_preset_raises_the_reward(project, inline, name):
     settings = ("steps=15", "optimizer.lr=5e-3", "rollout.prompts=4", "checkpoint.every=15", "data.eval=null")
     project.flow(*settings, f"algorithm={{name: {name}, updates: 2}}")
