@@ -129,8 +129,10 @@ def write_dcp_share(tensors: Mapping[str, torch.Tensor], folder: Path, rank: int
     try:
         dcp.save(dict(tensors), storage_writer=writer, no_dist=True)
     except CheckpointException as error:
-        raise _first_failure(error)  # noqa: B904 (its own chain of causes holds the errno)
-    return [file.rename(folder / _share_name(file.name, rank)) for file in own.glob("*.distcp")]
+        failure = _first_failure(error)
+    else:
+        return [file.rename(folder / _share_name(file.name, rank)) for file in own.glob("*.distcp")]
+    raise failure  # Raised in the handler, it would lose its own context, which is the error that names a full disk.
 
 
 def join_dcp(folder: Path, ranks: int) -> None:

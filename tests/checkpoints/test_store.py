@@ -1,5 +1,6 @@
 import json
 import random
+import resource
 
 import pytest
 import torch
@@ -8,11 +9,12 @@ from hypothesis import strategies as st
 
 from checkpoints.lines import JsonLines
 from checkpoints.retention import steps_to_keep
+from checkpoints.saving import Snapshot, write_share
 from checkpoints.store import _seal, verify_checkpoint
 from gpu.trainers.fsdp import FsdpTrainer
 from grpo.algorithm.evaluations import Evaluation
 from grpo.config.recipe import Checkpoint
-from grpo.errors import BadInput, Damaged
+from grpo.errors import BadInput, Damaged, StorageFailed
 from tests.support.needs import DEVICES
 from tests.support.parts import plan_for, trained_checkpoint
 
@@ -72,3 +74,14 @@ def test_half_a_line_is_not_read_and_not_built_on(tmp_path):
     assert lines.read() == [{"step": 1}]
     lines.append({"step": 2})
     assert lines.read() == [{"step": 1}, {"step": 2}]
+
+
+@pytest.mark.parametrize("room", [100, 3000, 50_000, 200_000])
+def test_a_save_that_runs_out_of_room_says_so_wherever_in_a_file_that_happens(tmp_path, room):
+    tensors, limits = {"a": torch.ones(10), "b": torch.ones(100_000)}, resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        with pytest.raises(StorageFailed, match="File too large"):
+            write_share(Snapshot(tensors, tensors), tmp_path / "scratch", 0)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
