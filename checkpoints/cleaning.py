@@ -36,6 +36,8 @@ def dispensable(run: RunFolder, *, keeps_last: bool) -> Iterator[Dispensable]:
     record, store = run.require_record(), run.checkpoints
     if run.aside.is_dir():
         yield Dispensable(run.aside, "files that the run found damaged or out of date")
+    if run.viewer.is_dir():
+        yield Dispensable(run.viewer, "the viewer, which `grpoflow view` writes again")
     recipe, steps = record.recipe, store.steps()
     is_done = record.state == "completed" and recipe.publish.enabled and not keeps_last
     published = _published_step(run) if is_done else None

@@ -2,7 +2,12 @@
 
 from checkpoints.lines import Line
 
-_NEEDED_BY_KIND = {"fault": ("stage", "step"), "warning": ("step",), "changed": ("key", "step")}
+_NEEDED_BY_KIND = {
+    "fault": ("stage", "step"),
+    "warning": ("step",),
+    "changed": ("key", "step"),
+    "recovered": ("seconds",),
+}
 
 
 def flaw_in_metrics(line: Line) -> str | None:

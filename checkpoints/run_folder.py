@@ -128,6 +128,7 @@ class RunFolder:
         self.aside = path / "set-aside"
         self.solved = SolvedLog(path)
         self.report = path / "report.html"
+        self.viewer = path / "viewer"
         self.metrics = JsonLines(path / METRICS, flaw_in_metrics)
         self.events = JsonLines(path / "events.jsonl", flaw_in_event)
         self.rollouts = Journal(path / "rollouts")

@@ -9,6 +9,7 @@ from grpo.clock import awake
 from grpo.config.recipe import Recipe
 from grpo.config.redaction import scrubbed
 from grpo.errors import TimeLimit
+from grpo.units import duration
 
 
 class RunLog:
@@ -20,11 +21,21 @@ class RunLog:
         self.first_failed_worker: WorkerRecord | None = None
         """In the stage under way. Those that fail after it often do so only because it did."""
         self.on_warning: Callable[[str], object] = print
+        self.on_news: Callable[[str], object] = print
         self._measured: Line = {}
+        self._faulted_at: float | None = None
         self._step_began, self._warned = awake(), set[str]()
 
     def begin_stage(self, stage: str, step: int | None) -> None:
         self.stage, self.step, self.first_failed_worker = stage, step, None
+        self._faulted_at = None
+
+    def end_stage(self) -> None:
+        """Notes what the stage's faults have cost: the waits, the new workers, and the work that was done again."""
+        if self._faulted_at is not None:
+            seconds, self._faulted_at = awake() - self._faulted_at, None
+            message = f"`{self.stage}` has finished {duration(seconds)} after its first fault."
+            self.note("recovered", message, stage=self.stage, step=self.step, seconds=round(seconds, 1))
 
     def update(self, **fields: Any) -> None:
         record = self.record.model_copy(update=fields)
@@ -36,10 +47,16 @@ class RunLog:
 
     def note_fault(self, fault: Exception) -> None:
         """Once, although a worker's death fails all its calls."""
+        self._faulted_at = self._faulted_at or awake()
         if not getattr(fault, "is_noted", False):
             vars(fault)["is_noted"] = True
             event = "time limit" if isinstance(fault, TimeLimit) else "fault"
             self.note(event, str(fault).partition("\n")[0], stage=self.stage, step=self.step)
+
+    def tell(self, event: str, message: str, **details: Any) -> None:
+        """An event that also gets a line in the run's log."""
+        self.note(event, message, **details)
+        self.on_news(message)
 
     def warn(self, message: str) -> None:
         """It shows in the Prefect UI, the terminal, `grpoflow status` and the report."""

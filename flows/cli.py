@@ -108,6 +108,9 @@ def _parser() -> argparse.ArgumentParser:
     sub = command("status", "Show where a run stands and why it stopped, or compare several.")
     sub.add_argument("runs", metavar="RUN", type=Path, nargs="+", help="a run folder")
 
+    sub = command("view", "Write a page for reading samples and comparing curves, which opens offline.")
+    sub.add_argument("runs", metavar="RUN", type=Path, nargs="+", help="a run folder; the page goes into the first")
+
     samples = command("samples", "Show a step's prompts, completions and rewards.")
     rescore = command("rescore", "Run the rewards here on a step's saved samples, and show the scores that differ.")
     for sub, groups in ((samples, 4), (rescore, None)):

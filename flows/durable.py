@@ -5,6 +5,7 @@ place of the result. Here it gets a time limit, and the caller gets what the fun
 """
 
 import functools
+import logging
 import signal
 import threading
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from prefect import Flow
 from prefect.exceptions import TerminationSignal
 from prefect.states import Cancelled
 
-from grpo.errors import RunCancelled
+from grpo.errors import BadInput, NightFailed, RunCancelled
 from tasks.signals import raise_any_signal_behind
 
 _SECONDS_AFTER_A_SIGNAL = 8
@@ -77,6 +78,8 @@ def _recorded(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def recorded(*arguments: Any, **keywords: Any) -> Any:
         ending = _CALLERS.get() or _Ending(_SECONDS_OTHERWISE)
+        for name in ("prefect.flow_runs", "prefect.task_runs"):
+            logging.getLogger(name).addFilter(_is_worth_logging)
         try:
             ending.outcome.set_result(function(*arguments, **keywords))
         except BaseException as error:
@@ -87,3 +90,8 @@ def _recorded(function: Callable[..., Any]) -> Callable[..., Any]:
         return ending.outcome.result()
 
     return recorded
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """The state that the flow ends in has the message of these. Their tracebacks would only bury it."""
+    return not (record.exc_info and isinstance(record.exc_info[1], BadInput | NightFailed))

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from contextlib import chdir
+from contextlib import chdir, suppress
 from functools import partial
 from pathlib import Path
 
@@ -66,7 +66,8 @@ def _night(history: History, again: bool) -> Night:
 def _result(file: SuiteFile, history: History, night: Night, case: str) -> Result:
     earlier = night.result(case)
     if not (earlier and earlier.verdict == "passed"):
-        run_case(file, history, night, case, _train)
+        with suppress(NightFailed):  # The other cases go on, and the night fails at its end.
+            run_case(file, history, night, case, _train)
     result = night.result(case)
     assert result
     get_run_logger().info("%s", in_words(result))

@@ -19,6 +19,8 @@ from grpo.units import duration
 
 _POLL_SECONDS = 0.5
 _RECENT_STEPS = 10
+_ENDINGS = ("failed", "cancelled", "paused")
+"""The command itself says why the run has stopped."""
 
 
 @contextmanager
@@ -54,21 +56,38 @@ def showing_progress(folder: RunFolder, steps: int, terminal: TextIO) -> Iterato
 
 class _Watcher:
     def __init__(self, folder: RunFolder, steps: int, bar: Progress) -> None:
-        self._steps, self._bar = steps, bar
+        self._folder, self._steps, self._bar = folder, steps, bar
+        self._is_starting, self._told = True, set[str]()
         self._metrics, self._events = _Tail(folder.metrics), _Tail(folder.events)
         self._task = bar.add_task("starting workers", total=steps, completed=self._step())
 
     def look(self) -> None:
         with suppress(OSError, PermanentError):  # The run itself will report a folder that cannot be read.
-            for event in self._events.new_lines():
+            self._tell_how_it_starts()
+            for event in (event for event in self._events.new_lines() if event["event"] not in _ENDINGS):
                 prefix = f"`{event['stage']}` had a fault: " if event["event"] == "fault" else ""
                 self._bar.console.print(printable(prefix + event["message"]))
             if new := self._metrics.new_lines():
                 self._show(new)
 
+    def _tell_how_it_starts(self) -> None:
+        """On a slow machine, minutes can pass before the first step."""
+        if not self._is_starting or (record := self._folder.read_record()) is None or record.state != "running":
+            return
+        if self._folder.rollouts.steps_with_commits() and record.workers:
+            phase = f"Working on step {record.step + 1}."
+        elif self._folder.evaluations.steps_with_commits() and record.workers:
+            phase = "Evaluating the model."
+        else:
+            phase = "Loading the model." if record.workers else "Starting the workers."
+        if phase not in self._told:
+            self._told.add(phase)
+            self._bar.console.print(phase)
+
     def _show(self, new: list[Line]) -> None:
         for one in (Evaluation.of_line(line) for line in new if "eval/series" in line):
             self._bar.console.print(f"step {one.step}/{self._steps}  {one.name} {one.measure} {one.result}")
+        self._is_starting &= not new[-1]["step"]
         trained = [line for line in self._metrics.recent if progress_in_words(line)]
         if not trained:
             self._bar.update(self._task, description="first step")

@@ -3,6 +3,7 @@
 from functools import partial
 from pathlib import Path
 
+from prefect import get_run_logger
 from prefect.artifacts import create_markdown_artifact
 
 from checkpoints.run_folder import Publication
@@ -60,6 +61,11 @@ def publish(
     choice = "best" if metric else None if checkpoint is None else str(checkpoint)
     publication: Publication = retryable(publish_folder, Recovery())(
         workdir / Path(path).expanduser(), place or None, choice, given
+    )
+    for remark in publication.remarks:
+        get_run_logger().warning("%s", remark)
+    get_run_logger().info(
+        "Published %s to %s.", f"step {publication.step}" if publication.step else "the model", publication.to
     )
     link = links_to([publication])
     tolerantly("An artifact", lambda: create_markdown_artifact(link.data, description=link.description))

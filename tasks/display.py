@@ -8,7 +8,8 @@ from typing import Self
 from prefect import get_run_logger
 
 from checkpoints.report.page import write_report
-from tasks.artifacts import artifacts_of, links_to
+from grpo.errors import Paused, RunCancelled
+from tasks.artifacts import artifacts_of, links_to, progress_of
 from tasks.run import Run
 from tasks.server_link import ServerLink
 from tasks.trackers.following import Followers
@@ -16,6 +17,7 @@ from tasks.trackers.following import Followers
 _REFRESH_SECONDS = 15
 _LARGEST_SHARE = 0.02
 _LAST_ARTIFACTS_SECONDS = 15
+_SECONDS_AFTER_A_SIGNAL = 2
 
 
 class Display:
@@ -36,9 +38,15 @@ class Display:
         is_interrupt = error is not None and not isinstance(error, Exception)
         if not is_interrupt:
             self._draw()
+        if error is not None:
+            is_cancelled = is_interrupt or isinstance(error, RunCancelled)
+            ending = "paused" if isinstance(error, Paused) else "cancelled" if is_cancelled else "failed"
+            self._server.show([progress_of(self._run, ending)])
         if error is None and (publications := self._run.log.record.publications):
             self._server.show([links_to(publications)])
-        self._server.close(0 if is_interrupt else _LAST_ARTIFACTS_SECONDS)
+        self._server.close(
+            _SECONDS_AFTER_A_SIGNAL if is_interrupt else _LAST_ARTIFACTS_SECONDS, is_hurried=is_interrupt
+        )
         tolerantly("The list of events", self._server.report_outages)
 
     def refresh(self) -> None:

@@ -4,10 +4,13 @@ import base64
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from uuid import UUID
 
-from prefect import get_run_logger, task
+from prefect import get_client, get_run_logger, task
 from prefect.artifacts import create_image_artifact, create_table_artifact
 from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterFlowRunId
+from prefect.runtime import flow_run
 
 from checkpoints.files import remove_folder, write_whole
 from checkpoints.nightly import judge
@@ -19,7 +22,7 @@ from checkpoints.report.charts import chart
 from grpo.clock import awake
 from grpo.config.recipe_files import dump_recipe
 from grpo.config.suite import SuiteFile
-from grpo.errors import Paused
+from grpo.errors import NightFailed, Paused
 from grpo.units import duration
 from tasks.artifacts import as_text
 
@@ -29,7 +32,10 @@ _NIGHTS_DRAWN = 60
 # A task, because on a retry Prefect would match a child flow that is called directly to an earlier one by its turn.
 @task(task_run_name="case {name}", cache_policy=NO_CACHE, persist_result=False)
 def run_case(file: SuiteFile, history: History, night: Night, name: str, train: Callable[[str, Path], None]) -> None:
-    """Records a result, however the run ends. `train` takes the case's name and a recipe file."""
+    """Records a result, however the run ends, and then fails unless the case has passed, so that the UI shows it red.
+
+    `train` takes the case's name and a recipe file.
+    """
     case, attempt = next(case for case in file.suite.cases if case.name == name), night.next_attempt(name)
     run, earlier = night.run(name, attempt), history.before(night, name, partial(get_run_logger().warning, "%s"))
     good = [result for result in earlier if result.verdict == "passed"]
@@ -64,6 +70,8 @@ def run_case(file: SuiteFile, history: History, night: Night, name: str, train: 
         _prune(Night(history.path / other.night), other)
     if pause:  # The job that the night runs in is ending.
         raise pause
+    if result.verdict != "passed":
+        raise NightFailed(f"{name}: {verdict_of(result)}. {details(result)[0]}")
 
 
 def _prune(night: Night, result: Result) -> None:
@@ -74,6 +82,12 @@ def _prune(night: Night, result: Result) -> None:
 
 
 def show_night(history: History, night: Night, results: Sequence[Result]) -> None:
+    """In place of what an earlier attempt of this flow run has shown."""
+    with get_client(sync_client=True) as client:
+        ours = ArtifactFilter(flow_run_id=ArtifactFilterFlowRunId(any_=[UUID(flow_run.id)]))
+        while earlier := client.read_artifacts(artifact_filter=ours):
+            for artifact in earlier:
+                client.delete_artifact(artifact.id)
     rows = [
         {
             "case": as_text(result.case),

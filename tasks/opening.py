@@ -8,7 +8,7 @@ from pathlib import Path
 from prefect import get_run_logger
 
 from checkpoints.inputs import Inputs, input_warnings
-from checkpoints.run_folder import RunFolder, RunRecord
+from checkpoints.run_folder import RunFolder, RunRecord, State
 from checkpoints.space import require_room_for_temporary_files
 from gpu.preflight.preflight import preflight, survey
 from grpo.config.recipe import Recipe
@@ -30,6 +30,7 @@ def open_run(recipe: Recipe, workdir: Path) -> Iterator[Run]:
         inputs, earlier = retryable(check, recipe.recovery)(recipe, workdir)
         run = Run(inputs, folder, earlier, partial(survey, inputs))
         run.log.on_warning = lambda message: get_run_logger().warning("%s", message)
+        run.log.on_news = lambda message: get_run_logger().info("%s", message)
         try:
             resume(run)
             yield run
@@ -68,6 +69,16 @@ def resume(run: Run) -> None:
         known = {event["message"] for event in run.folder.events.read()}
         for warning in (warning for warning in input_warnings(run.inputs, run.survey) if warning not in known):
             run.log.warn(warning)
+        _tell_what_is_reused(run)
+
+
+def _tell_what_is_reused(run: Run) -> None:
+    for step in (step for step in run.folder.rollouts.steps() if step > run.log.record.step):
+        if entry := run.rollouts.entry(step):
+            scored = len(entry.groups) - len(run.rollouts.unscored(step))
+            run.log.tell(
+                "reused", f"Step {step} keeps {len(entry.groups)} generated group(s), {scored} of them scored."
+            )
 
 
 def _complete(run: Run) -> None:
@@ -80,8 +91,9 @@ def _place(run: Run) -> str:
     return f"`{run.log.stage}`" + ("" if run.log.step is None else f" at step {run.log.step}")
 
 
-def _record_stop(run: Run, **fields: object) -> None:
+def _record_stop(run: Run, *, state: State, cause: str, **fields: object) -> None:
     # A full disk must not hide the cause, which is most likely that very disk.
     with suppress(StorageFailed):
         if run.log.record.state != "completed":
-            run.log.update(workers=[], **fields)
+            run.log.update(workers=[], state=state, cause=cause, **fields)
+            run.log.note(state, cause.partition("\n")[0], stage=run.log.stage, step=run.log.step)

@@ -108,11 +108,16 @@ class Recovery:
             self._manager.drop(trainers)
         held = self._start_trainers()
         self._policy.put_engines_to_sleep()
+        began = awake()
         for step in range(held + 1, version + 1):
             replayed = self._apply(step)
             run.log.fill_in(step, {name: value for name, value in replayed.items() if not name.startswith("time/")})
             if run.schedule.checkpoints_at(step) and not run.rollouts.are_needed_ahead(step):
                 self.begin_save(step)
+        if held < version:
+            steps = f"step {version}" if version == held + 1 else f"steps {held + 1} to {version}"
+            message = f"Trained {steps} again, on the rollouts and scores in the journal."
+            run.log.tell("replayed", message, seconds=round(awake() - began, 1))
 
     def _apply(self, step: int) -> dict[str, float]:
         run, policy = self._run, self._policy

@@ -41,14 +41,15 @@ class ServerLink:
     def show(self, artifacts: list[Artifact]) -> None:
         """Each is made once and then updated, so a long run or a retry does not pile them up."""
         for artifact in artifacts:
-            self._unsent[_subject(artifact.description)] = artifact
+            self._unsent[_subject(artifact.type, artifact.description)] = artifact
         self._has_news.set()
 
-    def close(self, seconds: float) -> None:
+    def close(self, seconds: float, *, is_hurried: bool = False) -> None:
+        """A server that is too slow for a hurried end does not count as down."""
         self._is_closing = True
         self._has_news.set()
         self._thread.join(seconds)
-        if self._is_down or (seconds and self._thread.is_alive()):
+        if self._is_down or (self._thread.is_alive() and not is_hurried):
             self._outages.append((self._answered_at, self._run.log.record.step))
 
     def report_outages(self) -> None:
@@ -84,7 +85,8 @@ class ServerLink:
             self._run.cancellation.set()
         if self._ids is None:
             ours = ArtifactFilter(flow_run_id=ArtifactFilterFlowRunId(any_=[self._flow_run.id]))
-            self._ids = {_subject(found.description): found.id for found in client.read_artifacts(artifact_filter=ours)}
+            found = client.read_artifacts(artifact_filter=ours)
+            self._ids = {_subject(one.type, one.description): one.id for one in found}
         for subject in list(self._unsent):
             artifact = self._unsent.pop(subject)
             try:
@@ -94,7 +96,7 @@ class ServerLink:
                 raise
 
     def _send(self, client: SyncPrefectClient, ids: dict[str, UUID], artifact: Artifact) -> None:
-        if (subject := _subject(artifact.description)) in ids:
+        if (subject := _subject(artifact.type, artifact.description)) in ids:
             client.update_artifact(ids[subject], ArtifactUpdate(data=artifact.data, description=artifact.description))
         else:
             ids[subject] = client.create_artifact(
@@ -102,5 +104,6 @@ class ServerLink:
             ).id
 
 
-def _subject(description: str | None) -> str:
-    return (description or "").partition(" ")[0]
+def _subject(kind: str | None, description: str | None) -> str:
+    """An update cannot change an artifact's type."""
+    return f"{kind} {(description or '').partition(' ')[0]}"

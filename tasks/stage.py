@@ -59,6 +59,7 @@ def stage(function: Callable[Concatenate[Run, Arguments], Result]) -> Callable[C
     def run_as_task(run: Run, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         run.log.begin_stage(function.__name__, cast(int | None, kwargs.get("step")))
         result: Result = retryable(attempt, run.recipe.recovery)(run, *args, **kwargs)
+        run.log.end_stage()
         return result
 
     return run_as_task

@@ -3,8 +3,8 @@
 from prefect import get_run_logger
 
 from grpo.algorithm.evaluation_metrics import evaluation_metrics
-from grpo.algorithm.evaluations import conditions
-from grpo.algorithm.metrics import stall_warning
+from grpo.algorithm.evaluations import conditions, step_in_words
+from grpo.algorithm.metrics import has_learned_its_task, stall_warning
 from grpo.clock import awake
 from grpo.errors import BadInput, some_of
 from tasks.run import Run
@@ -87,9 +87,9 @@ def evaluate(run: Run, workers: Workers, *, step: int) -> None:
 @stage
 def commit(run: Run, workers: Workers, *, step: int) -> None:
     """Writes the step's metrics. The last step also waits for its checkpoint."""
-    needs_spread = not (run.recipe.teacher or run.recipe.algorithm.advantage)
-    if run.log.finish_step(step) and needs_spread and (warning := stall_warning(run.log.metrics)):
-        run.log.warn(warning)
+    if run.log.finish_step(step):
+        get_run_logger().info("%s", step_in_words(run.log.metrics[-1], run.recipe.steps))
+        _remark_on_a_stall(run)
     workers.saves.add_results(step)
     run.require_gates_to_hold()
     workers.compactions.clean_up()
@@ -99,6 +99,17 @@ def commit(run: Run, workers: Workers, *, step: int) -> None:
         workers.compactions.finish()
         run.folder.rollouts.backlog.remove()
     workers.saves.finish(wait=is_last)
+
+
+def _remark_on_a_stall(run: Run) -> None:
+    lines, recipe = run.log.metrics, run.recipe
+    if recipe.teacher or recipe.algorithm.advantage or not (warning := stall_warning(lines)):
+        return
+    if not has_learned_its_task(lines, recipe):
+        run.log.warn(warning)
+    elif not any(event["event"] == "solved" for event in run.folder.events.read()):
+        message = "The model now solves every prompt that it is given. To teach it more, it needs harder ones."
+        run.log.tell("solved", message, step=lines[-1]["step"])
 
 
 def _generate_ahead(run: Run, workers: Workers, step: int) -> None:

@@ -55,7 +55,10 @@ def from_run(run: RunFolder, checkpoint: str, *, adapter: bool = False, metric: 
         raise Damaged(" ".join(damage)) if damage else BadInput(no_such_checkpoint(run, checkpoint))
     folder = run.checkpoints.path(step)
     model = from_checkpoint(folder, _as_its_run_knows(read_manifest(folder), run), adapter=adapter)
-    return replace(model, remarks=[f"{error} It was passed over for step {step}." for error in damage])
+    remarks = [f"{error} It was passed over for step {step}." for error in damage]
+    if checkpoint == "last" and not damage and (reached := run.require_record().step) > step:
+        remarks.append(f"The run has reached step {reached}, but its newest checkpoint is of step {step}.")
+    return replace(model, remarks=remarks)
 
 
 def _as_its_run_knows(manifest: Manifest, run: RunFolder | None) -> Manifest:

@@ -94,10 +94,12 @@ def _ticks(low: float, high: float, least: float = 0) -> list[float]:
 
 
 def _points(metrics: list[Line], key: str) -> np.ndarray:
-    """Rows of (step, value). In a long run, neighbouring points are averaged."""
+    """Rows of (step, value). In a long run, each stretch keeps its lowest and its highest point."""
     pairs = [(line["step"], line[key]) for line in metrics if line.get(key) is not None]
     points = np.array(pairs, float).reshape(-1, 2)
     points = points[np.isfinite(points[:, 1])]
     if len(points) <= _MOST_POINTS:
         return points
-    return np.array([piece.mean(0) for piece in np.array_split(points, _MOST_POINTS)])
+    stretches = np.array_split(np.arange(len(points)), _MOST_POINTS // 2)
+    extremes = (at[pick(points[at, 1])] for at in stretches for pick in (np.argmin, np.argmax))
+    return points[sorted({0, *extremes, len(points) - 1})]

@@ -1,7 +1,6 @@
 """report.html: curves, stage times, recoveries and samples in one file that needs no network and runs no script."""
 
 import functools
-from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -10,23 +9,20 @@ from jinja2 import Environment, StrictUndefined, Template
 
 from checkpoints.files import write_whole
 from checkpoints.history import breaks_in, evaluations_of
-from checkpoints.journal.entry import StoredGroup
-from checkpoints.journal.journal import Journal
 from checkpoints.lines import Line
 from checkpoints.report.charts import COLOURS, chart, reward_chart
+from checkpoints.report.samples import latest_extremes, set_views, shortened
 from checkpoints.run_folder import RunFolder, RunRecord
 from grpo.algorithm.evaluations import Evaluation, comparable, training_reward_in_words
 from grpo.algorithm.results_table import results_table
-from grpo.algorithm.rollouts import Completion, Group
 from grpo.config.recipe import Recipe
 from grpo.config.recipe_files import dump_recipe
 from grpo.config.redaction import redacted
-from grpo.errors import Damaged
 from grpo.units import duration
 
 _CHART_SIZE = (380, 220)
 _STAGES = ("generate", "score", "teach", "train", "refit", "checkpoint")
-_SAMPLES, _SETS, _EVENTS, _CHARACTERS = 3, 20, 200, 4000
+_EVENTS = 200
 _CHARTS = {
     "Completion length, in tokens": {"length/mean": "mean", "length/max": "longest"},
     "Shares": {"no_spread": "groups without spread", "truncated": "cut off", "unscored": "unscored"},
@@ -61,11 +57,15 @@ def write_report(folder: RunFolder, record: RunRecord, metrics: list[Line]) -> N
         charts=_charts(metrics, recipe, evaluations, breaks),
         results=next((results_table(one) for one in evaluations[-1:] if one.is_detailed or not recipe.steps), None),
         times=_times(metrics),
-        faults=sum(event["event"] == "fault" for event in events),
+        faults=sum(event["event"] in ("fault", "failed") for event in events),
+        lost=sum(event["seconds"] for event in events if event["event"] == "recovered"),
         warnings=[event for event in events if event["event"] == "warning"][-3:],
-        events=events[-_EVENTS:],
+        events=_with_waits(events)[-_EVENTS:],
         earlier_events=max(len(events) - _EVENTS, 0),
-        samples=[*_samples("Training", folder.rollouts), *_samples("Evaluation", folder.evaluations)],
+        samples={
+            "Training": latest_extremes(folder.rollouts, set_views(recipe, "train")),
+            "Evaluation": latest_extremes(folder.evaluations, set_views(recipe, "eval")),
+        },
         settings=dump_recipe(redacted(recipe.model_dump())),
     )
     write_whole(folder.report, page.encode(errors="backslashreplace").decode())
@@ -74,7 +74,7 @@ def write_report(folder: RunFolder, record: RunRecord, metrics: list[Line]) -> N
 @functools.cache
 def _template() -> Template:
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"duration": duration, "shortened": _shortened}
+    environment.filters |= {"duration": duration, "shortened": shortened}
     return environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
 
 
@@ -113,41 +113,14 @@ def _times(metrics: list[Line]) -> list[dict[str, Any]]:
     ]
 
 
-def _samples(title: str, journal: Journal) -> list[dict[str, Any]]:
-    """For each set, the best and the worst of the latest scored step, from different prompts where there are enough."""
-    for step in journal.steps()[:-3:-1]:
-        with suppress(Damaged):
-            entry, found = journal.entry(step), []
-            for name in (
-                sorted({one.set or "" for one in entry.summaries})[:_SETS] if entry and entry.stamp.scored else ()
-            ):
-                groups = [group for group in entry.groups if (group.summary.set or "") == name]  # type: ignore[union-attr]
-                if best := _extremes(journal, groups, 1):
-                    found.append(
-                        {
-                            "title": title,
-                            "set": name,
-                            "step": step,
-                            "Best": best,
-                            "Worst": _extremes(journal, groups, -1),
-                        }
-                    )
-            if found:
-                return found
-    return []
-
-
-def _extremes(journal: Journal, groups: list[StoredGroup], sign: int) -> list[tuple[float, Group, Completion]]:
-    """The best (`sign` 1) or worst (-1) completions. They are picked from summaries, so few groups are read."""
-    rewards = [[(sign * r, at) for at, r in enumerate(group.summary.rewards()) if r is not None] for group in groups]
-    tops = [(*max(own), group) for own, group in zip(rewards, groups, strict=True) if own]
-    chosen = sorted(tops, key=lambda top: -top[0])[:_SAMPLES]
-    read = journal.read_groups(group for _, _, group in chosen)
-    return [(sign * reward, group, group.completions[at]) for (reward, at, _), group in zip(chosen, read, strict=True)]
-
-
-def _shortened(text: str) -> str:
-    """Cuts out the middle, because the answer is at the end."""
-    if len(text) <= _CHARACTERS:
-        return text
-    return f"{text[: _CHARACTERS // 2]}\n[… {len(text) - _CHARACTERS:,} characters …]\n{text[-_CHARACTERS // 2 :]}"
+def _with_waits(events: list[Line]) -> list[Line]:
+    """A resume costs the time since the run stopped, where that is known. A killed run could not note it."""
+    found, stopped = [], None
+    for event in events:
+        if event["event"] in ("failed", "cancelled", "paused"):
+            stopped = datetime.fromisoformat(event["time"])
+        elif event["event"] == "resumed" and stopped:
+            event = event | {"seconds": (datetime.fromisoformat(event["time"]) - stopped).total_seconds()}
+            stopped = None
+        found.append(event)
+    return found

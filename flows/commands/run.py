@@ -17,7 +17,10 @@ def main(recipe: str, overrides: list[str]) -> None:
     folder = RunFolder(Path(settings.output))
     if folder.is_in_use():
         raise folder.in_use_error()
-    say(f"Run folder: {folder.path}")
+    say(
+        f"Run folder: {folder.path}",
+        "Checking the recipe, and fetching the model and the data if they are not here yet.",
+    )
     with PrefectSession() as prefect:
         with suppress(Unavailable):  # The flow asks again, with retries.
             preflight(settings, home_of(recipe, Path.cwd()))

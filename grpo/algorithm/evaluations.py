@@ -10,6 +10,7 @@ from grpo.config.recipe import Recipe
 from grpo.config.user_code import digest
 from grpo.data.settings import PROMPT_SETTINGS
 from grpo.rewards import built_in
+from grpo.units import duration
 
 
 class Evaluation(BaseModel):
@@ -82,6 +83,17 @@ def mean_in_words(mean: float | None, unscored: float, by_reward: Mapping[str, f
     shares = [f"{percent(1 - unscored)} scored"] * bool(unscored)
     shares += [f"{percent(1 - share)} scored by {label}" for label, share in by_reward.items() if share > unscored]
     return ("none" if mean is None else f"{mean:.3f}") + (f" ({', '.join(shares)})" if shares else "")
+
+
+def step_in_words(line: Mapping[str, Any], steps: int) -> str:
+    parts = ["skipped" if line.get("skipped") else progress_in_words(line)]
+    parts += [f"{line['length/mean']:.0f} tokens a completion"] if "length/mean" in line else []
+    parts += [f"{line['truncated']:.0%} cut off"] if line.get("truncated") else []
+    parts += [duration(line["time/step"])] if "time/step" in line else []
+    parts += [
+        f"{one.name} {one.measure} {one.result}" for one in map(Evaluation.of_line, [line] * ("eval/series" in line))
+    ]
+    return f"Step {line['step']} of {steps}: {', '.join(filter(None, parts))}"
 
 
 def progress_in_words(line: Mapping[str, Any]) -> str | None:

@@ -8,6 +8,7 @@ from typing import Any
 from grpo.algorithm.advantages import deviation
 from grpo.algorithm.batch import rounds_in
 from grpo.algorithm.summaries import EpisodeSummary, GroupSummary
+from grpo.config.recipe import Recipe
 
 _FLAT_STEPS = 3
 _REPEAT_STEPS = 50
@@ -124,3 +125,18 @@ def stall_warning(lines: Sequence[Mapping[str, Any]]) -> str | None:
         f"For {flat} steps no group has had rewards that differ, so there is nothing to learn from. "
         f"Likely reasons: {'; '.join(reasons)}. `grpoflow samples` shows the completions."
     )
+
+
+def has_learned_its_task(lines: Sequence[Mapping[str, Any]], recipe: Recipe) -> bool:
+    """Whether the latest step's rewards reach their pass marks, and some earlier step's were lower.
+
+    A score above both its mark and 1 is on a scale whose top is unknown, so the model may as well be stuck there.
+    """
+    last, reached = lines[-1], []
+    for one in recipe.sets_of("train"):
+        start = f"train/{one.id.name}/" if one.id.name else ""
+        if not start or f"{start}prompts" in last:
+            means = [(last.get(f"{start}reward/{label}"), mark) for label, mark in one.pass_marks.items()]
+            reached.append(bool(means) and all(m is not None and mark <= m <= max(mark, 1) for m, mark in means))
+    means_so_far = [line["reward/mean"] for line in lines if line.get("reward/mean") is not None]
+    return bool(reached) and all(reached) and min(means_so_far) < means_so_far[-1]

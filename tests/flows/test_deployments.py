@@ -16,6 +16,7 @@ from tests.support.project import REWARD, Project, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.ray]
 
+LONG_TEXT = "and so on " * 70 + "to the end"
 FAILS_AT_STEP_3 = """
 import json, pathlib
 
@@ -78,7 +79,7 @@ def test_the_scheduler_queues_the_coming_nights(deployed):
 def test_a_failed_reward_is_shown_in_the_ui_and_retry_completes_the_run(deployed, page):
     project, markup = deployed.project, "![x](/fetched) <img src=/fetched> **bold** &amp;"
     project.write_reward(FAILS_AT_STEP_3)
-    project.write_rows("train.jsonl", [{"prompt": f"{markup} {n}", "n": n} for n in range(5)])
+    project.write_rows("train.jsonl", [{"prompt": f"{markup} {n} {LONG_TEXT}", "n": n} for n in range(5)])
     run_id = deployed.run("grpo/train", recipe="recipe.yaml")
     assert "`score` at step 3 failed" in deployed.ended(run_id)["message"]
 
@@ -108,13 +109,17 @@ def test_a_failed_reward_is_shown_in_the_ui_and_retry_completes_the_run(deployed
     assert task_names(deployed, run_id).count("generate step 2") == 1
 
     artifacts = [artifact for artifact in deployed.of_run("artifacts", run_id) if artifact["type"]]
-    by_type = {artifact["type"]: artifact for artifact in artifacts}
-    assert sorted(artifact["type"] for artifact in artifacts) == ["image", "markdown", "progress", "table"]
-    assert (by_type["progress"]["data"], folder.model.as_uri() in by_type["markdown"]["data"]) == (100, True)
-    page.goto(f"{deployed.url}/artifacts/artifact/{by_type['table']['id']}")
-    expect(page.locator("table")).to_contain_text(markup)
-    assert page.locator("table img").count() == 0
-    page.goto(f"{deployed.url}/artifacts/artifact/{by_type['image']['id']}")
+    shown = {artifact["description"].split()[0]: artifact for artifact in artifacts}
+    assert sorted(artifact["type"] for artifact in artifacts) == ["image", "markdown", "markdown", "progress"]
+    assert shown["Step"]["data"] == 100
+    page.goto(f"{deployed.url}/artifacts/artifact/{shown['The']['id']}")
+    expect(page.locator("body")).to_contain_text(f"Step 4: {folder.model}")
+    page.goto(f"{deployed.url}/artifacts/artifact/{shown['Samples']['id']}")
+    prompt = page.locator("blockquote", has_text=markup).first
+    expect(prompt).to_contain_text(LONG_TEXT)
+    assert page.locator("blockquote img, blockquote strong").count() == 0
+    assert prompt.evaluate("text => text.scrollWidth <= text.clientWidth && text.clientWidth < innerWidth")
+    page.goto(f"{deployed.url}/artifacts/artifact/{next(a['id'] for a in artifacts if a['type'] == 'image')}")
     expect(page.locator('img[src^="data:image/svg"]').first).to_have_js_property("naturalWidth", 640)
 
 

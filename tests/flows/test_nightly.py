@@ -184,6 +184,7 @@ def test_on_postgresql_the_scheduler_starts_a_suite_with_four_verdicts_and_retry
         )
         deployed.retry(run)
         assert deployed.ended(run["id"], 600)["type"] == "COMPLETED"
+        assert [artifact["type"] for artifact in deployed.of_run("artifacts", run["id"])].count("table") == 1
         trained = deployed.run("grpo/train", recipe="recipe.yaml", overrides=SHORT)
         assert deployed.ended(trained)["type"] == "COMPLETED"
         assert deployed.ended(deployed.run("publish/checkpoint", path="run", to="out"))["type"] == "COMPLETED"

@@ -74,6 +74,11 @@ def test_a_released_run_is_shown_verified_and_published(released, grpoflow, monk
     assert f"{read_lines('run/metrics.jsonl')[step]['reward/mean']:.3f} at step {step}" in status
     assert words_in(max(Path("run/rollouts").iterdir())) <= words(grpoflow("samples", "run"))
     assert words_in(max(Path("run/evaluations").iterdir())) <= words(grpoflow("samples", "run", "--eval"))
+    assert "left out" not in grpoflow("view", "run")
+    shown = "".join(file.read_text() for file in Path("run/viewer/data").iterdir())
+    assert all(
+        json.dumps(text) in shown for text in pq.read_table("run/rollouts/step-000001.parquet")["prompt"].to_pylist()
+    )
     assert grpoflow("verify", "run").count("is whole") == 1 + (state == "completed")
     assert "match their hashes" in grpoflow("verify", "published")
 
@@ -107,6 +112,7 @@ def test_a_released_run_goes_on_to_the_same_end_and_pays_for_nothing_twice(relea
 
     events = read_lines("run/events.jsonl")[len(earlier_events) :]
     expected_events = [("resumed", None), *[("changed", "steps")] * is_extended]
+    events = [event for event in events if event["event"] not in ("reused", "replayed")]
     assert [(event["event"], event.get("key")) for event in events] == expected_events, events
     assert progress() == ("completed", 4)
 
