@@ -11,7 +11,7 @@ IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=worksteal
 # Without bytecode caches, every worker process takes many seconds longer to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install quickstart dev lint test test-fast test-long test-gpu newest test-newest nightly-newest dev-benchmark benchmark gpu-check
+.PHONY: install quickstart dev docs lint test test-fast test-long test-gpu newest test-newest nightly-newest dev-benchmark benchmark gpu-check
 
 install: $(UV)
 	$(SYNC) --no-default-groups $(if $(EXTRA),--extra $(EXTRA))
@@ -22,7 +22,10 @@ quickstart: install
 dev: $(UV)
 	$(SYNC) --all-extras
 
-lint: dev
+docs: dev
+	$(BIN)/mkdocs build
+
+lint: docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

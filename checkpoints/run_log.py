@@ -47,7 +47,8 @@ class RunLog:
 
     def note_fault(self, fault: Exception) -> None:
         """Once, although a worker's death fails all its calls."""
-        self._faulted_at = self._faulted_at or awake()
+        if not isinstance(fault, TimeLimit):
+            self._faulted_at = self._faulted_at or awake()
         if not getattr(fault, "is_noted", False):
             vars(fault)["is_noted"] = True
             event = "time limit" if isinstance(fault, TimeLimit) else "fault"

@@ -58,25 +58,29 @@ class _Watcher:
     def __init__(self, folder: RunFolder, steps: int, bar: Progress) -> None:
         self._folder, self._steps, self._bar = folder, steps, bar
         self._is_starting, self._told = True, set[str]()
+        self._earlier_record = folder.read_record()
+        """A run that was killed has left one that says that it is running."""
         self._metrics, self._events = _Tail(folder.metrics), _Tail(folder.events)
         self._task = bar.add_task("starting workers", total=steps, completed=self._step())
 
     def look(self) -> None:
         with suppress(OSError, PermanentError):  # The run itself will report a folder that cannot be read.
-            self._tell_how_it_starts()
             for event in (event for event in self._events.new_lines() if event["event"] not in _ENDINGS):
                 prefix = f"`{event['stage']}` had a fault: " if event["event"] == "fault" else ""
                 self._bar.console.print(printable(prefix + event["message"]))
             if new := self._metrics.new_lines():
                 self._show(new)
+            self._tell_how_it_starts()
 
     def _tell_how_it_starts(self) -> None:
         """On a slow machine, minutes can pass before the first step."""
-        if not self._is_starting or (record := self._folder.read_record()) is None or record.state != "running":
+        record = self._folder.read_record() if self._is_starting else None
+        if record is None or record == self._earlier_record or record.state != "running":
             return
-        if self._folder.rollouts.steps_with_commits() and record.workers:
-            phase = f"Working on step {record.step + 1}."
-        elif self._folder.evaluations.steps_with_commits() and record.workers:
+        is_new = bool(record.workers) and self._earlier_record is None  # Else the commits may be old ones.
+        if is_new and self._folder.rollouts.steps_with_commits():
+            phase, self._is_starting = "Training has begun.", False
+        elif is_new and self._folder.evaluations.steps_with_commits():
             phase = "Evaluating the model."
         else:
             phase = "Loading the model." if record.workers else "Starting the workers."

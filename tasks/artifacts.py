@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from checkpoints.base_model import as_code
 from checkpoints.history import breaks_in, evaluations_of
 from checkpoints.report.charts import reward_chart
-from checkpoints.report.samples import Sample, set_views, shortened
+from checkpoints.report.samples import Sample, SetViews, shortened
 from checkpoints.run_folder import Publication
 from grpo.algorithm.results_table import results_table
 from tasks.run import Run
@@ -39,7 +39,8 @@ def artifacts_of(run: Run) -> Iterator[Artifact]:
         yield Artifact("table", json.dumps(rows), f"Evaluation of step {evaluations[-1].step}")
     journal = run.folder.rollouts if steps else run.folder.evaluations
     if entry := journal.entry(step):
-        views, groups = set_views(run.recipe, "train" if steps else "eval"), entry.from_each_set(_SAMPLES)
+        views = SetViews(run.folder, run.recipe, "train" if steps else "eval").at(step)
+        groups = entry.from_each_set(_SAMPLES)
         samples = (_in_markdown(Sample.of(group, 0, views)) for group in journal.read_groups(groups))
         more = f"To read all of them, run {as_code(f'grpoflow view {shlex.quote(str(run.folder.path))}')}"
         yield Artifact("markdown", "\n\n".join([more, *samples]), f"Samples of step {step}")
@@ -61,7 +62,7 @@ def _in_markdown(sample: Sample) -> str:
         "Completion" + ", cut off" * completion.truncated: completion.transcript,
         "Reference answer": group.answer,
     }
-    title = f"Row {group.problem_index}" + (f" of {group.set}" if group.set else "")
+    title = f"Prompt {group.problem_index}" + (f" ({group.set})" if group.set else "")
     title += "" if total is None else f": reward {total:.4g}"
     parts = [f"---\n\n### {as_text(title)}", "\n".join(f"- {as_text(reason)}" for reason in sample.reasons)]
     return "\n\n".join(parts + [f"**{name}**\n\n{_quoted(text)}" for name, text in texts.items() if text is not None])

@@ -105,7 +105,8 @@ def _remark_on_a_stall(run: Run) -> None:
     lines, recipe = run.log.metrics, run.recipe
     if recipe.teacher or recipe.algorithm.advantage or not (warning := stall_warning(lines)):
         return
-    if not has_learned_its_task(lines, recipe):
+    entry = run.rollouts.entry(lines[-1]["step"])
+    if not has_learned_its_task(lines, entry.summaries if entry else [], recipe):
         run.log.warn(warning)
     elif not any(event["event"] == "solved" for event in run.folder.events.read()):
         message = "The model now solves every prompt that it is given. To teach it more, it needs harder ones."

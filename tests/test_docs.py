@@ -58,7 +58,7 @@ def test_the_table_of_families_is_current():
 
 def test_links_lead_somewhere_and_the_recipes_shown_load(tmp_path):
     recipes = 0
-    for page in (REPOSITORY / "README.md", *(REPOSITORY / "docs").glob("*.md")):
+    for page in (page for folder in (".", "docs", "examples") for page in (REPOSITORY / folder).glob("*.md")):
         text = page.read_text()
         for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
             assert (page.parent / target).exists(), f"{page.name}: {target}"

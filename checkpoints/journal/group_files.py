@@ -65,7 +65,7 @@ def read_entry(journal: Path, file: str, sha256: str | None = None) -> Entry:
     """Reads all of the file, and so finds any damage."""
     reader, groups, row = GroupReader(journal), [], 0
     with opened_parquet(journal / file) as opened:
-        stamp, ids = _stamp(opened, journal / file), opened.read(GroupId._fields, use_threads=False).to_pylist()
+        stamp, ids = stamp_in(opened, journal / file), opened.read(GroupId._fields, use_threads=False).to_pylist()
     for _, members in groupby(ids):
         location = Location(file, sha256, row, len(list(members)))
         groups.append(StoredGroup(summary_of(reader.read(location)), location))
@@ -99,7 +99,7 @@ class GroupReader:
                     raise Damaged(f"{path} is damaged: its SHA-256 is not the recorded one.")
                 sizes = (opened.metadata.row_group(at).num_rows for at in range(opened.num_row_groups))
                 starts = [*accumulate(sizes, initial=0)]
-                self._footers[location.file] = opened.metadata, starts, _stamp(opened, path).version
+                self._footers[location.file] = opened.metadata, starts, stamp_in(opened, path).version
         return self._footers[location.file]
 
 
@@ -118,7 +118,7 @@ def _write(
         sync(path)
 
 
-def _stamp(opened: pq.ParquetFile, path: Path) -> Stamp:
+def stamp_in(opened: pq.ParquetFile, path: Path) -> Stamp:
     stored = json.loads(opened.schema_arrow.metadata[_STAMP_KEY])
     require_known_format(stored["format"], path)
     return Stamp.of_stored(stored)

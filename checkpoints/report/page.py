@@ -11,7 +11,7 @@ from checkpoints.files import write_whole
 from checkpoints.history import breaks_in, evaluations_of
 from checkpoints.lines import Line
 from checkpoints.report.charts import COLOURS, chart, reward_chart
-from checkpoints.report.samples import latest_extremes, set_views, shortened
+from checkpoints.report.samples import SetViews, latest_extremes, shortened
 from checkpoints.run_folder import RunFolder, RunRecord
 from grpo.algorithm.evaluations import Evaluation, comparable, training_reward_in_words
 from grpo.algorithm.results_table import results_table
@@ -57,14 +57,15 @@ def write_report(folder: RunFolder, record: RunRecord, metrics: list[Line]) -> N
         charts=_charts(metrics, recipe, evaluations, breaks),
         results=next((results_table(one) for one in evaluations[-1:] if one.is_detailed or not recipe.steps), None),
         times=_times(metrics),
-        faults=sum(event["event"] in ("fault", "failed") for event in events),
+        faults=sum(event["event"] == "fault" for event in events),
+        failures=sum(event["event"] == "failed" for event in events),
         lost=sum(event["seconds"] for event in events if event["event"] == "recovered"),
         warnings=[event for event in events if event["event"] == "warning"][-3:],
         events=_with_waits(events)[-_EVENTS:],
         earlier_events=max(len(events) - _EVENTS, 0),
         samples={
-            "Training": latest_extremes(folder.rollouts, set_views(recipe, "train")),
-            "Evaluation": latest_extremes(folder.evaluations, set_views(recipe, "eval")),
+            "Training": latest_extremes(folder.rollouts, SetViews(folder, recipe, "train")),
+            "Evaluation": latest_extremes(folder.evaluations, SetViews(folder, recipe, "eval")),
         },
         settings=dump_recipe(redacted(recipe.model_dump())),
     )

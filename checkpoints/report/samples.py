@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from checkpoints.journal.entry import StoredGroup
 from checkpoints.journal.journal import Journal
+from checkpoints.lines import Line
+from checkpoints.run_folder import RunFolder
 from grpo.algorithm.rollouts import Completion, Group
 from grpo.config.recipe import Recipe
 from grpo.data.problems import Split
@@ -26,11 +28,27 @@ class SetView(NamedTuple):
         return None if prompt.startswith("system: ") else self.system_prompt
 
 
-def set_views(recipe: Recipe, split: Split) -> dict[str | None, SetView]:
-    return {
-        one.id.name: SetView(one.reading["system_prompt"], {reward.label: reward.weight for reward in one.rewards})
-        for one in recipe.sets_of(split)
-    }
+class SetViews:
+    """A run's sets, as they were at each step."""
+
+    def __init__(self, folder: RunFolder, recipe: Recipe, split: Split) -> None:
+        self._sets = recipe.sets_of(split)
+        changes = (event for event in folder.events.read() if event["event"] == "changed")
+        self._changed_after = max((event["step"] for event in changes if _may_change_the_prompt(event)), default=-1)
+
+    def at(self, step: int) -> dict[str | None, SetView]:
+        """A system prompt is left out for the steps that may have had another."""
+        return {
+            one.id.name: SetView(
+                one.reading["system_prompt"] if step > self._changed_after else None,
+                {reward.label: reward.weight for reward in one.rewards},
+            )
+            for one in self._sets
+        }
+
+
+def _may_change_the_prompt(change: Line) -> bool:
+    return change["key"].endswith("system_prompt") or change["key"] in ("data.train", "data.eval")
 
 
 class Sample(NamedTuple):
@@ -53,12 +71,12 @@ class Extremes(NamedTuple):
     """Each has a lower reward than any of the best. It is empty if all rewards are equal."""
 
 
-def latest_extremes(journal: Journal, views: dict[str | None, SetView]) -> list[Extremes]:
+def latest_extremes(journal: Journal, sets: SetViews) -> list[Extremes]:
     """For each set, of the latest scored step. They are picked from summaries, so few groups are read."""
     for step in journal.steps()[:-3:-1]:
         with suppress(Damaged):
             groups = entry.groups if (entry := journal.entry(step)) and entry.stamp.scored else []
-            found = []
+            found, views = [], sets.at(step)
             for name in [*views][:_SETS]:
                 best, worst = _picked([group for group in groups if group.summary.set == name])
                 kinds = (

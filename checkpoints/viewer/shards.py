@@ -11,13 +11,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from checkpoints.journal.group_files import opened_parquet
+from checkpoints.journal.group_files import opened_parquet, stamp_in
 from checkpoints.report.samples import SetView
 from grpo.algorithm.rollouts import Score
 from grpo.rewards.explaining import explained
 from grpo.rewards.reasoning import split_reply
 
 _TOKEN_COLUMNS = {"completion_ids": "<i4", "logprobs": "<f4", "loss_mask": "u1"}
+_UNSCORED = {"reasons": ["The run stopped before this was scored."]}
 _TEXT_COLUMNS = (
     *("step", "round", "slot", "set", "problem", "prompt", "answer", "completion"),
     *("reward", "truncated", "episode", "begins_in_reasoning"),
@@ -30,14 +31,14 @@ def shards_of(file: Path, views: dict[str | None, SetView]) -> tuple[list[dict[s
         wanted = [
             n for n in opened.schema_arrow.names if n in (*_TEXT_COLUMNS, *_TOKEN_COLUMNS) or n.startswith("reward/")
         ]
-        table = opened.read(wanted)
+        table, scored = opened.read(wanted), stamp_in(opened, file).scored
     tokens = {name: _flat(table[name]).astype(kind) for name, kind in _TOKEN_COLUMNS.items()}
     ends = np.cumsum(pc.list_value_length(table["completion_ids"]).to_numpy())
     sampled = np.diff(np.r_[0, np.r_[0, tokens["loss_mask"].cumsum()][ends]]).astype(int).tolist()
     rows = table.drop_columns([*_TOKEN_COLUMNS]).to_pylist()
     for row, start, end, count in zip(rows, [0, *ends.tolist()], ends.tolist(), sampled, strict=False):
         row |= {"span": [start, end], "length": count}
-    return [*_groups(rows, views)], {
+    return [*_groups(rows, views, scored)], {
         name: base64.b64encode(values.tobytes()).decode() for name, values in tokens.items()
     }
 
@@ -46,14 +47,14 @@ def _flat(column: pa.ChunkedArray) -> np.ndarray:
     return np.asarray(pc.list_flatten(column).to_numpy())
 
 
-def _groups(rows: list[dict[str, Any]], views: dict[str | None, SetView]) -> Iterator[dict[str, Any]]:
-    for _, members in groupby(rows, lambda row: (row["step"], row["round"], row["slot"])):
+def _groups(rows: list[dict[str, Any]], views: dict[str | None, SetView], scored: int) -> Iterator[dict[str, Any]]:
+    for at, (_, members) in enumerate(groupby(rows, lambda row: (row["step"], row["round"], row["slot"]))):
         first, *_ = own = list(members)
         view = views[first.get("set")]
         yield {
             **{key: first.get(key) for key in ("set", "problem", "prompt", "answer")},
             "system": view.system_prompt_of(first["prompt"]),
-            "completions": [_completion(row, view) for row in own],
+            "completions": [_completion(row, view) | ({} if at < scored else _UNSCORED) for row in own],
         }
 
 

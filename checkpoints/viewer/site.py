@@ -1,20 +1,21 @@
 """Writes the viewer's folder. A page on disk cannot fetch files, so the data is in scripts that each make one call."""
 
 import json
+import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
-
 from checkpoints.files import write_whole, writing_to
+from checkpoints.history import breaks_in, evaluations_of
 from checkpoints.journal.group_files import opened_parquet
 from checkpoints.journal.journal import Journal
 from checkpoints.report.charts import chart
-from checkpoints.report.samples import set_views
+from checkpoints.report.samples import SetViews
 from checkpoints.run_folder import RunFolder, RunRecord
 from checkpoints.versions import own_version
 from checkpoints.viewer.shards import shards_of
+from checkpoints.viewer.vocabulary import vocabulary_in
 from grpo.config.user_code import digest
 from grpo.data.problems import Split
 from grpo.errors import Damaged
@@ -46,8 +47,12 @@ def write_viewer(runs: Sequence[RunFolder], warn: Callable[[str], None]) -> Path
 def _steps(run: RunFolder, record: RunRecord, folder: Path, warn: Callable[[str], None]) -> Iterator[dict[str, Any]]:
     journals: dict[Split, Journal] = {"train": run.rollouts, "eval": run.evaluations}
     for split, journal in journals.items():
-        views = set_views(record.recipe, split)
-        for step in (step for step in journal.steps() if journal.path(step).exists()):
+        sets = SetViews(run, record.recipe, split)
+        for step in journal.steps():
+            if not journal.path(step).exists():
+                warn(f"Step {step} in {journal.folder} is not finished yet. `grpoflow samples` shows it.")
+                continue
+            views = sets.at(step)
             status = (file := journal.path(step)).stat()
             key = digest((record.id, split, step, status.st_size, status.st_mtime_ns, views, own_version()))
             try:
@@ -60,28 +65,28 @@ def _steps(run: RunFolder, record: RunRecord, folder: Path, warn: Callable[[str]
             except Damaged as damage:
                 warn(f"{damage} It is left out.")
                 continue
-            yield {"split": split, "step": step, "key": key, "problems": problems, "sets": [*filter(None, views)]}
+            yield {
+                **{"split": split, "step": step, "key": key, "problems": problems, "sets": [*filter(None, views)]},
+                "hasLogprobs": not (record.recipe.algorithm.is_supervised and split == "train"),
+            }
 
 
 def _vocabulary(run: RunFolder, record: RunRecord, folder: Path) -> str | None:
-    """The text of each id. None if the run has no tokenizer at hand, and the viewer then shows the ids."""
+    """The key of the file with each id's text. None if no tokenizer is at hand, and the viewer then shows the ids."""
     bases = (run.checkpoints.path(step) / "base" for step in run.checkpoints.steps())
     files = (place / "tokenizer.json" for place in (run.model, *bases, record.model.folder))
-    if (file := next(filter(Path.exists, files), None)) is None:
+    if (file := next((file for file in files if os.access(file, os.R_OK)), None)) is None:
         return None
     if not (folder / "data" / f"{(key := digest(record.model.fingerprint))}.js").exists():
-        tokenizer = Tokenizer.from_file(str(file))
-        # After another token, as some tokenizers drop the space at the start of a text.
-        before = tokenizer.encode("a", add_special_tokens=False).ids[-1:]
-        pairs = [[*before, at] for at in range(tokenizer.get_vocab_size())]
-        start = len(tokenizer.decode(before))
-        _write(folder, key, [text[start:] for text in tokenizer.decode_batch(pairs, skip_special_tokens=False)])
+        _write(folder, key, vocabulary_in(file))
     return key
 
 
 def _curves(runs: Sequence[RunFolder], names: Sequence[str]) -> dict[str, str]:
     """For each metric, a chart with a curve for each run."""
     metrics, curves = [run.metrics.read() for run in runs], {}
+    pairs = zip(runs, metrics, strict=True)
+    breaks = sorted({step for run, lines in pairs for step in breaks_in(run, evaluations_of(run, lines))})
     for key in dict.fromkeys(key for lines in metrics for line in lines for key in line if key != "step"):
         merged = [
             {"step": line["step"], str(at): line[key]}
@@ -89,7 +94,8 @@ def _curves(runs: Sequence[RunFolder], names: Sequence[str]) -> dict[str, str]:
             for line in lines
             if key in line
         ]
-        if picture := chart(merged, {str(at): name for at, name in enumerate(names)}, 520, 280):
+        cuts = breaks if "reward" in key or key.startswith("eval/") else []
+        if picture := chart(merged, {str(at): name for at, name in enumerate(names)}, 520, 280, cuts):
             curves[key] = picture
     return dict(sorted(curves.items(), key=lambda pair: (pair[0] not in ("reward/mean", "eval/reward"), pair[0])))
 

@@ -127,8 +127,11 @@ async function shadedTokens(completion, step, run) {
   file.arrays ??= [new Int32Array(bytes("completion_ids")), new Float32Array(bytes("logprobs")), new Uint8Array(bytes("loss_mask"))];
   const [ids, logprobs, mask] = file.arrays;
   const text = element("pre");
+  const decoder = new TextDecoder(); // A character can take several tokens, which are then given as bytes.
   for (let at = completion.span[0]; at < completion.span[1]; at++) {
-    const token = element(mask[at] ? "span.token" : "span.observed", vocabulary?.[ids[at]] ?? `[${ids[at]}]`);
+    const known = vocabulary?.[ids[at]] ?? `[${ids[at]}]`;
+    const piece = typeof known === "string" ? decoder.decode() + known : decoder.decode(Uint8Array.from(known), { stream: true });
+    const token = element(mask[at] ? "span.token" : "span.observed", piece);
     if (mask[at]) {
       token.style.background = `rgb(234 88 12 / ${Math.min(-logprobs[at] / 8, 0.7)})`;
       token.title = `${(100 * Math.exp(logprobs[at])).toPrecision(3)}%, log-probability ${logprobs[at].toFixed(2)}`;
@@ -150,7 +153,7 @@ function completionCard(completion, mean, step, { choice, run }) {
   const { reward, length, ending, reasons } = completion;
   const side = reward === null || Math.abs(reward - mean) < 1e-9 ? "" : reward > mean ? ".above" : ".below";
   const body = element("div.body", ...conversation(completion, choice.search));
-  if (choice.shade) comingIntoSight.observe(Object.assign(body, { drawTokens: () => shadedTokens(completion, step, run) }));
+  if (choice.shade && step.hasLogprobs) comingIntoSight.observe(Object.assign(body, { drawTokens: () => shadedTokens(completion, step, run) }));
   return element(
     `article.completion${side}`,
     element("b", reward === null ? reasons.length > 0 && "No reward " : `Reward ${Number(reward.toPrecision(4))} `),
@@ -174,10 +177,11 @@ function groupCard({ step, group, matching }, state) {
     "section.group",
     element(
       "header",
-      element("b", [`Step ${step.step}`, group.set, `row ${group.problem}`].filter(Boolean).join(", ")),
+      element("b", [`Step ${step.step}`, group.set, `prompt ${group.problem}`].filter(Boolean).join(", ")),
       rewards.length > 0 && element("span.faint", `mean reward ${Number(mean.toPrecision(4))}`),
       button("This prompt across steps", () => go({ run, split, shade, step: "all", problem: group.problem })),
       whole,
+      shade && !step.hasLogprobs && element("span.faint", "Given replies have no probabilities to shade by."),
     ),
     element("div.prompt", group.system && element("pre.faint", `system: ${group.system}`), element("pre", group.prompt)),
     group.answer !== null && element("pre.prompt.faint", `Reference: ${group.answer}`),

@@ -7,6 +7,8 @@ from typing import Any
 
 from grpo.algorithm.advantages import deviation
 from grpo.algorithm.batch import rounds_in
+from grpo.algorithm.estimates import passes
+from grpo.algorithm.rollouts import Score
 from grpo.algorithm.summaries import EpisodeSummary, GroupSummary
 from grpo.config.recipe import Recipe
 
@@ -127,16 +129,16 @@ def stall_warning(lines: Sequence[Mapping[str, Any]]) -> str | None:
     )
 
 
-def has_learned_its_task(lines: Sequence[Mapping[str, Any]], recipe: Recipe) -> bool:
-    """Whether the latest step's rewards reach their pass marks, and some earlier step's were lower.
+def has_learned_its_task(lines: Sequence[Mapping[str, Any]], groups: Sequence[GroupSummary], recipe: Recipe) -> bool:
+    """Whether all completions of the latest step, which are `groups`, pass, and some earlier step's reward was lower.
 
-    A score above both its mark and 1 is on a scale whose top is unknown, so the model may as well be stuck there.
+    A score above both its pass mark and 1 is on a scale whose top is unknown, so the model may as well be stuck there.
     """
-    last, reached = lines[-1], []
-    for one in recipe.sets_of("train"):
-        start = f"train/{one.id.name}/" if one.id.name else ""
-        if not start or f"{start}prompts" in last:
-            means = [(last.get(f"{start}reward/{label}"), mark) for label, mark in one.pass_marks.items()]
-            reached.append(bool(means) and all(m is not None and mark <= m <= max(mark, 1) for m, mark in means))
-    means_so_far = [line["reward/mean"] for line in lines if line.get("reward/mean") is not None]
-    return bool(reached) and all(reached) and min(means_so_far) < means_so_far[-1]
+    marks = {one.id.name: one.pass_marks for one in recipe.sets_of("train")}
+
+    def is_solved(score: Score, own: Mapping[str, float]) -> bool:
+        return passes(score, own) and all((score.parts[label] or 0) <= max(mark, 1) for label, mark in own.items())
+
+    means = [line["reward/mean"] for line in lines if line.get("reward/mean") is not None]
+    all_pass = all(marks[g.set] and is_solved(c.score, marks[g.set]) for g in groups for c in g.completions)
+    return bool(groups) and all_pass and min(means) < means[-1]

@@ -89,7 +89,7 @@ def require_usable_references(tree: object) -> None:
         if names_a_variable(text) and not may_hold_secrets(place):
             raise BadInput(
                 f"`{key}` cannot name an environment variable. "
-                "Only `cluster.env`, `track.mlflow.uri` and the `args` of rewards and the environment can."
+                "Only `cluster.env`, `track.mlflow.uri` and the `args` of rewards, the agent and the environment can."
             )
         return text
 

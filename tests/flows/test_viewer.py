@@ -8,7 +8,9 @@ import pytest
 from playwright.sync_api import expect
 
 from checkpoints.run_folder import RunFolder
+from grpo.errors import RewardFailed
 from tests.flows.test_lora_images_turns import turns
+from tests.flows.test_resume import interrupt
 from tests.flows.test_seeing import MARKUP
 from tests.support.browser import browser_page
 
@@ -77,7 +79,7 @@ def test_filters_find_what_the_journal_holds_and_text_stays_text(project, grpofl
 
         page.get_by_role("button", name="This prompt across steps").first.click()
         same = [group for group in groups if group.problem_index == groups[0].problem_index]
-        titles = [f"Step {group.id.step}, row {group.problem_index}" for group in same]
+        titles = [f"Step {group.id.step}, prompt {group.problem_index}" for group in same]
         expect(page.locator(".group > header > b")).to_have_text(titles)
 
         page.locator("[name=shade]").check()
@@ -109,15 +111,23 @@ def test_episodes_are_conversations_and_runs_are_laid_over_each_other(project, g
 
 
 def test_reasoning_is_folded_until_a_search_finds_something_in_it(project, grpoflow):
-    reply = {"role": "assistant", "content": "<think>Perhaps seven.</think>Eight."}
+    reply = {"role": "assistant", "content": "<think>Perhaps seven.</think>Eight, 八 🎲."}
     project.write_rows("train.jsonl", [{"messages": [{"role": "user", "content": f"{n}?"}, reply]} for n in range(5)])
-    project.flow("algorithm.name=sft", "rewards=[]", "data.eval=null", "steps=1", "publish.enabled=false")
+    project.write_rows("held.jsonl", [{"messages": [{"role": "user", "content": "And this?"}, reply]}])
+    project.flow(
+        "algorithm.name=sft", "rewards=[]", f"data.eval={project.path}/held.jsonl", "steps=1", "publish.enabled=false"
+    )
     with viewer_of(grpoflow, project.folder.path) as page:
         reasoning = page.get_by_text("Perhaps seven.").first
-        expect(page.get_by_text("Eight.").first).to_be_visible()
+        expect(page.get_by_text("Eight,").first).to_be_visible()
         expect(reasoning).to_be_hidden()
         choose(page, search="seven")
         expect(reasoning).to_be_visible()
+
+        page.locator("[name=shade]").check()
+        expect(page.locator(".group").first).to_contain_text("no probabilities")
+        choose(page, split="eval")
+        expect(page.locator("pre:has(.token)")).to_contain_text(reply["content"])
 
 
 def test_a_later_call_reads_only_the_new_steps_and_drops_what_is_gone(project, grpoflow):
@@ -133,3 +143,15 @@ def test_a_later_call_reads_only_the_new_steps_and_drops_what_is_gone(project, g
     grpoflow("view", str(project.folder.path))
     assert (len(before), len(files()), len(before.items() & files().items())) == (2, 2, 1)
     assert "is no run folder" in grpoflow("view", str(project.path), status=2)
+
+
+def test_steps_from_before_a_change_or_a_stop_are_not_shown_as_what_they_are_not(project, inline, grpoflow):
+    project.write_reward("def letters(completion, step): return len(completion) / (step != 3)")
+    interrupt(project, inline, "generate", 2, "data.eval=null", "data.system_prompt=First", "checkpoint.every=1")
+    with pytest.raises(RewardFailed):
+        project.flow("data.eval=null", "data.system_prompt=Second", "publish.enabled=false")
+    with viewer_of(grpoflow, project.folder.path) as page:
+        expect(page.locator(".completion").first).to_contain_text("The run stopped before this was scored.")
+        choose(page, step="all")
+        expect(page.locator(".group")).to_have_count(9)
+        assert ["Second" in text for text in page.locator(".group").all_inner_texts()] == [False] * 3 + [True] * 6

@@ -8,6 +8,8 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from unittest import mock
 
+import psutil
+
 from tests.support.null_gpu import counter, stand_ins
 
 
@@ -25,6 +27,9 @@ class NullGpuProcess:
         except BrokenProcessPool:  # Host code has touched the card's memory, or the driver lacks a call.
             self.close()
             raise
+        finally:
+            if self._pool and future.done() and self._pool.submit(_holds_much).result():
+                self.close()
 
     def close(self):
         pool, self._pool = self._pool, None
@@ -37,6 +42,14 @@ class NullGpuProcess:
 def _begin():
     faulthandler.enable()
     stand_ins.when_needed()
+
+
+def _holds_much():
+    """The libraries' caches can keep a large model alive, which would leave later tests no memory."""
+    import torch
+
+    gc.collect()
+    return torch.cuda.memory_allocated() > 2**30 or psutil.Process().memory_info().rss > 6 * 2**30
 
 
 def _on_an_empty_card(function, arguments):
