@@ -11,14 +11,14 @@ cases:
 
   - name: stale-generator-apart
     recipe: quickstart
-    overrides: [steps=3, data.eval=null, rollout.prompts=4, optimizer.lr=1e-6, generator.colocated=false, rollout.staleness=1]
+    overrides: [&number "rewards=[{name: number, args: {pick: first}}]", steps=3, data.eval=null, rollout.prompts=4, optimizer.lr=1e-6, generator.colocated=false, rollout.staleness=1]
     minutes: 15
     same_weights: true
     gates: [*parity]
 
   - name: two-trainers
     recipe: quickstart
-    overrides: [steps=2, data.eval=null, rollout.prompts=4, trainer.workers=2, generator.workers=1]
+    overrides: [*number, steps=2, data.eval=null, rollout.prompts=4, trainer.workers=2, generator.workers=1]
     minutes: 15
     same_weights: true
     gates: [*parity]
