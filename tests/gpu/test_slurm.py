@@ -160,7 +160,9 @@ def test_a_request_that_cannot_work_is_refused_with_the_remedy(site, plan):
 def debian():
     """Two machines, and a job that holds both."""
     with slurm_on_debian_machines() as slurm:
-        yield slurm, slurm("sbatch", "--parsable", "--nodes=2", "--output=/dev/null", "--wrap=sleep 600")
+        job = slurm("sbatch", "--parsable", "--nodes=2", "--output=/dev/null", "--wrap=sleep 3600")
+        wait_for(lambda: "RUNNING" in slurm("squeue", "--noheader", "--format=%T", f"--jobs={job}"), 60, 0.2)
+        yield slurm, job
 
 
 def head_address_on_the_first_node(debian, plan, folder):

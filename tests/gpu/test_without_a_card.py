@@ -6,6 +6,7 @@ Values all read as zero there, so the tests that are marked `gpu` have to judge 
 import gc
 import threading
 from dataclasses import replace
+from unittest import mock
 
 import psutil
 import pytest
@@ -111,8 +112,9 @@ def test_a_teacher_scores_and_a_custom_loss_with_the_entropy_trains(folder, plan
         new_trainer(folder, plan, Ranks()),
     )
     assert all(len(c.teacher_logprobs) == len(c.ids) for group in groups for c in group.completions)
-    train_step(trainer, [groups], 1, plan)
-    assert trainer.optimizer.updates == 2
+    with mock.patch.object(trainer, "apply", wraps=trainer.apply) as apply:  # Adam's own count reads as zero here.
+        train_step(trainer, [groups], 1, plan)
+    assert apply.call_count == 2
 
 
 @pytest.mark.parametrize(("kind", "settings"), [("llama", []), ("llama", [OFFLOAD]), ("llama", [MEGATRON])], ids=str)
