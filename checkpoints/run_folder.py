@@ -29,6 +29,8 @@ from grpo.planning.memory import Fit
 
 Role = Literal["trainer", "generator", "teacher", "scorer"]
 State = Literal["running", "completed", "paused", "failed", "cancelled"]
+STOPS = ("failed", "cancelled", "paused")
+"""The states of a run that has stopped short. Each is also noted as an event."""
 
 
 class WorkerRecord(BaseModel):

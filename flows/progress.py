@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
 from checkpoints.lines import JsonLines, Line
-from checkpoints.run_folder import RunFolder
+from checkpoints.run_folder import STOPS, RunFolder
 from flows.terminal import printable
 from grpo.algorithm.evaluations import Evaluation, progress_in_words
 from grpo.errors import PermanentError
@@ -19,8 +19,6 @@ from grpo.units import duration
 
 _POLL_SECONDS = 0.5
 _RECENT_STEPS = 10
-_ENDINGS = ("failed", "cancelled", "paused")
-"""The command itself says why the run has stopped."""
 
 
 @contextmanager
@@ -65,7 +63,8 @@ class _Watcher:
 
     def look(self) -> None:
         with suppress(OSError, PermanentError):  # The run itself will report a folder that cannot be read.
-            for event in (event for event in self._events.new_lines() if event["event"] not in _ENDINGS):
+            # The command itself says why the run has stopped.
+            for event in (event for event in self._events.new_lines() if event["event"] not in STOPS):
                 prefix = f"`{event['stage']}` had a fault: " if event["event"] == "fault" else ""
                 self._bar.console.print(printable(prefix + event["message"]))
             if new := self._metrics.new_lines():

@@ -12,7 +12,7 @@ from checkpoints.history import breaks_in, evaluations_of
 from checkpoints.lines import Line
 from checkpoints.report.charts import COLOURS, chart, reward_chart
 from checkpoints.report.samples import SetViews, latest_extremes, shortened
-from checkpoints.run_folder import RunFolder, RunRecord
+from checkpoints.run_folder import STOPS, RunFolder, RunRecord
 from grpo.algorithm.evaluations import Evaluation, comparable, training_reward_in_words
 from grpo.algorithm.results_table import results_table
 from grpo.config.recipe import Recipe
@@ -118,7 +118,7 @@ def _with_waits(events: list[Line]) -> list[Line]:
     """A resume costs the time since the run stopped, where that is known. A killed run could not note it."""
     found, stopped = [], None
     for event in events:
-        if event["event"] in ("failed", "cancelled", "paused"):
+        if event["event"] in STOPS:
             stopped = datetime.fromisoformat(event["time"])
         elif event["event"] == "resumed" and stopped:
             event = event | {"seconds": (datetime.fromisoformat(event["time"]) - stopped).total_seconds()}

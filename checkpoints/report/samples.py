@@ -79,10 +79,10 @@ def latest_extremes(journal: Journal, sets: SetViews) -> list[Extremes]:
             found, views = [], sets.at(step)
             for name in [*views][:_SETS]:
                 best, worst = _picked([group for group in groups if group.summary.set == name])
-                kinds = (
-                    [Sample.of(journal.read_groups([one])[0], at, views) for one, at in own] for own in (best, worst)
-                )
-                found += [Extremes(step, name, *kinds)] if best else []
+                picked = [*best, *worst]
+                read = journal.read_groups(group for group, _ in picked)
+                samples = [Sample.of(group, at, views) for group, (_, at) in zip(read, picked, strict=True)]
+                found += [Extremes(step, name, samples[: len(best)], samples[len(best) :])] if best else []
             if found:
                 return found
     return []
