@@ -14,7 +14,7 @@ from typing import NamedTuple
 from checkpoints.files import remove_folder, sync, writing_to
 from checkpoints.journal.backlog import Backlog
 from checkpoints.journal.entry import Entry, Stamp, StoredGroup, stored_in
-from checkpoints.journal.group_files import GroupReader, read_entry
+from checkpoints.journal.group_files import GroupReader, compact, compaction_of, read_entry
 from checkpoints.lines import JsonLines
 from checkpoints.versions import require_known_format
 from grpo.algorithm.rollouts import Group, GroupId, Score
@@ -79,6 +79,17 @@ class Journal:
     def read_groups(self, stored: Iterable[StoredGroup]) -> list[Group]:
         reader = GroupReader(self.folder)
         return [reader.read(location).with_scores(c.score for c in summary.completions) for summary, location in stored]
+
+    def as_one_file(self, step: int, scratch: Path) -> Path:
+        """The step's own file. While it has commits, a file in `scratch` with all that they hold so far."""
+        try:
+            if self.has_ledger(step) and (entry := self.entry(step)):
+                compact(self.folder, str(file := scratch.absolute() / self.path(step).name), *compaction_of(entry))
+                return file
+        except Damaged:
+            if self.has_ledger(step):  # Otherwise a run that is under way has just compacted the step.
+                raise
+        return self.path(step)
 
     def move_commit(self, step: int, groups: Sequence[StoredGroup]) -> list[StoredGroup]:
         """Into that step's folder, if its engine wrote it elsewhere."""

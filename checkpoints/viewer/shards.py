@@ -18,7 +18,7 @@ from grpo.rewards.explaining import explained
 from grpo.rewards.reasoning import split_reply
 
 _TOKEN_COLUMNS = {"completion_ids": "<i4", "logprobs": "<f4", "loss_mask": "u1"}
-_UNSCORED = {"reasons": ["The run stopped before this was scored."]}
+_UNSCORED = {"reasons": ["This has not been scored yet."]}
 _TEXT_COLUMNS = (
     *("step", "round", "slot", "set", "problem", "prompt", "answer", "completion"),
     *("reward", "truncated", "episode", "begins_in_reasoning"),

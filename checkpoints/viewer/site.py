@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from checkpoints.files import write_whole, writing_to
@@ -31,7 +32,11 @@ def write_viewer(runs: Sequence[RunFolder], warn: Callable[[str], None]) -> Path
     is_clear = len({run.path.name for run in runs}) == len(runs)
     names = [run.path.name if is_clear else str(run.path) for run in runs]
     listed: list[dict[str, Any]] = [
-        {"name": name, "steps": [*_steps(run, record, folder, warn)], "vocabulary": _vocabulary(run, record, folder)}
+        {
+            "name": name,
+            "steps": [*_steps(run, record, folder, warn)],
+            "vocabulary": _vocabulary(run, record, folder, warn),
+        }
         for name, run, record in zip(names, runs, records, strict=True)
     ]
     _write(folder, "runs", {"runs": listed, "curves": _curves(runs, names)})
@@ -49,19 +54,17 @@ def _steps(run: RunFolder, record: RunRecord, folder: Path, warn: Callable[[str]
     for split, journal in journals.items():
         sets = SetViews(run, record.recipe, split)
         for step in journal.steps():
-            if not journal.path(step).exists():
-                warn(f"Step {step} in {journal.folder} is not finished yet. `grpoflow samples` shows it.")
-                continue
             views = sets.at(step)
-            status = (file := journal.path(step)).stat()
-            key = digest((record.id, split, step, status.st_size, status.st_mtime_ns, views, own_version()))
             try:
-                if not (folder / "data" / f"{key}.js").exists():
-                    groups, tokens = shards_of(file, views)
-                    _write(folder, f"{key}-tokens", tokens)
-                    _write(folder, key, groups)
-                with opened_parquet(file) as opened:
-                    problems = opened.read(["problem"])["problem"].unique().to_pylist()
+                with TemporaryDirectory(dir=folder) as scratch:
+                    file = journal.as_one_file(step, Path(scratch))
+                    with opened_parquet(file) as opened:
+                        problems, status = opened.read(["problem"])["problem"].unique().to_pylist(), file.stat()
+                    key = digest((record.id, split, step, status.st_size, status.st_mtime_ns, views, own_version()))
+                    if not (folder / "data" / f"{key}.js").exists():
+                        groups, tokens = shards_of(file, views)
+                        _write(folder, f"{key}-tokens", tokens)
+                        _write(folder, key, groups)
             except Damaged as damage:
                 warn(f"{damage} It is left out.")
                 continue
@@ -71,14 +74,18 @@ def _steps(run: RunFolder, record: RunRecord, folder: Path, warn: Callable[[str]
             }
 
 
-def _vocabulary(run: RunFolder, record: RunRecord, folder: Path) -> str | None:
+def _vocabulary(run: RunFolder, record: RunRecord, folder: Path, warn: Callable[[str], None]) -> str | None:
     """The key of the file with each id's text. None if no tokenizer is at hand, and the viewer then shows the ids."""
     bases = (run.checkpoints.path(step) / "base" for step in run.checkpoints.steps())
     files = (place / "tokenizer.json" for place in (run.model, *bases, record.model.folder))
     if (file := next((file for file in files if os.access(file, os.R_OK)), None)) is None:
         return None
     if not (folder / "data" / f"{(key := digest(record.model.fingerprint))}.js").exists():
-        _write(folder, key, vocabulary_in(file))
+        try:
+            _write(folder, key, vocabulary_in(file))
+        except Damaged as damage:
+            warn(f"{damage} Tokens are shown as their ids.")
+            return None
     return key
 
 

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
+from grpo.errors import Damaged
+
 # Byte-level tokenizers write a printable byte as itself, and the other bytes as the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTES = {chr(byte): byte for byte in _PRINTABLE}
@@ -13,7 +15,10 @@ _BYTES |= {chr(0x100 + at): byte for at, byte in enumerate(sorted({*range(256)} 
 
 def vocabulary_in(file: Path) -> list[str | list[int]]:
     """By id, a token's text, or its bytes if it holds only a part of a character."""
-    tokenizer = Tokenizer.from_file(str(file))
+    try:
+        tokenizer = Tokenizer.from_file(str(file))
+    except Exception as error:  # The library raises no narrower type.
+        raise Damaged(f"{file} is damaged: {error}.") from None
     # Decoded after another token, as some tokenizers drop the space at the start of a text.
     before = tokenizer.encode("a", add_special_tokens=False).ids[-1:]
     pairs, start = [[*before, at] for at in range(tokenizer.get_vocab_size())], len(tokenizer.decode(before))

@@ -151,7 +151,26 @@ def test_steps_from_before_a_change_or_a_stop_are_not_shown_as_what_they_are_not
     with pytest.raises(RewardFailed):
         project.flow("data.eval=null", "data.system_prompt=Second", "publish.enabled=false")
     with viewer_of(grpoflow, project.folder.path) as page:
-        expect(page.locator(".completion").first).to_contain_text("The run stopped before this was scored.")
+        expect(page.locator(".completion").first).to_contain_text("This has not been scored yet.")
         choose(page, step="all")
         expect(page.locator(".group")).to_have_count(9)
         assert ["Second" in text for text in page.locator(".group").all_inner_texts()] == [False] * 3 + [True] * 6
+
+
+def test_a_killed_runs_last_step_is_shown_from_its_commits_and_a_damaged_tokenizer_costs_only_the_tokens_text(
+    project, inline, grpoflow, monkeypatch
+):
+    monkeypatch.setattr("tasks.compaction._MOST_BYTES_ON_A_STOP", 0)
+    interrupt(project, inline, "compact", 3, "data.eval=null")
+    assert project.folder.rollouts.paths(3) == [project.folder.rollouts.commits(3)]
+    for file in project.folder.path.rglob("tokenizer.json"):
+        file.unlink()  # It may be a link to the model that the tests share.
+        file.write_text("{")
+    assert "Tokens are shown as their ids." in grpoflow("view", str(project.folder.path))
+    first = project.folder.rollouts.read(3).groups[0].completions[0]
+    with viewer_of(grpoflow, project.folder.path) as page:
+        expect(page.locator("#status")).to_have_text("12 completions in 3 groups.")
+        expect(page.locator(".group").first).to_contain_text("Step 3")
+        expect(page.locator(".completion").first).to_contain_text(f"Reward {first.score.total:g} ")
+        page.locator("[name=shade]").check()
+        expect(page.locator(".completion").first.locator(".token")).to_have_text([f"[{id}]" for id in first.ids])
