@@ -176,7 +176,7 @@ class Scorer:
             pool.close()
 
     def _jobs(self, group: ToScore) -> list[_Job]:
-        asked = repr((group.name, group.problem.messages, group.problem.answer, group.problem.answer_is_named))
+        asked = repr((group.name, group.problem.messages, group.problem.answer, bool(group.problem.answer_column)))
         asked += repr([reply.episode for reply in group.replies]).replace("failure=", "loss=")  # As in format 1.
         content = hashlib.sha256(asked.encode() + b"\0".join(r.ids.tobytes() for r in group.replies)).hexdigest()
         data_set = group.problem.set

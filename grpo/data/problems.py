@@ -36,8 +36,8 @@ class Problem:
     columns: Row = field(default_factory=dict)
     """The row as it stands in the file."""
     system_prompt: str | None = None
-    answer_is_named: bool = False
-    """True if `data.answer_column` is set. The answer then overrides the column that a TRL or verl reward reads."""
+    answer_column: str | None = None
+    """`data.answer_column`. If it is set, the answer overrides the columns `answer` and `ground_truth`."""
     images: tuple[bytes, ...] = ()
     """The content of each file."""
     absent: tuple[str, ...] = ()

@@ -106,7 +106,7 @@ class Shape:
         if self.template:
             prompt = self._filled(origin, prompt, row)
         answer = self._answer(row, reply["content"] if reply else None)
-        problem = Problem(origin, prompt, answer, row, self.system_prompt, bool(self.answer_column), images)
+        problem = Problem(origin, prompt, answer, row, self.system_prompt, self.answer_column, images)
         if not self.has_replies:
             return problem
         demonstration, is_conversation = self._demonstration(row)

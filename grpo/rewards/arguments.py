@@ -126,6 +126,8 @@ class Caller:
         }
         nulls = dict.fromkeys(name for name in problem.absent if name not in optional and name not in offered_anyway)
         problem = replace(problem, columns=nulls | problem.columns) if nulls else problem
+        if problem.answer_column not in (None, "ground_truth") and "ground_truth" in problem.columns:
+            problem = replace(problem, columns=problem.columns | {"ground_truth": problem.answer})
         style, reply = self.signature.style, replies[0]
         answer = {} if problem.answer is None else {"answer": problem.answer}
         progress = {"step": context.step, "max_new_tokens": context.max_new_tokens}
@@ -139,7 +141,7 @@ class Caller:
             usual = problem.row | {"completion": reply.text}
             return usual, _verl(problem, reply) | about_reply | progress | {"messages": problem.messages}
         if style == "trl":
-            columns = problem.columns | answer if problem.answer_is_named else answer | problem.columns
+            columns = problem.columns | answer if problem.answer_column else answer | problem.columns
             return self._trl(problem, columns, replies, context), progress
         # An optional parameter such as `score=1.0` is not meant for a column of that name.
         columns = {name: value for name, value in (answer | problem.columns).items() if name in self.signature.required}
@@ -170,7 +172,7 @@ class Caller:
 def _verl(problem: Problem, reply: Reply) -> dict[str, Any]:
     columns, reward_model = problem.columns, problem.columns.get("reward_model")
     holder = reward_model if isinstance(reward_model, dict) else columns
-    own = None if problem.answer_is_named else holder.get("ground_truth")
+    own = None if problem.answer_column else holder.get("ground_truth")
     extra = columns.get("extra_info") or {}
     truth = problem.answer if own is None else own
     return {

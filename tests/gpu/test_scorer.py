@@ -148,10 +148,12 @@ def test_rewards_get_the_parts_of_a_reply_and_what_math_gives_up_on_is_counted(s
 
 
 def test_a_named_answer_column_wins_for_every_signature(scorer):
-    problem = Problem("", "?", "4", {"answer": "no", "ground_truth": "no", "messages": []}, answer_is_named=True)
+    problem = Problem("", "?", "4", {"answer": "no", "ground_truth": "no", "messages": []}, answer_column="gold")
     for code, settings in (
         ("def mine(solution_str, ground_truth): return ground_truth == '4'", {}),
         ("def mine(**given): return map('4'.__eq__, given['answer'])", {"completions": "text"}),
+        ("def mine(completions, ground_truth): return map('4'.__eq__, ground_truth)", {}),
+        ("def mine(completion, ground_truth): return ground_truth == '4'", {}),
         ("def mine(completion, answer, messages): return answer == '4' and len(messages)", {}),
     ):
         assert totals(scorer(code, **settings), "a", problem=problem) == [1]
