@@ -7,7 +7,7 @@ from grpo.planning.plan import Plan
 
 _RECENT_STEPS = 10
 _CAUTION = 1.5
-# Until a save has been timed: 12 bytes a parameter, at a pace that even a busy file server keeps up.
+# Until a save has been timed: 12 bytes a trained parameter, at a pace that even a busy file server keeps up.
 _SAVE_SECONDS_A_PARAMETER = 12 / 200e6
 
 
@@ -25,7 +25,8 @@ def seconds_needed(
     step = max(sum(line.get(f"time/{stage}", 0) for stage in stages) for line in metrics[-_RECENT_STEPS:])
     evaluation = next((line["time/evaluate"] for line in reversed(metrics) if "time/evaluate" in line), 0) * evaluates
     nodes = -(-plan.recipe.trainer.workers // (plan.recipe.cluster.gpus_per_node or 1))
-    save = plan.architecture.parameters * _SAVE_SECONDS_A_PARAMETER / nodes if slowest_save is None else slowest_save
+    estimate = plan.architecture.trained_parameters * _SAVE_SECONDS_A_PARAMETER / nodes
+    save = estimate if slowest_save is None else slowest_save
     return float(
         _CAUTION * (steps * step + evaluation + save * (1 + is_saving)) + plan.recipe.cluster.slurm.spare_seconds
     )

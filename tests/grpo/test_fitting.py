@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from grpo.config.recipe_files import load_recipe
 from grpo.errors import BadInput
 from grpo.planning.architecture import Architecture, TokenMixing
+from grpo.planning.deadline import seconds_needed
 from grpo.planning.memory import GB, Fit
 from grpo.planning.plan import Gpu, Hardware, make_plan
 from tests.grpo.test_method import QWEN, plan_on
@@ -143,3 +144,11 @@ def test_a_colocated_teacher_takes_room_and_each_kind_of_run_reserves_only_its_r
     # Neither is held to the memory that the missing role would need.
     assert planned("steps=0", gigabytes=12).roles == {"generator"}
     assert planned("algorithm={name: sft, aggregation: null}", "rewards=[]", "evaluate={every: 5}").roles == {"trainer"}
+
+
+def test_until_a_save_is_timed_it_is_estimated_from_the_parameters_that_are_trained():
+    whole, spare = plan_on(80), plan_on(80).recipe.cluster.slurm.spare_seconds
+    adapter = replace(QWEN, frozen_parameters=QWEN.parameters, adapter_parameters=QWEN.parameters // 100)
+    plans = whole, replace(whole, architecture=adapter)
+    large, small = (seconds_needed(plan, [{}], 1, False, None, False) - spare for plan in plans)
+    assert large == pytest.approx(1.5 * QWEN.parameters * 12 / 200e6) and small == pytest.approx(large / 100)
