@@ -69,6 +69,15 @@ def test_check_plays_an_episode_and_names_what_breaks(project, inline, capsys, m
         main(["check", str(project.recipe), "agent=tests.support.agents:mistaken", "data.max_prompt_tokens=400"]) == 0
     )
     assert "request was refused. In training, `n` can only be 1" in capsys.readouterr().out
+    main(
+        [
+            "check",
+            str(project.recipe),
+            "agent={name: 'tests.support.agents:ending', args: {how: wrongly}}",
+            "turns.timeout=2",
+        ]
+    )
+    assert "`n` can only be 1" in "".join(capsys.readouterr()), "also if it is refused until its time is up"
     assert main(["check", str(project.recipe), *BRANCHING]) == 0
     assert "`temperature` is overruled" in capsys.readouterr().out
     assert (

@@ -119,9 +119,9 @@ class ModelBehaviorError(Exception):
 async def ending(client, how):
     while how != "silently":
         try:
-            await say(client, user(f"Again {time.time_ns()}."))
+            await say(client, user(f"Again {time.time_ns()}."), n=1 + (how == "wrongly"))
         except openai.BadRequestError:
-            if how == "stubbornly":
+            if how in ("stubbornly", "wrongly"):
                 continue
             if how == "gracefully":
                 return 0.5

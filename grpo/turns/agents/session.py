@@ -68,12 +68,16 @@ class AgentSession:
         else:
             return Answer([])
         if (event := self._next_event(expected)) is None:
-            return Answer([], failure=f"the agent made no request, and {overran(self._seconds)}")
+            refused = "".join(f". A request was refused: {why.rstrip('.')}" for why in self._refusals()[:1])
+            return Answer([], failure=f"the agent made no valid request, and {overran(self._seconds)}{refused}")
         self._passed_over.remove(event)
         outcome, self._awaited = event
         if isinstance(outcome, EnvironmentFailed):
             raise outcome
-        return replace(outcome, refusals=sorted(self._endpoint.refusals.copy()))
+        return replace(outcome, refusals=self._refusals())
+
+    def _refusals(self) -> list[str]:
+        return sorted(self._endpoint.refusals.copy())  # A copy, as the endpoint's threads add to it.
 
     def _next_event(self, expected: str | None) -> _Event | None:
         """Parallel requests may come in another order than they did, as a replay answers at once."""
