@@ -178,7 +178,7 @@ class TrainingBatches(Batches):
     def note_solved(self, step: int, entry: Entry) -> None:
         """Before the step counts as applied, since later prompts follow from this."""
         if isinstance(self._order, RestingOrder):
-            marks = {one.id.name: one.pass_marks for one in self._recipe.sets_of("train")}
+            marks = self._recipe.pass_marks("train")
             failed = {
                 g.problem_index
                 for g in entry.summaries

@@ -33,7 +33,7 @@ def _results(groups: Sequence[GroupSummary], recipe: Recipe | None) -> Metrics:
         return found
     given = [[total for total in group.rewards() if total is not None] for group in groups]
     found["reward_stderr"] = mean_and_stderr([*map(sum, given)], [*map(len, given)])[1]
-    marks = {one.id.name: one.pass_marks for one in recipe.sets_of("eval")}
+    marks = recipe.pass_marks("eval")
     if not all(marks[group.set] for group in groups):
         return found
     passed = [[passes(c.score, marks[group.set]) for c in group.completions] for group in groups]

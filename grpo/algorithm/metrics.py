@@ -134,7 +134,7 @@ def has_learned_its_task(lines: Sequence[Mapping[str, Any]], groups: Sequence[Gr
 
     A score above both its pass mark and 1 is on a scale whose top is unknown, so the model may as well be stuck there.
     """
-    marks = {one.id.name: one.pass_marks for one in recipe.sets_of("train")}
+    marks = recipe.pass_marks("train")
 
     def is_solved(score: Score, own: Mapping[str, float]) -> bool:
         return passes(score, own) and all((score.parts[label] or 0) <= max(mark, 1) for label, mark in own.items())

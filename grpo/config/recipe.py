@@ -163,7 +163,7 @@ class Trainer(Settings):
 
 class Generator(Settings):
     backend: Literal["auto", "torch", "vllm", "megatron"] = "auto"
-    """`auto` is `vllm` on a GPU where it is installed, and else `torch`."""
+    """`auto` is `vllm` on a cluster's GPUs, or on a local GPU if vLLM is installed. Otherwise it is `torch`."""
     colocated: bool = True
     """Take turns with the trainer on its GPUs. `false` gives the generator GPUs of its own."""
     workers: Annotated[int, Field(ge=1, le=65536)] | None = None
@@ -335,6 +335,10 @@ class Recipe(Settings):
 
     def sets_of(self, split: Split) -> list[ResolvedSet]:
         return [one for one in self.sets if one.id.split == split]
+
+    def pass_marks(self, split: Split) -> dict[str | None, dict[str, float]]:
+        """By the name of the set, and then by the label of the reward."""
+        return {one.id.name: one.pass_marks for one in self.sets_of(split)}
 
     @property
     def reward_labels(self) -> list[str]:
