@@ -26,6 +26,11 @@ class RunLog:
         self._faulted_at: float | None = None
         self._step_began, self._warned = awake(), set[str]()
 
+    @property
+    def place(self) -> str:
+        """The stage and the step that the run is at, in words."""
+        return f"`{self.stage}`" + ("" if self.step is None else f" at step {self.step}")
+
     def begin_stage(self, stage: str, step: int | None) -> None:
         self.stage, self.step, self.first_failed_worker = stage, step, None
         self._faulted_at = None

@@ -49,9 +49,9 @@ def artifacts_of(run: Run) -> Iterator[Artifact]:
 def progress_of(run: Run, ending: str = "") -> Artifact:
     """`ending` is how the run has stopped short, if it has."""
     step, steps = run.log.record.step, run.recipe.steps
-    place = f" in {run.log.stage}" + ("" if run.log.step is None else f" at step {run.log.step}")
     share = step / steps if steps else len(run.log.metrics)
-    return Artifact("progress", 100.0 * share, f"Step {step} of {steps}" + f", {ending}{place}" * bool(ending))
+    stop = f", {ending} in {run.log.place}" if ending else ""
+    return Artifact("progress", 100.0 * share, f"Step {step} of {steps}{stop}")
 
 
 def _in_markdown(sample: Sample) -> str:
@@ -71,8 +71,13 @@ def _in_markdown(sample: Sample) -> str:
 def _quoted(text: str) -> str:
     """As a paragraph, which the UI wraps, with its line breaks and its indentation."""
     lines = shortened(text, _CHARACTERS_OF_A_SAMPLE).expandtabs(4).splitlines() or [""]
-    indented = (_SPACE * (len(line) - len(line.lstrip())) + _escaped(line.strip()) or _SPACE for line in lines)
+    indented = (_SPACE * (len(line) - len(line.lstrip())) + _breakable(line.strip()) or _SPACE for line in lines)
     return "  \n".join(f"> {line}" for line in indented)
+
+
+def _breakable(line: str) -> str:
+    """The UI does not break a long word by itself, and would hide its end."""
+    return "<wbr>".join(map(_escaped, re.findall(r".*?\S{40}(?=\S)|.+", line)))
 
 
 def links_to(publications: Sequence[Publication]) -> Artifact:

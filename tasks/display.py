@@ -1,5 +1,6 @@
 """Keeps all that people watch a run by up to date: Prefect's artifacts, report.html and the trackers."""
 
+import logging
 import time
 from collections.abc import Callable
 from types import TracebackType
@@ -25,6 +26,7 @@ class Display:
         self._run, self._due = run, 0.0
 
     def __enter__(self) -> Self:
+        logging.getLogger("prefect.task_runs").addFilter(_keep_completions_local)
         get_run_logger().info("The run folder is %s", self._run.folder.path)
         self._followers, self._server = Followers(self._run), ServerLink(self._run)
         self.refresh()
@@ -62,6 +64,13 @@ class Display:
 
     def _draw(self) -> None:
         tolerantly("An artifact", lambda: self._server.show([*artifacts_of(self._run)]))
+
+
+def _keep_completions_local(record: logging.LogRecord) -> bool:
+    """Prefect logs the end of every task. In the UI, seven such lines a step would bury the step's own line."""
+    if record.msg == "Finished in state Completed()":
+        record.send_to_api = False
+    return True
 
 
 def update_report(run: Run) -> None:

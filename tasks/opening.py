@@ -38,16 +38,16 @@ def open_run(recipe: Recipe, workdir: Path) -> Iterator[Run]:
             _record_stop(run, state="paused", cause=str(pause))
             get_run_logger().warning("%s", pause)
         except Exception as error:
-            cause = "\n".join([f"{_place(run)} failed: {error}", *getattr(error, "__notes__", ())])
+            cause = "\n".join([f"{run.log.place} failed: {error}", *getattr(error, "__notes__", ())])
             cause = scrubbed(cause, recipe.secrets)
             if isinstance(error, RunCancelled):
-                _record_stop(run, state="cancelled", cause=f"{_place(run)} was interrupted.")
+                _record_stop(run, state="cancelled", cause=f"{run.log.place} was interrupted.")
                 raise
             _record_stop(run, state="failed", cause=cause, failed_worker=run.log.first_failed_worker)
             notify(block, f"The run in {folder.path} has stopped", cause)
             raise (type(error) if isinstance(error, PermanentError) else RetriesSpent)(cause) from error
         except BaseException:
-            _record_stop(run, state="cancelled", cause=f"{_place(run)} was interrupted.")
+            _record_stop(run, state="cancelled", cause=f"{run.log.place} was interrupted.")
             raise
         else:
             _complete(run)
@@ -85,10 +85,6 @@ def _complete(run: Run) -> None:
     run.log.update(state="completed", workers=[])
     if run.recipe.checkpoint.drop_after_publish:
         run.folder.checkpoints.keep_only(set(run.log.record.milestones))
-
-
-def _place(run: Run) -> str:
-    return f"`{run.log.stage}`" + ("" if run.log.step is None else f" at step {run.log.step}")
 
 
 def _record_stop(run: Run, *, state: State, cause: str, **fields: object) -> None:

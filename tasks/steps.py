@@ -60,7 +60,7 @@ def checkpoint(run: Run, workers: Workers, *, step: int) -> None:
 def refit(run: Run, workers: Workers, *, step: int) -> None:
     if run.schedule.refits_at(step):
         began = awake()
-        if run.plan.shares_weights:
+        if run.plan.shares_weights and step == run.schedule.next_refit(0):
             get_run_logger().info("The generator uses the trainer's own weights, so there is nothing to move.")
         workers.pipeline.end_generating(run.rollouts)
         workers.recovery.refit(step)

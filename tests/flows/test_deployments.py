@@ -16,7 +16,7 @@ from tests.support.project import REWARD, Project, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.ray]
 
-LONG_TEXT = "and so on " * 70 + "to the end"
+LONG_TEXT = "and so on " * 50 + "W_" * 100 + " to the end"
 FAILS_AT_STEP_3 = """
 import json, pathlib
 
@@ -61,6 +61,12 @@ def task_names(deployed, run_id):
     return [task["name"] for task in deployed.of_run("task_runs", run_id)]
 
 
+def open_tab(deployed, page, run_id, name):
+    page.goto(f"{deployed.url}/runs/flow-run/{run_id}")
+    page.get_by_role("tablist").get_by_text(name, exact=True).click()
+    return page.get_by_role("tabpanel", name=name)
+
+
 def click_retry(deployed, page, run_id):
     page.goto(f"{deployed.url}/runs/flow-run/{run_id}")
     page.get_by_role("button", name="Retry").click()
@@ -94,8 +100,7 @@ def test_a_failed_reward_is_shown_in_the_ui_and_retry_completes_the_run(deployed
     for shown in ("score step 3", "Failed", re.compile(r"train\.jsonl, row \d"), 'len(completion) / row["weight"]'):
         expect(page.locator("body")).to_contain_text(shown)
     if screenshot := os.environ.get("SCREENSHOT"):
-        page.goto(f"{deployed.url}/runs/flow-run/{run_id}")
-        page.get_by_text("Task Runs", exact=True).click()
+        open_tab(deployed, page, run_id, "Task Runs")
         page.wait_for_timeout(6000)
         page.screenshot(path=screenshot)
 
@@ -107,6 +112,11 @@ def test_a_failed_reward_is_shown_in_the_ui_and_retry_completes_the_run(deployed
     # The entry is the one from before the click: nothing generated it again.
     assert folder.rollouts.read(3).stamp.seconds["generate"] == sampled_in
     assert task_names(deployed, run_id).count("generate step 2") == 1
+
+    log = open_tab(deployed, page, run_id, "Logs")
+    expect(log).to_contain_text("Step 2 of 4: reward")
+    between_steps = re.search(r"(?s)Step 1 of 4.*?Step 2 of 4", log.inner_text())[0]
+    assert "Finished in state" not in between_steps
 
     artifacts = [artifact for artifact in deployed.of_run("artifacts", run_id) if artifact["type"]]
     shown = {artifact["description"].split()[0]: artifact for artifact in artifacts}
@@ -148,7 +158,7 @@ def test_a_failed_publication_is_retried_without_a_cluster_and_the_publish_deplo
 
 
 @pytest.mark.long
-def test_cancel_releases_everything_and_a_vanished_run_turns_crashed(deployed):
+def test_cancel_releases_everything_and_a_vanished_run_turns_crashed(deployed, page):
     project, folder = deployed.project, RunFolder(deployed.project.path / "held")
     project.write_reward(HOLDS_AT_STEP_3)
 
@@ -165,6 +175,7 @@ def test_cancel_releases_everything_and_a_vanished_run_turns_crashed(deployed):
     deployed.set_state(run_id, "CANCELLING", "Cancelling")
     assert deployed.ended(run_id)["type"] == "CANCELLED"
     wait_for(lambda: not running("ray::") and folder.require_record().state == "cancelled", 30)
+    expect(open_tab(deployed, page, run_id, "Artifacts")).to_contain_text("Step 2 of 4, cancelled in score at step 3")
 
     run_id = start()
     (flow,) = running("prefect.engine")
@@ -178,6 +189,18 @@ def test_cancel_releases_everything_and_a_vanished_run_turns_crashed(deployed):
     finally:
         worker.resume()
     assert (state["type"], "No heartbeat" in state["message"]) == ("CRASHED", True)
+
+
+@pytest.mark.long
+def test_a_failed_case_is_red_and_retry_shows_the_nights_artifacts_once(deployed, page):
+    (deployed.project.path / "suite.yaml").write_text("cases: [{name: typo, recipe: recipe.yaml, overrides: [step=2]}]")
+    run_id = deployed.run("nightly/repro", suite="suite.yaml")
+    assert deployed.ended(run_id)["type"] == "FAILED"
+    deployed.retry(deployed.api.get(f"/flow_runs/{run_id}").json())
+    assert deployed.ended(run_id)["type"] == "FAILED"
+    assert deployed.api.get(f"/flow_runs/{run_id}").json()["run_count"] == 2
+    expect(open_tab(deployed, page, run_id, "Task Runs").locator(".state-badge.state--failed")).to_have_count(2)
+    expect(open_tab(deployed, page, run_id, "Artifacts").get_by_text("Verdicts of")).to_have_count(1)
 
 
 def test_the_server_has_a_password_that_only_its_owner_can_read(deployed):

@@ -90,7 +90,7 @@ def test_a_failed_and_retried_run_has_a_timeline_and_its_log_says_what_was_reuse
     inline.kill_worker("train", call=2)
     with pytest.raises(RewardFailed):
         project.flow("data.eval=null")
-    assert described("Step").description == "Step 3 of 4, failed in score at step 4"
+    assert described("Step").description == "Step 3 of 4, failed in `score` at step 4"
     project.write_reward(REWARD)
     project.flow("data.eval=null")
     with browser_page() as page:
@@ -107,7 +107,7 @@ def test_a_failed_and_retried_run_has_a_timeline_and_its_log_says_what_was_reuse
 
 def test_a_cancelled_run_says_where_it_stopped_and_its_publication_names_the_older_step(project, inline, log):
     interrupt(project, inline, "train", 4)
-    wait_for(lambda: described("Step").description == "Step 3 of 4, cancelled in train at step 4", 10)
+    wait_for(lambda: described("Step").description == "Step 3 of 4, cancelled in `train` at step 4", 10)
     publish(str(project.folder.path), str(project.path / "a_b"))
     remark = "The run has reached step 3, but its newest checkpoint is of step 2."
     assert remark in log.messages
