@@ -33,6 +33,13 @@ def letters(completion):
 """
 
 
+def require_only_progress(shown):
+    """The command has said what it does before the first step, and no library's output is among its lines."""
+    start = r"Run folder: .*\nChecking the recipe.*\nStarting the workers.\n"
+    rest = r"(Loading the model|Evaluating the model|Training has begun|step \d/4  |Finished|Model|Report).*\n"
+    assert re.fullmatch(f"{start}({rest})+", shown), shown
+
+
 def start_and_hold(project, *overrides, prefix=()):
     project.write_reward(HOLDING_REWARD)
     (project.path / "hold").touch()
@@ -141,7 +148,7 @@ def test_an_ordinary_user_with_a_read_only_home_and_little_shared_memory_finishe
     project.env = {name: value for name, value in project.env.items() if not name.startswith(("PREFECT_", "HF_HOME"))}
     prefix = [*unshared("--mount"), "sh", "-c", script, "sh"]
     shown = project.command("run", "recipe.yaml", "trainer.workers=2", prefix=prefix)
-    assert all(re.match(r"step \d/4  |Run folder|Finished|Model|Report", line) for line in shown.splitlines()), shown
+    require_only_progress(shown)
 
 
 @pytest.mark.long
@@ -170,7 +177,7 @@ def test_two_runs_at_once_with_embedded_servers_and_the_users_own_modules_in_the
     assert (project.processes(), other.processes()) == ([], [])
     assert project.weights() == other.weights()
     assert re.search(r"━.*4/4.*reward \d\.\d{3}", screen.decode())
-    assert all(re.match(r"step \d/4  |Run folder|Finished|Model|Report", line) for line in project.output.splitlines())
+    require_only_progress(project.output)
     assert "Task run 'train step 1'" in (project.folder.logs / "flow.log").read_text()
 
 

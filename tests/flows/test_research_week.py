@@ -26,9 +26,11 @@ def test_the_example_raises_each_sets_held_out_reward(tmp_path):
         assert base[key][0].as_py() < warmed_up < last - 0.15
 
 
-def test_an_untrained_model_learns_the_quickstarts_task_from_a_trained_one_without_a_reward(tmp_path):
+def test_the_quickstart_learns_to_answer_and_stop_and_teaches_that_to_another_model_without_a_reward(tmp_path):
     small = {"checkpoint.every": 32, "checkpoint.drop_after_publish": True}
     teacher = grpoflow.train("quickstart", small | {"output": tmp_path / "teacher"})
+    cut_off = teacher.metrics["truncated"].drop_null().to_pylist()
+    assert cut_off[0] > 0.5 and cut_off[-1] < 0.1 and teacher.metrics["eval/reward"][-1].as_py() > 0.9
     judged = {"name": "ages", "source": "builtin:ages/eval", "rewards": [{"name": "number", "args": {"pick": "first"}}]}
     settings = {"algorithm.name": "distill", "teacher.name": teacher.model, "rewards": [], "data.eval": [judged]}
     student = grpoflow.train("quickstart", small | settings | {"rollout.group": 2, "output": tmp_path / "student"})
