@@ -126,8 +126,9 @@ class Caller:
         }
         nulls = dict.fromkeys(name for name in problem.absent if name not in optional and name not in offered_anyway)
         problem = replace(problem, columns=nulls | problem.columns) if nulls else problem
-        if problem.answer_column not in (None, "ground_truth") and "ground_truth" in problem.columns:
-            problem = replace(problem, columns=problem.columns | {"ground_truth": problem.answer})
+        if problem.answer_column and self.reward.name not in BUILT_IN:  # `code` may read its tests from such a column.
+            overridden = {"answer", "ground_truth"} & (problem.columns.keys() - {problem.answer_column})
+            problem = replace(problem, columns=problem.columns | dict.fromkeys(overridden, problem.answer))
         style, reply = self.signature.style, replies[0]
         answer = {} if problem.answer is None else {"answer": problem.answer}
         progress = {"step": context.step, "max_new_tokens": context.max_new_tokens}

@@ -15,8 +15,9 @@ from grpo.algorithm.rollouts import Episode, Score
 from grpo.config.user_code import CodeReader
 from grpo.data.problems import TRAIN, Problem
 from grpo.errors import BadInput, RewardFailed
-from grpo.rewards.arguments import Reply, ScoringContext
+from grpo.rewards.arguments import Caller, Reply, ScoringContext
 from grpo.rewards.code import RewardCode
+from grpo.rewards.functions import Signature
 from grpo.rewards.settings import Reward
 from tests.support.project import wait_for
 
@@ -150,13 +151,21 @@ def test_rewards_get_the_parts_of_a_reply_and_what_math_gives_up_on_is_counted(s
 def test_a_named_answer_column_wins_for_every_signature(scorer):
     problem = Problem("", "?", "4", {"answer": "no", "ground_truth": "no", "messages": []}, answer_column="gold")
     for code, settings in (
-        ("def mine(solution_str, ground_truth): return ground_truth == '4'", {}),
+        ("def mine(solution_str, ground_truth, answer): return ground_truth == answer == '4'", {}),
         ("def mine(**given): return map('4'.__eq__, given['answer'])", {"completions": "text"}),
         ("def mine(completions, ground_truth): return map('4'.__eq__, ground_truth)", {}),
         ("def mine(completion, ground_truth): return ground_truth == '4'", {}),
         ("def mine(completion, answer, messages): return answer == '4' and len(messages)", {}),
     ):
         assert totals(scorer(code, **settings), "a", problem=problem) == [1]
+
+
+def test_a_named_answer_column_leaves_the_code_rewards_tests_alone():
+    problem = Problem("", "?", "4", {"ground_truth": ["assert f()"]}, answer_column="solution")
+    reward = Reward(name="code", args={"column": "ground_truth"})
+    caller = Caller(reward, Signature("own", frozenset(), frozenset(), True, False, None))
+    given = caller.arguments(problem, [Reply("", np.ones(1, np.int32), False)], ScoringContext(1, 1, 9))
+    assert given["ground_truth"] == ["assert f()"]
 
 
 def test_modules_classes_and_factories(scorer, tmp_path):
