@@ -31,7 +31,7 @@ _LEAST_TEMPORARY_BYTES = 20 * 10**6
 
 def require_space(plan: Plan, source: SourceModel, folder: RunFolder, *, is_rehearsal: bool = False) -> Space:
     """Refuses a folder that cannot be written, or in which the run is sure to get stuck."""
-    recipe, model = plan.recipe, _model_bytes(plan)
+    recipe, model = plan.recipe, plan.published_bytes
     existing = _nearest_existing(folder.path)
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
         raise BadInput(f"`output`: {existing} is not a folder that can be written to.")
@@ -69,13 +69,6 @@ def require_space(plan: Plan, source: SourceModel, folder: RunFolder, *, is_rehe
                 "Free some, lower `checkpoint.keep`, or choose another disk."
             )
     return Space(checkpoint, most * checkpoint + published + tokens * _JOURNAL_BYTES_A_TOKEN, available)
-
-
-def _model_bytes(plan: Plan) -> int:
-    settings, model = plan.recipe.publish, plan.architecture
-    choices = {"auto": plan.dtype, "source": "float32" if model.stored_as_float32 else "bfloat16"}
-    is_wide = choices.get(settings.dtype, settings.dtype) == "float32"
-    return model.adapter_parameters * 4 if settings.adapter else model.parameters * (4 if is_wide else 2)
 
 
 def _written_in(to: str) -> Path:

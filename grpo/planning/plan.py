@@ -140,6 +140,14 @@ class Plan:
         return is_wider and self.recipe.model.rounding != "nearest"
 
     @property
+    def published_bytes(self) -> int:
+        """The size of the published model, which a consolidated checkpoint also holds."""
+        settings, model = self.recipe.publish, self.architecture
+        choices = {"auto": self.dtype, "source": "float32" if model.stored_as_float32 else "bfloat16"}
+        is_wide = choices.get(settings.dtype, settings.dtype) == "float32"
+        return model.adapter_parameters * 4 if settings.adapter else model.parameters * (4 if is_wide else 2)
+
+    @property
     def shares_weights(self) -> bool:
         return self.refit == "shared weights"
 

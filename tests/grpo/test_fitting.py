@@ -149,6 +149,10 @@ def test_a_colocated_teacher_takes_room_and_each_kind_of_run_reserves_only_its_r
 def test_until_a_save_is_timed_it_is_estimated_from_the_parameters_that_are_trained():
     whole, spare = plan_on(80), plan_on(80).recipe.cluster.slurm.spare_seconds
     adapter = replace(QWEN, frozen_parameters=QWEN.parameters, adapter_parameters=QWEN.parameters // 100)
-    plans = whole, replace(whole, architecture=adapter)
-    large, small = (seconds_needed(plan, [{}], 1, False, None, False) - spare for plan in plans)
+    plans = (
+        whole,
+        *(replace(plan, architecture=adapter) for plan in (whole, plan_on(80, "checkpoint.consolidated=true"))),
+    )
+    large, small, merged = (seconds_needed(plan, [{}], 1, False, None, False) - spare for plan in plans)
     assert large == pytest.approx(1.5 * QWEN.parameters * 12 / 200e6) and small == pytest.approx(large / 100)
+    assert merged - small == pytest.approx(1.5 * QWEN.parameters * 2 / 200e6)
