@@ -54,7 +54,9 @@ def _groups(rows: list[dict[str, Any]], views: dict[str | None, SetView], scored
         yield {
             **{key: first.get(key) for key in ("set", "problem", "prompt", "answer")},
             "system": view.system_prompt_of(first["prompt"]),
-            "completions": [_completion(row, view) | ({} if at < scored else _UNSCORED) for row in own],
+            "completions": [
+                _completion(row, view) | (_UNSCORED if at >= scored and row["reward"] is None else {}) for row in own
+            ],
         }
 
 

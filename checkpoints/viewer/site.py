@@ -56,8 +56,9 @@ def _steps(run: RunFolder, record: RunRecord, folder: Path, warn: Callable[[str]
         for step in journal.steps():
             views = sets.at(step)
             try:
-                with TemporaryDirectory(dir=folder) as scratch:
-                    file = journal.as_one_file(step, Path(scratch))
+                with writing_to(folder), TemporaryDirectory(dir=folder) as scratch:
+                    if (file := _file_of(journal, step, Path(scratch), warn)) is None:
+                        continue
                     with opened_parquet(file) as opened:
                         problems, status = opened.read(["problem"])["problem"].unique().to_pylist(), file.stat()
                     key = digest((record.id, split, step, status.st_size, status.st_mtime_ns, views, own_version()))
@@ -72,6 +73,15 @@ def _steps(run: RunFolder, record: RunRecord, folder: Path, warn: Callable[[str]
                 **{"split": split, "step": step, "key": key, "problems": problems, "sets": [*filter(None, views)]},
                 "hasLogprobs": not (record.recipe.algorithm.is_supervised and split == "train"),
             }
+
+
+def _file_of(journal: Journal, step: int, scratch: Path, warn: Callable[[str], None]) -> Path | None:
+    journal.damaged_commits.clear()
+    file = journal.as_one_file(step, scratch)
+    if journal.has_ledger(step):  # Otherwise the run has compacted the step meanwhile, and removed its commits.
+        for damage in journal.damaged_commits:
+            warn(f"{damage} Its groups are left out.")
+    return file if file.exists() else None
 
 
 def _vocabulary(run: RunFolder, record: RunRecord, folder: Path, warn: Callable[[str], None]) -> str | None:

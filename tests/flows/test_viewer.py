@@ -12,6 +12,7 @@ from grpo.errors import RewardFailed
 from tests.flows.test_lora_images_turns import turns
 from tests.flows.test_resume import interrupt
 from tests.flows.test_seeing import MARKUP
+from tests.support import environments
 from tests.support.browser import browser_page
 
 pytestmark = pytest.mark.slow
@@ -174,3 +175,25 @@ def test_a_killed_runs_last_step_is_shown_from_its_commits_and_a_damaged_tokeniz
         expect(page.locator(".completion").first).to_contain_text(f"Reward {first.score.total:g} ")
         page.locator("[name=shade]").check()
         expect(page.locator(".completion").first.locator(".token")).to_have_text([f"[{id}]" for id in first.ids])
+    for commit in project.folder.rollouts.commits(3).glob("*.parquet"):
+        commit.write_bytes(b"spoiled")
+    said = grpoflow("view", str(project.folder.path))
+    assert "Its groups are left out." in said and "step-000003.parquet" not in said
+
+
+def test_each_set_has_its_own_tools_and_can_be_viewed_alone(project, grpoflow, tiny):
+    tool = shutil.copy(environments.__file__, project.path / "world.py")
+    plain = {"name": "plain", "source": f"{project.path}/eval.jsonl"}
+    sets = [plain, {"name": "adding", "source": f"{project.path}/train.jsonl", "tools": [f"{tool}:add"]}]
+    settings = (
+        "rollout={prompts: 4, max_new_tokens: 120}",
+        "turns={max: 3, max_reply_tokens: 10}",
+        "publish.enabled=false",
+    )
+    project.flow(f"model.name={tiny('calling')}", f"data={{train: {sets}, eval: null}}", "steps=1", *settings)
+    with viewer_of(grpoflow, project.folder.path) as page:
+        for name in ("plain", "adding"):
+            choose(page, set=name)
+            expect(page.locator(".group > header > b")).to_contain_text([f"Step 1, {name}, "] * 2)
+            expect(page.locator("#status")).to_have_text("8 completions in 2 groups.")
+            assert (page.locator(".call").count() > 0) == (name == "adding")
