@@ -58,17 +58,18 @@ class AgentSession:
         """With the agent's next request, or its result. In a replay, it is given the digest of the recorded one."""
         seed_everything(seed)
         if isinstance(question, Reset):
-            self._endpoint = Endpoint(self._submit)
+            self._endpoint, earlier = Endpoint(self._submit), []
             self._clients.point_at(self._endpoint)
             self._rows.put({"seed": seed % 2**31} | question.row)
         elif isinstance(question, Respond):
-            response = json.loads(question.response)
+            response, earlier = json.loads(question.response), self._refusals()
             self._is_at_a_limit = response.get("error", {}).get("code") in (CONTEXT_TOO_LONG, TOO_MANY_TURNS)
             self._awaited.set_result(response)
         else:
             return Answer([])
         if (event := self._next_event(expected)) is None:
-            refused = "".join(f". A request was refused: {why.rstrip('.')}" for why in self._refusals()[:1])
+            since = [why.rstrip(".") for why in self._refusals() if why not in earlier]
+            refused = f". Meanwhile a request was refused: {since[0]}" if since else ""
             return Answer([], failure=f"the agent made no valid request, and {overran(self._seconds)}{refused}")
         self._passed_over.remove(event)
         outcome, self._awaited = event
