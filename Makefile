@@ -1,7 +1,7 @@
 # Each target sets up what it needs: uv in .tools, and the locked packages in .venv.
 UV := .tools/bin/uv
 BIN := .venv/bin
-SYNC := $(UV) sync --locked --inexact --quiet
+SYNC := $(UV) sync --locked --inexact
 NEWEST := .venv-newest
 INTO_NEWEST := $(UV) --directory / pip install --quiet --compile-bytecode --python "$(CURDIR)/$(NEWEST)"
 ON_NEWEST := tests/test_internals.py tests/flows/test_families.py tests/checkpoints tests/grpo/test_chat.py \
