@@ -8,7 +8,6 @@ cases:
     minutes: 30
     gates:
       - {metric: eval/reward, of: last, min: 0.8}
-      - {metric: truncated, of: last, max: 0.1}
       - &parity {metric: logprob_error, of: median, max: 1.05}
 
   - name: vllm

@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 
 import httpx
@@ -10,6 +11,7 @@ import pytest
 from playwright.sync_api import expect
 
 from checkpoints.run_folder import RunFolder
+from tests.flows.test_resume import interrupt
 from tests.support.browser import browser_page
 from tests.support.deployed import up
 from tests.support.project import REWARD, Project, wait_for
@@ -47,6 +49,12 @@ def deployed(tmp_path_factory, tiny):
 
 @pytest.fixture
 def page(deployed):
+    with logged_in(deployed) as opened:
+        yield opened
+
+
+@contextmanager
+def logged_in(deployed):
     with browser_page() as opened:
         opened.goto(deployed.url)
         opened.locator("input[type=password]").fill(deployed.password)
@@ -155,6 +163,27 @@ def test_a_failed_publication_is_retried_without_a_cluster_and_the_publish_deplo
     assert (
         project.weights("copy") == project.weights("sent") == (project.path / "out" / "model.safetensors").read_bytes()
     )
+
+
+@pytest.mark.long
+def test_the_publish_deployment_names_an_older_step_links_to_the_hub_and_refuses_in_one_message(project, inline, hub):
+    interrupt(project, inline, "train", 4)
+    project.env |= hub.env
+    with up(project) as deployed, logged_in(deployed) as page:
+        run_id = deployed.run("publish/checkpoint", path="run", to="hf://team/my_model")
+        assert deployed.ended(run_id)["type"] == "COMPLETED"
+        (artifact,) = (one for one in deployed.of_run("artifacts", run_id) if one["type"])
+        page.goto(f"{deployed.url}/artifacts/artifact/{artifact['id']}")
+        link = page.get_by_role("link", name="hf://team/my_model")
+        expect(link).to_have_attribute("href", f"{hub.url}/team/my_model")
+        expect(page.locator("body")).to_contain_text("has reached step 3, but its newest checkpoint is of step 2.")
+
+        run_id = deployed.run("publish/checkpoint", path="run", to=".")
+        assert deployed.ended(run_id)["type"] == "FAILED"
+        log = open_tab(deployed, page, run_id, "Logs")
+        expect(log).to_contain_text("choose another folder")
+        expect(log).to_contain_text("exited")
+        assert "Traceback" not in log.inner_text()
 
 
 @pytest.mark.long

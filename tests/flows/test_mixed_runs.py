@@ -106,6 +106,8 @@ def test_a_killed_mixed_run_ends_bit_for_bit_and_reports_by_set(mixed, inline, g
     assert "`data.train.words.weight`" in grpoflow(
         "check", "recipe.yaml", *MIXED, "data.train.words.weight=3", status=2
     )
+    detached = "algorithm.loss=tests.support.methods:detached", "output=other"
+    assert "has no gradient" in grpoflow("check", "recipe.yaml", *detached, status=2)
     assert "has rewards of its own" in grpoflow("rescore", "run", "rewards=[exact]", status=2)
     doubled = "data.train.words.rewards=[{name: rewards.py:letters, weight: 2}]"
     changed = sum(row["reward"] > 0 for row in own["words"])

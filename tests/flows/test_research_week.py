@@ -31,6 +31,7 @@ def test_the_quickstart_learns_to_answer_and_stop_and_teaches_that_to_another_mo
     teacher = grpoflow.train("quickstart", small | {"output": tmp_path / "teacher"})
     cut_off = teacher.metrics["truncated"].drop_null().to_pylist()
     assert cut_off[0] > 0.5 and cut_off[-1] < 0.1 and teacher.metrics["eval/reward"][-1].as_py() > 0.9
+    assert "nothing to learn from" not in (tmp_path / "teacher" / "events.jsonl").read_text()
     judged = {"name": "ages", "source": "builtin:ages/eval", "rewards": [{"name": "number", "args": {"pick": "first"}}]}
     settings = {"algorithm.name": "distill", "teacher.name": teacher.model, "rewards": [], "data.eval": [judged]}
     student = grpoflow.train("quickstart", small | settings | {"rollout.group": 2, "output": tmp_path / "student"})

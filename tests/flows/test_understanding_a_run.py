@@ -9,6 +9,7 @@ from prefect import get_client
 from prefect.client.schemas.sorting import ArtifactSort
 
 from checkpoints.report.charts import _points
+from checkpoints.report.page import write_report
 from flows.nightly import nightly
 from flows.publication import publish
 from grpo.algorithm.rollouts import Score
@@ -53,6 +54,17 @@ def test_a_long_curve_keeps_its_spikes(steps, random):
     points = _points([{"step": at, "x": {up: 90, down: -90}.get(at, at % 3)} for at in range(steps)], "x").tolist()
     assert [up, 90] in points and [down, -90] in points
     assert len(points) <= 302 and points == sorted(points)
+
+
+def test_the_report_of_a_long_run_shows_a_spike_of_one_step(project, inline):
+    project.flow("steps=1", "data.eval=null", "publish.enabled=false")
+    lines = [{"step": step, "reward/mean": 100 if step == 1234 else step % 2} for step in range(1, 3001)]
+    write_report(project.folder, project.folder.require_record(), lines)
+    with browser_page() as page:
+        page.goto(project.folder.report.as_uri())
+        chart = page.locator("svg").first
+        assert "100" in chart.locator("text").all_text_contents()
+        assert chart.locator("polyline").bounding_box()["height"] > 0.6 * chart.bounding_box()["height"]
 
 
 def test_scores_that_no_longer_add_up_are_not_multiplied_by_the_new_weights():
