@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Measures a model, warms it up, trains it on two tasks at once, and shows pass@k. The runs go to runs/ here.
+# Measures a model, warms it up, trains it on two tasks at once, and shows pass@k.
+# With grpoflow's environment active, run this script from any folder. The runs go to runs/ in that folder.
 set -euo pipefail
 example=$(dirname "$0")
 
