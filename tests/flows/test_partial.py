@@ -5,6 +5,7 @@ import random
 import signal
 from collections import Counter
 from dataclasses import replace
+from statistics import fmean
 
 import numpy as np
 import pytest
@@ -220,17 +221,20 @@ def test_an_episode_whose_state_cannot_be_restored_starts_again_alone(project, i
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("seed", range(3))
-def test_a_task_whose_right_answers_are_the_long_ones_is_learned_as_well(project, inline, seed):
+@pytest.mark.timeout(2400)
+def test_a_task_whose_right_answers_are_the_long_ones_is_learned_as_well(project, inline):
+    """By the mean of three seeds. A single run's result moves by up to a tenth with the seed, or the CPU's rounding."""
     project.write_reward("def letters(completion, completion_ids): return float(len(completion_ids) >= 20)")
-    settings = f"seed={seed}", "steps=160", "rollout={prompts: 4, group: 8, max_new_tokens: 60}", "optimizer.lr=4e-4"
+    settings = "steps=160", "rollout={prompts: 4, group: 8, max_new_tokens: 60}", "optimizer.lr=4e-4"
     settings += "evaluate={every: 160, samples: 64, temperature: 1}", "checkpoint.every=160", "publish.enabled=false"
-    before, without = project.flow(*settings, output="whole").evaluations.values()
-    _, partial = project.flow(*settings, "rollout={staleness: 4, partial: true}").evaluations.values()
-    ages = [line["age/max"] for line in project.learning()[1:]]
-    print(f"From {before:.0%} to {without:.0%}, and with partial rollouts to {partial:.0%}. Ages up to {max(ages)}.")
-    # Synchronous runs of two seeds also end a tenth apart.
-    assert before < 0.3 and partial > max(0.8, without - 0.1) and max(ages) > 1
+    means = {}
+    for mode, own in {"whole": (), "partial": ("rollout={staleness: 4, partial: true}",)}.items():
+        runs = [project.flow(*settings, *own, f"seed={seed}", output=f"{mode}-{seed}") for seed in range(3)]
+        print(mode, [run.evaluations for run in runs])
+        assert all(run.evaluations[0] < 0.3 for run in runs)
+        means[mode] = fmean(run.evaluations[160] for run in runs)
+    assert means["partial"] > max(0.8, means["whole"] - 0.1)
+    assert max(line["age/max"] for line in project.learning("partial-0")[1:]) > 1
 
 
 def test_a_damaged_backlog_costs_only_its_tokens(project, inline):
