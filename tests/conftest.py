@@ -25,6 +25,10 @@ os.environ.update(
     NO_TELEMETRY, PREFECT_HOME=tempfile.mkdtemp(prefix="grpoflow-tests-"), HF_HUB_DISABLE_PROGRESS_BARS="1"
 )
 
+# Tests keep both ends of a refit in one process. torch's flight recorder notes a group's first collective without a
+# lock, so two threads that connect at the same moment can crash it.
+os.environ["TORCH_FR_BUFFER_SIZE"] = "0"
+
 # A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # So it is with `nohup`. A handler is not inherited.

@@ -116,7 +116,8 @@ def test_each_episode_has_its_own_session_with_an_mcp_server_and_leaves_no_proce
     one, other = play([script, script[1:]], "tools=[tests.support.mcp_server:client]")
     assert seen(one)[:2] == ["2", "5"] and seen(other)[0] == "3" and seen(one)[2].startswith("Error: ")
     assert one.episode.errors == 1 and "running total" in play.tokenizer.decode(play.groups[0].prompt_ids)
-    assert not [p for p in psutil.process_iter(["cmdline"]) if "mcp_server.py" in "".join(p.info["cmdline"][1:2])]
+    commands = [p.info["cmdline"] for p in psutil.process_iter(["cmdline"], ad_value=[])]  # A zombie has none.
+    assert not [command for command in commands if "mcp_server.py" in "".join(command[1:2])]
     with pytest.raises(BadInput, match="The MCP server `absent` cannot be reached"):
         play([script], "tools=[tests.support.mcp_server:absent]")
 
