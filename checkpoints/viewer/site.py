@@ -51,6 +51,7 @@ def write_viewer(runs: Sequence[RunFolder], warn: Callable[[str], None]) -> Path
 
 def _steps(run: RunFolder, record: RunRecord, folder: Path, warn: Callable[[str], None]) -> Iterator[dict[str, Any]]:
     journals: dict[Split, Journal] = {"train": run.rollouts, "eval": run.evaluations}
+    is_renumbered = any(event.get("key") == "evaluate.prompts" for event in run.events.read())
     for split, journal in journals.items():
         sets = SetViews(run, record.recipe, split)
         for step in journal.steps():
@@ -71,6 +72,8 @@ def _steps(run: RunFolder, record: RunRecord, folder: Path, warn: Callable[[str]
                 continue
             yield {
                 **{"split": split, "step": step, "key": key, "problems": problems, "sets": [*filter(None, views)]},
+                # Which prompt a number stands for depends on how many held-out prompts were chosen.
+                "numbering": len(problems) if is_renumbered and split == "eval" else 0,
                 "hasLogprobs": not (record.recipe.algorithm.is_supervised and split == "train"),
             }
 

@@ -179,7 +179,7 @@ function groupCard({ step, group, matching }, state) {
       "header",
       element("b", [`Step ${step.step}`, group.set, `prompt ${group.problem}`].filter(Boolean).join(", ")),
       rewards.length > 0 && element("span.faint", `mean reward ${Number(mean.toPrecision(4))}`),
-      button("This prompt across steps", () => go({ run, split, shade, step: "all", problem: group.problem })),
+      button("This prompt across steps", () => go({ run, split, shade, step: "all", problem: group.problem, numbering: step.numbering })),
       whole,
       shade && !step.hasLogprobs && element("span.faint", "Given replies have no probabilities to shade by."),
     ),
@@ -192,7 +192,9 @@ function groupCard({ step, group, matching }, state) {
 // Goes through the chosen steps a file at a time. It keeps only the page that it shows, and counts the rest.
 async function drawSamples(state, drawing, skipped = 0) {
   const { choice } = state;
-  const steps = state.steps.filter((one) => !choice.problem || one.problems.includes(Number(choice.problem)));
+  const steps = state.steps.filter((one) =>
+    (!choice.problem || one.problems.includes(Number(choice.problem)))
+    && (!choice.numbering || one.numbering === Number(choice.numbering)));
   const matches = matcher(choice);
   let [groups, completions] = [0, 0];
   more.hidden = true;
@@ -239,6 +241,7 @@ function complain(error) {
 
 let pause;
 form.oninput = ({ target }) => {
+  if (["run", "split", "problem"].includes(target.name)) form.elements.numbering.value = ""; // It belonged to one prompt.
   clearTimeout(pause);
   isTyping = true;
   pause = setTimeout(() => {

@@ -158,6 +158,22 @@ def test_steps_from_before_a_change_or_a_stop_are_not_shown_as_what_they_are_not
         assert ["Second" in text for text in page.locator(".group").all_inner_texts()] == [False] * 3 + [True] * 6
 
 
+def test_a_prompt_is_not_followed_to_steps_where_its_number_stood_for_another(project, inline, grpoflow):
+    settings = (f"data.eval={project.path}/train.jsonl", "evaluate.every=1", "publish.enabled=false")
+    interrupt(project, inline, "generate", 3, "steps=3", "checkpoint.every=1", *settings)
+    project.flow("steps=3", "evaluate.prompts=2", *settings)
+    evaluations = project.folder.evaluations
+    seconds = {step: next(g for g in evaluations.read(step).groups if g.problem_index == 1) for step in range(4)}
+    assert seconds[0].prompt != seconds[3].prompt
+    with viewer_of(grpoflow, project.folder.path) as page:
+        for clicked in (0, 3):
+            choose(page, split="eval", problem=1, step=clicked)
+            page.get_by_role("button", name="This prompt across steps").click()
+            same = [step for step, group in seconds.items() if group.prompt == seconds[clicked].prompt]
+            expect(page.locator(".group > header > b")).to_have_text([f"Step {step}, prompt 1" for step in same])
+            choose(page, problem="")
+
+
 def test_a_killed_runs_last_step_is_shown_from_its_commits_and_a_damaged_tokenizer_costs_only_the_tokens_text(
     project, inline, grpoflow, monkeypatch
 ):
