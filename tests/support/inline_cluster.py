@@ -111,6 +111,8 @@ def install(monkeypatch):
             inline.is_reserved = False
 
     monkeypatch.setattr(reservation, "Cluster", Cluster)
+    # A worker keeps freed memory for good. Here, pytest would hold that of every large model in a later test.
+    monkeypatch.setattr("gpu.workers.model_worker.keep_freed_memory", lambda: None)
     probe_inline(monkeypatch)
     return inline
 
