@@ -111,7 +111,7 @@ def install(monkeypatch):
             inline.is_reserved = False
 
     monkeypatch.setattr(reservation, "Cluster", Cluster)
-    # A worker keeps freed memory for good. Here, pytest would hold that of every large model in a later test.
+    # This process is pytest's. If it never gave freed memory back, later tests with large models would run out.
     monkeypatch.setattr("gpu.workers.model_worker.keep_freed_memory", lambda: None)
     probe_inline(monkeypatch)
     return inline
